@@ -1,0 +1,104 @@
+// Creates, watches and removes native placement groups without tripping Ray's two faults:
+// removing a group while the GCS is placing it can leak its resources, and creating its id again
+// before that attempt has ended crashes the GCS.
+//
+// A group is removed only once it was seen placed or parked. A parked one can be retried at any
+// moment, so its removal is followed by a fence: the GCS places one group at a time, so when a
+// group created after the removal has had its turn, no earlier attempt is still running. Then
+// the raylets that had reserved room are told to drop it, and only then is the id reported gone.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <random>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "core/context.h"
+#include "core/inputs.h"
+
+namespace rpg {
+
+struct NativeEvent {
+  enum Kind {
+    kPlaced,
+    kParked,  // It found no room, or lost its node.
+    kGone,    // Whether or not that was asked for. It holds nothing, and its id is free.
+  };
+  Kind kind;
+  std::string id;
+  std::vector<std::string> node_ids;
+};
+
+class Natives {
+ public:
+  Natives(Context& context, uint64_t seed) : context_(context), random_(seed) {}
+
+  // Takes an id that is not tracked. `pins` are the nodes that the spec insists on, if it does.
+  void Create(const std::string& id, NativeSpec spec, std::vector<std::string> pins);
+  // Tracks a group in an unknown state, or one that is known to have been placed.
+  void Adopt(const std::string& id);
+  void AdoptPlaced(const std::string& id, std::vector<std::string> node_ids);
+  // Ends in kGone. With `unless_placed` it may end in kPlaced instead, and the group stays.
+  void Retire(const std::string& id, bool unless_placed = false);
+  bool Tracks(const std::string& id) const { return natives_.count(id) != 0; }
+
+  // Each ignores an op that it is not waiting for.
+  void On(const Done& done);
+  void On(const Failed& failed);
+  void On(const NativeSeen& seen);
+  // Reads again every group that the picture contradicts.
+  void Compare(const Picture& picture, const std::unordered_set<std::string>& reserved);
+
+  // Sends whatever is due.
+  void Advance();
+  int64_t NextWake() const { return timers_.empty() ? kNever : timers_.begin()->first; }
+  std::vector<NativeEvent> TakeEvents() { return std::exchange(events_, {}); }
+
+ private:
+  // What is being sent for a group, or will be next.
+  enum class Step { kQueued, kCreate, kRead, kRest, kRemove, kFence, kMend };
+  enum class Goal { kKeep, kRetire, kRetireUnlessPlaced };
+  struct Native {
+    Step step = Step::kRest;
+    Goal goal = Goal::kKeep;
+    NativeSpec spec;
+    std::vector<std::string> node_ids;
+    bool pinned = false;
+    bool placed = false;
+    bool admitted = false;  // It counts against the groups being placed at once.
+    uint64_t attempts = 0;  // When it was seen placed.
+    uint64_t op = 0, await_op = 0, rested_at_op = 0;
+    int64_t due_ms = kNever, pause_ms = 0;
+  };
+
+  void Schedule(const std::string& id, Native& native, Step step, int64_t delay_ms = 0);
+  void SetTimer(const std::string& id, Native& native, int64_t due_ms);
+  void Send(const std::string& id, Native& native);
+  void DropOp(Native& native);
+  void Retry(const std::string& id, Native& native);
+  void Rest(const std::string& id, Native& native, NativeEvent::Kind verdict);
+  void OnRemoved(const std::string& id, Native& native, const NativeSeen& seen);
+  void Forget(std::string id);
+  void Discharge(Native& native);
+  void Admit();
+  void StartFence();
+  void EndFence(bool passed);
+
+  Context& context_;
+  std::mt19937_64 random_;
+  std::map<std::string, Native> natives_;
+  std::unordered_map<uint64_t, std::string> ops_, awaits_;
+  std::set<std::pair<int64_t, std::string>> timers_;
+  std::deque<std::string> sendable_;
+  // Groups take turns at creating, so that a large resize does not hold up a small one.
+  std::map<std::string, std::deque<std::string>> queued_;
+  std::string last_turn_;
+  size_t admitted_ = 0;
+  std::string fence_;
+  std::vector<std::string> behind_fence_, need_fence_;
+  std::vector<NativeEvent> events_;
+};
+
+}  // namespace rpg

@@ -1,0 +1,42 @@
+// Chooses nodes for a batch, so that the strategy holds over the whole group. These are pure
+// functions of the picture. They cost O(nodes) for each distinct shape in the batch.
+//
+// Packing mixed shapes is NP-hard, so the planner can miss a fit. The batch's probe then lets
+// Ray try, which is why a group places whatever a native one would.
+#pragma once
+
+#include <optional>
+
+#include "core/cluster.h"
+#include "core/group.h"
+
+namespace rpg {
+
+struct Demand {
+  const GroupSettings& settings;
+  const Seats& seats;
+  // A bundle whose parts may be apart is alone in its batch.
+  std::vector<const Shape*> bundles;
+  // Nodes to leave out, because Ray keeps refusing what the picture promises there.
+  std::set<std::string> shunned;
+};
+
+struct Plan {
+  // By bundle, then by part.
+  std::vector<std::vector<std::string>> node_ids;
+  // Whether no newer picture could offer a node that the strategy likes better.
+  bool ideal = true;
+};
+
+std::optional<Plan> MakePlan(const Cluster& cluster, const Demand& demand);
+
+// Which nodes the group's seats leave open to another bundle. Nothing while that cannot be told,
+// because the nodes of the seats are not in the picture.
+std::optional<Selector> OpenNodes(const Cluster& cluster, const GroupSettings& settings,
+                                  const Seats& seats);
+
+// The native group that fits exactly where the batch may go, without its name. Nothing if no
+// node, present or future, could do.
+std::optional<NativeSpec> MakeProbe(const Cluster& cluster, const Demand& demand);
+
+}  // namespace rpg

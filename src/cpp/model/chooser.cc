@@ -1,0 +1,93 @@
+#include "model/chooser.h"
+
+#include <algorithm>
+
+namespace rpg {
+namespace {
+
+constexpr size_t kMostRankings = 16;
+
+}  // namespace
+
+std::optional<Chooser::Rank> Chooser::RankOf(uint32_t index, const Slot& slot,
+                                             const Resources& need) const {
+  Room room = slot.ready ? Room::kFree : Room::kUnplaced;
+  double share = 0;
+  for (const auto& [name, units] : need.units()) {
+    const auto capacity = slot.capacity.Get(name);
+    if (capacity < units) return std::nullopt;
+    const auto actors = slot.actors.Get(name), held = actors + slot.tasks.Get(name);
+    if (actors + units > capacity) room = Room::kFull;
+    if (held + units > capacity) room = std::max(room, Room::kAfterTasks);
+    share = std::max(share, static_cast<double>(held) / static_cast<double>(capacity));
+  }
+  // Fewer kinds first, so that plain work leaves a GPU bundle's CPUs alone while it can.
+  return Rank{room,
+              share,
+              slot.actor_count + slot.task_count,
+              slot.capacity.units().size(),
+              salt_ == 0 ? 0 : (index + salt_) * (salt_ | 1) * 2654435761u,
+              index};
+}
+
+void Chooser::List(uint32_t index, const Slot& slot, bool listed) {
+  for (auto& [need, ranking] : rankings_) {
+    const auto rank = RankOf(index, slot, need);
+    if (rank && listed) ranking.ranks.insert(*rank);
+    if (rank && !listed) ranking.ranks.erase(*rank);
+  }
+}
+
+void Chooser::Set(uint32_t index, const Resources& capacity, bool ready) {
+  Slot& slot = slots_[index];
+  List(index, slot, false);
+  slot.capacity = capacity;
+  slot.ready = ready;
+  List(index, slot, true);
+}
+
+void Chooser::Erase(uint32_t index) {
+  auto it = slots_.find(index);
+  if (it == slots_.end()) return;
+  List(index, it->second, false);
+  slots_.erase(it);
+}
+
+void Chooser::SetActors(uint32_t index, const Resources& held, uint32_t count) {
+  auto it = slots_.find(index);
+  if (it == slots_.end()) return;
+  List(index, it->second, false);
+  it->second.actors = held;
+  it->second.actor_count = count;
+  List(index, it->second, true);
+}
+
+void Chooser::AddTasks(uint32_t index, const Resources& each, int count) {
+  auto it = slots_.find(index);
+  if (it == slots_.end()) return;
+  List(index, it->second, false);
+  it->second.tasks.Add(each, count);
+  it->second.task_count += count;
+  List(index, it->second, true);
+}
+
+std::optional<Choice> Chooser::Choose(const Resources& need) {
+  auto it = rankings_.find(need);
+  if (it == rankings_.end()) {
+    if (rankings_.size() == kMostRankings) {
+      rankings_.erase(std::min_element(
+          rankings_.begin(), rankings_.end(),
+          [](const auto& a, const auto& b) { return a.second.last_used < b.second.last_used; }));
+    }
+    it = rankings_.emplace(need, Ranking{}).first;
+    for (const auto& [index, slot] : slots_) {
+      if (auto rank = RankOf(index, slot, need)) it->second.ranks.insert(*rank);
+    }
+  }
+  it->second.last_used = ++uses_;
+  if (it->second.ranks.empty()) return std::nullopt;
+  const Rank& best = *it->second.ranks.begin();
+  return Choice{std::get<5>(best), std::get<0>(best)};
+}
+
+}  // namespace rpg

@@ -1,0 +1,62 @@
+#include "model/ids.h"
+
+namespace rpg {
+namespace {
+
+constexpr char kMark[] = "5e512e";
+constexpr size_t kNumberAt = 12, kMarkAt = 20, kFlagsAt = 26, kKindAt = 27, kDigits = 36;
+
+std::string Hex(uint64_t value, size_t digits) {
+  std::string text(digits, '0');
+  for (size_t i = digits; i-- > 0; value >>= 4) text[i] = "0123456789abcdef"[value & 15];
+  return text;
+}
+
+std::string Derive(std::string id, IdKind kind, uint32_t number) {
+  id.replace(kNumberAt, 8, Hex(number, 8));
+  id[kKindAt] = static_cast<char>('0' + static_cast<int>(kind));
+  return id;
+}
+
+}  // namespace
+
+bool IsHex(const std::string& text, size_t digits) {
+  if (text.size() != digits) return false;
+  for (char c : text) {
+    if ((c < '0' || c > '9') && (c < 'a' || c > 'f')) return false;
+  }
+  return true;
+}
+
+IdKind KindOf(const std::string& id) {
+  if (!IsHex(id, kDigits) || id.compare(kMarkAt, 6, kMark) != 0) return IdKind::kForeign;
+  if (id[kFlagsAt] > '1' || id[kKindAt] < '1' || id[kKindAt] > '4') return IdKind::kForeign;
+  const auto kind = static_cast<IdKind>(id[kKindAt] - '0');
+  return kind == IdKind::kAnchor && NumberOf(id) != 0 ? IdKind::kForeign : kind;
+}
+
+std::string MakeGroupId(const std::string& random, const std::string& job, bool managed) {
+  return random + "00000000" + kMark + (managed ? "11" : "01") + job;
+}
+
+std::string MakeFenceId(uint64_t random, const std::string& job) {
+  return Derive(MakeGroupId(Hex(random, 12), job, false), IdKind::kFence, random >> 48);
+}
+
+std::string GroupOf(const std::string& id) { return Derive(id, IdKind::kAnchor, 0); }
+
+std::string CarrierId(const std::string& group_id, uint32_t index) {
+  return Derive(group_id, IdKind::kCarrier, index);
+}
+
+std::string ProbeId(const std::string& group_id, uint32_t serial) {
+  return Derive(group_id, IdKind::kProbe, serial);
+}
+
+uint32_t NumberOf(const std::string& id) {
+  return static_cast<uint32_t>(std::stoul(id.substr(kNumberAt, 8), nullptr, 16));
+}
+
+bool IsManaged(const std::string& id) { return id[kFlagsAt] == '1'; }
+
+}  // namespace rpg

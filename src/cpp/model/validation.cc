@@ -1,0 +1,137 @@
+#include "model/validation.h"
+
+#include <cmath>
+
+#include "model/ids.h"
+#include "model/text.h"
+
+namespace rpg {
+namespace {
+
+constexpr size_t kMostParts = 1024, kMostKeys = 64, kLongestName = 1024, kLongestCondition = 65536;
+
+bool IsStrategy(Strategy strategy) {
+  return strategy >= Strategy::kPack && strategy <= Strategy::kStrictSpread;
+}
+
+// Ray hands these out device by device.
+bool ComesInDevices(const std::string& name) {
+  for (const char* device : {"GPU", "TPU", "NPU", "HPU", "RBLN", "neuron_cores"}) {
+    if (name == device) return true;
+  }
+  return false;
+}
+
+// Ray reads a name like "CPU_group_0_<id>" as another placement group's reservation.
+bool NamesReservation(const std::string& name) {
+  return name.find("_group_") != std::string::npos && name.size() > 36 &&
+         IsHex(name.substr(name.size() - 36), 36);
+}
+
+std::string CheckResource(const std::string& name, double amount) {
+  if (name.empty()) return "a resource has an empty name";
+  const auto refuse = [&](const std::string& why) { return "resource " + Quoted(name) + why; };
+  if (name.size() > kLongestName) return refuse(" has a name longer than 1024 bytes");
+  if (name == "bundle" || name.rfind("node:__internal_implicit_resource_", 0) == 0 ||
+      NamesReservation(name)) {
+    return refuse(" is reserved for Ray's own use");
+  }
+  const auto refuse_amount = [&](const char* why) { return refuse(" is " + Number(amount) + why); };
+  if (!std::isfinite(amount)) return refuse_amount(", but must be a finite number");
+  if (amount < 0) return refuse_amount(", but must not be negative");
+  if (amount > kLargestAmount) return refuse_amount(", but must be at most 1e14");
+  if (amount > 0 && amount < kSmallestAmount) {
+    return refuse_amount(", which is below Ray's precision of 0.0001");
+  }
+  if (amount > 1 && amount != std::floor(amount) && ComesInDevices(name)) {
+    return refuse_amount(", but must be a whole number when it is above 1");
+  }
+  return "";
+}
+
+std::string CheckPart(const Part& part) {
+  if (part.resources.size() > kMostKeys) return "it names more than 64 resources";
+  if (part.label_selector.size() > kMostKeys) return "its label selector has more than 64 labels";
+  bool reserves = false;
+  for (const auto& [name, amount] : part.resources) {
+    if (auto why = CheckResource(name, amount); !why.empty()) return why;
+    reserves |= amount > 0;
+  }
+  if (!reserves) return "it is empty or all zero, but must reserve something, such as {'CPU': 1}";
+  for (const auto& [key, text] : part.label_selector) {
+    if (!IsLabelKey(key)) return "its label selector has the invalid label " + Quoted(key);
+    if (text.size() > kLongestCondition || !ParseCondition(text)) {
+      return "its label selector for " + Quoted(key) + " is " + Quoted(text) +
+             ", but must look like 'a', '!a', 'in(a,b)' or '!in(a,b)'";
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string CheckSettings(const GroupSettings& settings) {
+  if (!IsStrategy(settings.strategy)) {
+    return "Invalid strategy: it must be PACK, SPREAD, STRICT_PACK or STRICT_SPREAD.";
+  }
+  if (settings.name.size() > kLongestName) return "Invalid name: it is longer than 1024 bytes.";
+  if (settings.manager.size() > kLongestName) return "Invalid manager: it is too long.";
+  if (!settings.topology_label.empty() &&
+      (!IsLabelKey(settings.topology_label) || settings.topology_label == kNodeIdLabel)) {
+    return "Invalid topology label " + Quoted(settings.topology_label) + ".";
+  }
+  if (!settings.soft_target_node_id.empty()) {
+    if (settings.strategy != Strategy::kStrictPack) {
+      return "Invalid _soft_target_node_id: it works only with STRICT_PACK.";
+    }
+    if (!IsHex(settings.soft_target_node_id, 56)) {
+      return "Invalid _soft_target_node_id " + Quoted(settings.soft_target_node_id) +
+             ": it must be a node's id in hex.";
+    }
+  }
+  return "";
+}
+
+std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings) {
+  if (spec.parts.empty()) return CheckPart(Part{});
+  if (spec.parts.size() > kMostParts) return "it has more than 1024 parts";
+  if (!IsStrategy(spec.strategy)) return "its parts have an unknown strategy";
+  for (const auto& part : spec.parts) {
+    if (auto why = CheckPart(part); !why.empty()) return why;
+  }
+  if (spec.parts.size() == 1) return "";
+  if (settings.manager.empty() || !settings.topology_label.empty()) {
+    return "it has several parts, which only a managed group without a topology label allows";
+  }
+  if (IsStrict(settings.strategy) && spec.strategy != Strategy::kStrictPack) {
+    return "its parts are placed by " + Describe(spec.strategy) + ", but a " +
+           Describe(settings.strategy) + " group needs them on one node (STRICT_PACK)";
+  }
+  return "";
+}
+
+std::string CheckBundles(const std::vector<BundleSpec>& specs, const GroupSettings& settings) {
+  if (specs.size() > kMostBundles) {
+    return "Too many bundles: " + std::to_string(specs.size()) + ". A group holds at most 10000.";
+  }
+  for (size_t i = 0; i < specs.size(); ++i) {
+    auto why = CheckBundle(specs[i], settings);
+    if (why.empty() && specs[i].parts.size() > 1 && specs.size() > 1) {
+      why = "it has several parts, so it must be added by itself";
+    }
+    if (!why.empty()) return "Invalid bundle at position " + std::to_string(i) + ": " + why + ".";
+  }
+  return "";
+}
+
+BundleSpec Normalized(BundleSpec spec) {
+  for (auto& part : spec.parts) {
+    for (auto it = part.resources.begin(); it != part.resources.end();) {
+      it = it->second == 0 ? part.resources.erase(it) : std::next(it);
+    }
+  }
+  if (spec.parts.size() == 1) spec.strategy = Strategy::kPack;
+  return spec;
+}
+
+}  // namespace rpg

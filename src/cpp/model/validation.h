@@ -1,0 +1,24 @@
+// What may be asked for. Ray's own RPC checks next to nothing, and some bundles crash it.
+// Each function returns the reason for refusing, or an empty string.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/records.h"
+
+namespace rpg {
+
+constexpr size_t kMostBundles = 10000;  // Live ones, in a group.
+constexpr size_t kMostGroups = 5000;    // Each anchor takes 1/10,000 of the head's marker.
+constexpr uint32_t kMostIndexes = 0x7FFFFFFF;
+
+std::string CheckSettings(const GroupSettings& settings);
+std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings);
+// The bundles of one batch.
+std::string CheckBundles(const std::vector<BundleSpec>& specs, const GroupSettings& settings);
+
+// The form in which equal bundles compare equal: without amounts of zero, as Ray keeps them.
+BundleSpec Normalized(BundleSpec spec);
+
+}  // namespace rpg

@@ -1,0 +1,143 @@
+#include "view/view.h"
+
+#include <set>
+#include <utility>
+
+#include "model/text.h"
+
+namespace rpg {
+
+void View::Put(const BundleRecord& record, std::vector<uint32_t>& lost) {
+  auto it = slots_.find(record.index);
+  if (it != slots_.end()) {
+    const BundleRecord& before = it->second.record;
+    draining_ -= before.state == BundleState::kDraining;
+    const bool moved = !before.node_ids.empty() && before.node_ids != record.node_ids;
+    if (moved || record.state == BundleState::kRemoved) lost.push_back(record.index);
+  }
+  if (!TakesWork(record.state)) chooser_.Erase(record.index);
+  if (record.state == BundleState::kRemoved) return void(slots_.erase(record.index));
+  Slot& slot = slots_[record.index];
+  const bool used = slot.record.used;
+  slot.record = record;
+  slot.record.used |= used;
+  slot.capacity = Resources::Requested(record.spec->parts[0].resources);
+  draining_ += record.state == BundleState::kDraining;
+  if (TakesWork(record.state)) {
+    chooser_.Set(record.index, slot.capacity, record.state == BundleState::kReady);
+  }
+}
+
+std::vector<uint32_t> View::Apply(const Update& update) {
+  std::vector<uint32_t> lost;
+  if (update.group.version > group_.version) {
+    if (update.snapshot) {
+      std::set<uint32_t> listed;
+      for (const auto& record : update.bundles) listed.insert(record.index);
+      for (uint32_t index : Indexes(true)) {
+        if (listed.count(index) != 0) continue;
+        BundleRecord gone = slots_.at(index).record;
+        gone.state = BundleState::kRemoved;
+        Put(gone, lost);
+      }
+    }
+    for (const auto& record : update.bundles) {
+      if (record.version > group_.version) Put(record, lost);
+    }
+    group_ = update.group;
+  }
+  for (const ActorLoad& load : update.loads) {
+    auto it = slots_.find(load.index);
+    if (it == slots_.end()) continue;
+    it->second.actor_load = Resources::Reported(load.resources);
+    it->second.actors = load.actors;
+    SetActors(it->first, it->second);
+  }
+  return lost;
+}
+
+void View::SetActors(uint32_t index, Slot& slot) {
+  Resources held = slot.actor_load;
+  if (index == own_index_) held.Add(own_share_);
+  chooser_.SetActors(index, held, slot.actors);
+}
+
+void View::AddActor(uint32_t index, const Resources& held) {
+  auto it = slots_.find(index);
+  if (it == slots_.end()) return;
+  it->second.actor_load.Add(held);
+  ++it->second.actors;
+  SetActors(index, it->second);
+}
+
+void View::SetOwnShare(int64_t index, const Resources& held) {
+  own_share_ = held;
+  for (int64_t changed : {std::exchange(own_index_, index), index}) {
+    if (Find(changed) != nullptr) SetActors(changed, slots_.at(changed));
+  }
+}
+
+void View::ForgetLoads() {
+  for (auto& [index, slot] : slots_) {
+    slot.actor_load = {};
+    slot.actors = 0;
+    SetActors(index, slot);
+  }
+}
+
+Binding View::Bind(int64_t index, const Resources& need, bool only_free) {
+  if (group_.state == GroupState::kRemoved) return {Outcome::kGroupRemoved};
+  if (index == -1) {
+    const auto choice = chooser_.Choose(need);
+    if (!choice) return {Outcome::kTooLarge};
+    if (only_free && choice->room != Room::kFree) return {Outcome::kNoRoom};
+    index = choice->index;
+  }
+  if (index >= group_.next_index) return {Outcome::kUnknownIndex};
+  const BundleRecord* record = Find(index);
+  if (record == nullptr || !TakesWork(record->state)) return {Outcome::kInvalidIndex};
+  if (!slots_.at(record->index).capacity.Covers(need)) return {Outcome::kTooLarge};
+  ++work_[record->index];
+  chooser_.AddTasks(record->index, need, 1);
+  const bool untold = record->state == BundleState::kPending && !record->used;
+  return {untold ? Outcome::kBoundUnplaced : Outcome::kBound, record->index};
+}
+
+void View::Release(uint32_t index, const Resources& need) {
+  auto it = work_.find(index);
+  if (it == work_.end()) return;
+  if (--it->second == 0) work_.erase(it);
+  chooser_.AddTasks(index, need, -1);
+}
+
+void View::MarkUsed(uint32_t index) {
+  if (Find(index) != nullptr) slots_.at(index).record.used = true;
+}
+
+const BundleRecord* View::Find(int64_t index) const {
+  if (index < 0 || index >= group_.next_index) return nullptr;
+  auto it = slots_.find(static_cast<uint32_t>(index));
+  return it == slots_.end() ? nullptr : &it->second.record;
+}
+
+std::vector<uint32_t> View::Indexes(bool with_draining) const {
+  std::vector<uint32_t> indexes;
+  for (const auto& [index, slot] : slots_) {
+    if (with_draining || TakesWork(slot.record.state)) indexes.push_back(index);
+  }
+  return indexes;
+}
+
+std::vector<uint32_t> View::Busy() const {
+  std::vector<uint32_t> busy;
+  for (const auto& [index, count] : work_) {
+    if (slots_.count(index) != 0) busy.push_back(index);
+  }
+  return busy;
+}
+
+std::string View::WhyInvalid(int64_t index) const {
+  return InvalidIndex(index, group_.next_index, Find(index) != nullptr, Indexes(false));
+}
+
+}  // namespace rpg

@@ -1,0 +1,76 @@
+// A process's copy of one group's table, and its own work in each bundle. Not thread-safe.
+//
+// Binding work checks the bundle and counts the work in one call. So once a view has applied the
+// event that starts a drain, Busy lists every piece of work that this process will ever send there.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "model/chooser.h"
+#include "model/records.h"
+
+namespace rpg {
+
+enum class Outcome {
+  kBound,
+  kBoundUnplaced,  // Tell the service before submitting.
+  kInvalidIndex,
+  kUnknownIndex,  // Perhaps only to this view.
+  kTooLarge,
+  kNoRoom,
+  kGroupRemoved,
+};
+
+struct Binding {
+  Outcome outcome = Outcome::kBound;
+  uint32_t index = 0;
+};
+
+class View {
+ public:
+  explicit View(uint32_t salt) : chooser_(salt) {}
+
+  // Updates may repeat or overlap. Returns the bundles that were removed or lost their node.
+  std::vector<uint32_t> Apply(const Update& update);
+
+  // An index of -1 means any bundle. With `only_free`, one where the work would start at once.
+  Binding Bind(int64_t index, const Resources& need, bool only_free);
+  void Release(uint32_t index, const Resources& need);
+  // The service knows that this process submits to the bundle.
+  void MarkUsed(uint32_t index);
+  // Counts an actor until the service's next word on the bundle's load.
+  void AddActor(uint32_t index, const Resources& held);
+  // What the submitting task itself holds, and keeps while it waits for its children.
+  void SetOwnShare(int64_t index, const Resources& held);
+  // A new stream sends every load again.
+  void ForgetLoads();
+
+  const GroupRecord& group() const { return group_; }
+  // Null unless the bundle is live.
+  const BundleRecord* Find(int64_t index) const;
+  std::vector<uint32_t> Indexes(bool with_draining) const;
+  std::vector<uint32_t> Busy() const;
+  bool HasDraining() const { return draining_ > 0; }
+  std::string WhyInvalid(int64_t index) const;
+
+ private:
+  struct Slot {
+    BundleRecord record;
+    Resources capacity, actor_load;
+    uint32_t actors = 0;
+  };
+
+  void Put(const BundleRecord& record, std::vector<uint32_t>& lost);
+  void SetActors(uint32_t index, Slot& slot);
+
+  GroupRecord group_;
+  std::map<uint32_t, Slot> slots_;
+  std::map<uint32_t, uint64_t> work_;  // Outstanding pieces, in the bundles that have any.
+  size_t draining_ = 0;
+  int64_t own_index_ = -1;
+  Resources own_share_;
+  Chooser chooser_;
+};
+
+}  // namespace rpg
