@@ -139,6 +139,7 @@ void Core::ForgetOldGroups() {
       return;
     }
     groups_.erase(id);
+    forgotten_.insert(id);
     removed_groups_.pop_front();
   }
 }
@@ -170,6 +171,7 @@ Entry Core::TakeEntry() {
   for (const auto& key : receipt_order_) snapshot.receipts.push_back(receipts_.at(key));
   snapshot_size_ = SizeOf(snapshot);
   journal_size_ = 0;
+  forgotten_.clear();
   return snapshot;
 }
 

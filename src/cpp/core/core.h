@@ -106,6 +106,8 @@ class Core {
   std::set<std::string> touched_;  // Groups whose held requests may now have an answer.
   std::set<std::tuple<int64_t, std::string, uint32_t>> drain_deadlines_;
   std::deque<std::string> removed_groups_;
+  // Removed groups that only the journal still has. One created again would make it unreadable.
+  std::set<std::string> forgotten_;
   std::unordered_map<std::string, Receipt> receipts_;  // By group id and request id.
   std::deque<std::string> receipt_order_;
   std::vector<Receipt> unstored_receipts_;

@@ -34,7 +34,8 @@ void Natives::AdoptPlaced(const std::string& id, std::vector<std::string> node_i
 void Natives::Retire(const std::string& id, bool unless_placed) {
   context_.must_store = true;
   Native& native = natives_[id];
-  if (native.step == Step::kQueued) return Forget(id);
+  const bool unsent = native.step == Step::kCreate && native.op == 0;
+  if (native.step == Step::kQueued || unsent) return Forget(id);
   native.goal = unless_placed ? Goal::kRetireUnlessPlaced : Goal::kRetire;
   if (native.step != Step::kRest) return;  // The step under way leads on to the goal.
   // Ray never moves a pinned group, so once placed it cannot be in the middle of an attempt.
@@ -73,8 +74,10 @@ void Natives::Send(const std::string& id, Native& native) {
 }
 
 void Natives::Retry(const std::string& id, Native& native) {
-  // Creating, reading and mending twice are harmless. Removing is safe only after another look.
-  Schedule(id, native, native.step == Step::kRemove ? Step::kRead : native.step, kLongestPauseMs);
+  // Reading and mending twice are harmless. The others are safe only after another look: a create
+  // may no longer be wanted, or may have been applied and its group removed since.
+  native.unconfirmed |= native.step == Step::kCreate;
+  Schedule(id, native, native.step == Step::kMend ? Step::kMend : Step::kRead, kLongestPauseMs);
 }
 
 void Natives::Discharge(Native& native) {
@@ -111,7 +114,8 @@ void Natives::On(const Done& done) {
     if (native.step != Step::kRead && native.step != Step::kRest) return;
     if (native.pinned && native.goal == Goal::kKeep) {
       if (!native.placed) Rest(id, native, NativeEvent::kPlaced);
-    } else if (native.op == 0) {
+    } else {
+      // A read that is under way may predate this, and must not lead to a removal.
       Schedule(id, native, Step::kRead);
     }
     return;
@@ -150,7 +154,10 @@ void Natives::On(const NativeSeen& seen) {
   Native& native = natives_.at(id);
   if (native.step != Step::kRead) return Retry(id, native);
   if (seen.state == NativeState::kRemoved) return OnRemoved(id, native, seen);
-  if (seen.state == NativeState::kAbsent) return Forget(id);
+  const bool resend = std::exchange(native.unconfirmed, false) && native.goal == Goal::kKeep;
+  if (seen.state == NativeState::kAbsent) {
+    return resend ? Schedule(id, native, Step::kCreate) : Forget(id);
+  }
   awaits_.erase(seen.state == NativeState::kPlaced ? native.await_op : 0);
   native.placed = seen.state == NativeState::kPlaced;
   if (native.placed) {

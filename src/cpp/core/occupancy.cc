@@ -111,7 +111,9 @@ void Occupancy::On(const Report& report) {
   auto it = group->submitters().find(report.worker_id);
   if (it == group->submitters().end() || report.sequence <= it->second.sequence) return;
   Submitter& submitter = it->second;
-  submitter.sequence = report.sequence;
+  // Reports travel in requests as well as on the stream. One that was overtaken, or lost, may
+  // tell of an actor in a bundle that this one calls idle.
+  if (std::exchange(submitter.sequence, report.sequence) + 1 != report.sequence) Doubt(group->id());
   submitter.version = std::min(report.version, group->record().version);
   group->SetBusy(submitter, {report.busy.begin(), report.busy.end()});
   stirred_.insert(group->id());
@@ -187,7 +189,7 @@ void Occupancy::On(const ActorsSeen& seen) {
 }
 
 void Occupancy::On(const Failed& failed) {
-  if (failed.op != census_op_) return;
+  if (census_op_ == 0 || failed.op != census_op_) return;
   census_op_ = 0;
   census_wanted_ = true;
 }
@@ -216,7 +218,11 @@ void Occupancy::DoChores() {
       unsure.push_back(key);
     }
   }
-  for (const auto& key : expired) Drop(key);
+  for (const auto& key : expired) {
+    // Perhaps it was only the GCS that could not be reached.
+    if (shares_.at(key).proof == Proof::kReported) Doubt(shares_.at(key).group_id);
+    Drop(key);
+  }
   if (!unsure.empty()) context_.effects.push_back(ReadActors{context_.NextOp(), std::move(unsure)});
   census_wanted_ |= !shares_.empty() && context_.now_ms - census_ms_ > kCensusAtLeastEveryMs;
   if (census_op_ != 0 && context_.now_ms - census_ms_ > kAnswerTimeoutMs) On(Failed{census_op_});

@@ -55,13 +55,13 @@ void Core::ServeHeld(const std::string& group_id) {
 
 void Core::Handle(uint64_t call, const GetGroup& request) {
   if (!AdmitProcess(call, request.process)) return;
-  if (Group* group = FindGroup(groups_, request.group_id)) {
-    occupancy_.Join(*group, request.process);
-    occupancy_.On(request.report);
-    return Hold(group->id(), {call, request});
-  }
-  if (KindOf(request.group_id) != IdKind::kAnchor)
+  Group* group = FindGroup(groups_, request.group_id);
+  if (group != nullptr) occupancy_.Join(*group, request.process);
+  occupancy_.On(request.report);
+  if (group != nullptr) return Hold(group->id(), {call, request});
+  if (KindOf(request.group_id) != IdKind::kAnchor) {
     return void(FindLiveGroup(call, request.group_id));
+  }
   // Long removed. Its version is above any that a view can have, so that the view believes it.
   Answer answer;
   Update& update = answer.update.emplace();
@@ -172,9 +172,8 @@ bool Core::Serve(const Held& held, Group& group, const RemoveGroup&) {
 }
 
 void Core::Handle(uint64_t call, const ClaimBundle& request) {
-  if (FindLiveGroup(call, request.group_id) == nullptr) return;
   occupancy_.On(request.report);
-  occupancy_.Claim(call, request);
+  if (FindLiveGroup(call, request.group_id) != nullptr) occupancy_.Claim(call, request);
 }
 
 void Core::Handle(uint64_t call, const Explain& request) {

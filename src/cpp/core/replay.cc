@@ -7,6 +7,11 @@
 namespace rpg {
 namespace {
 
+// The settings that earlier bundles were checked against.
+auto Promises(const GroupSettings& settings) {
+  return std::tie(settings.strategy, settings.topology_label, settings.manager);
+}
+
 std::string CheckGroup(const GroupRecord& group, const Group* before) {
   if (KindOf(group.id) != IdKind::kAnchor) return "its id is malformed";
   if (auto why = CheckSettings(group.settings); !why.empty()) return why;
@@ -20,6 +25,7 @@ std::string CheckGroup(const GroupRecord& group, const Group* before) {
   }
   if (before == nullptr) return "";
   const GroupRecord& old = before->record();
+  if (Promises(group.settings) != Promises(old.settings)) return "its settings have changed";
   if (group.version < old.version || group.next_index < old.next_index ||
       group.next_probe < old.next_probe || group.state < old.state) {
     return "it goes back in time";
@@ -70,6 +76,9 @@ std::string Replay(const Change& change, bool snapshot, Context& context, Groups
     if (!IsHex(process.worker_id, 56) || !IsHex(process.node_id, 56)) {
       return "a submitter's id is malformed";
     }
+  }
+  for (uint32_t serial : change.probes_started) {
+    if (serial >= change.group.next_probe) return "it has a probe that it never started";
   }
   if (group == nullptr) {
     group = &groups.try_emplace(change.group.id, context, GroupRecord{}).first->second;

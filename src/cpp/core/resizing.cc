@@ -154,7 +154,7 @@ void Core::Handle(uint64_t call, const CreateGroup& request) {
       why = "Invalid group_id " + Quoted(id) + ".";
     }
     if (!why.empty()) return context_.Refuse(call, Refusal::kInvalidArgument, why);
-    if (!IsHex(request.settings.job_id, 8) || natives_.Tracks(id)) {
+    if (!IsHex(request.settings.job_id, 8) || natives_.Tracks(id) || forgotten_.count(id) != 0) {
       return context_.Refuse(call, Refusal::kGroupRemoved,
                              "The placement group's anchor was removed, or never created.");
     }
@@ -226,6 +226,8 @@ std::vector<uint32_t> Core::ChooseSurplus(Group& group, const std::set<uint32_t>
 }
 
 void Core::Handle(uint64_t call, const Resize& request) {
+  // Whatever becomes of the request, the caller will not tell of these births again.
+  occupancy_.On(request.report);
   Group* group = Admit(call, request);
   if (group == nullptr || !AdmitDrain(call, request.drain_timeout_s)) return;
   const auto refuse = [&](std::string why) {
@@ -265,7 +267,6 @@ void Core::Handle(uint64_t call, const Resize& request) {
     receipt.added_count = want - have;
     for (size_t i = have; i < want; ++i) AddBatch(*group, {spec});
   } else if (want < have) {
-    occupancy_.On(request.report);
     receipt.removed =
         Shrink(*group, ChooseSurplus(*group, alike->second, have - want), request.drain_timeout_s);
   }

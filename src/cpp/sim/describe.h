@@ -1,0 +1,12 @@
+// One line for an input or an effect, for traces.
+#pragma once
+
+#include "core/effects.h"
+#include "core/inputs.h"
+
+namespace rpg::sim {
+
+std::string Describe(const Input& input);
+std::string Describe(const Effect& effect);
+
+}  // namespace rpg::sim

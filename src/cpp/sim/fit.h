@@ -1,0 +1,19 @@
+// The simulated GCS's placement policy. It shares no code with the planner, and it backtracks,
+// so it finds fits that the planner misses.
+#pragma once
+
+#include <optional>
+
+#include "core/effects.h"
+
+namespace rpg::sim {
+
+struct Offer {
+  const Labels* labels;
+  const Resources* room;
+};
+
+// For each part, a position in `offers`.
+std::optional<std::vector<size_t>> Fit(const NativeSpec& spec, const std::vector<Offer>& offers);
+
+}  // namespace rpg::sim

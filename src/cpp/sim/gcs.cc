@@ -1,0 +1,304 @@
+#include "sim/gcs.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "sim/fit.h"
+
+namespace rpg::sim {
+namespace {
+
+constexpr int64_t kLongestLagMs = 100;
+
+void Wake(Gcs::Native& native, bool placed) {
+  for (const auto& waiter : std::exchange(native.waiters, {})) waiter(placed);
+}
+
+}  // namespace
+
+const Gcs::Native* Gcs::Find(const std::string& id) const {
+  auto it = natives_.find(id);
+  return it == natives_.end() ? nullptr : &it->second;
+}
+
+bool Gcs::Registered(const std::string& id) const {
+  const Native* native = Find(id);
+  return native != nullptr && native->phase != Phase::kRemoved;
+}
+
+bool Gcs::Placed(const std::string& id) const {
+  const Native* native = Find(id);
+  return native != nullptr && native->phase == Phase::kCreated;
+}
+
+// The RPCs.
+
+void Gcs::Create(const std::string& id, const NativeSpec& spec) {
+  if (spec.job_id != kJob) return world_.Fail("the GCS crashed on the unknown job of " + id);
+  if (Registered(id)) return;
+  if (Placing(id)) return world_.Fail("the GCS crashed: " + id + " was created during an attempt");
+  if (Find(id) != nullptr) world_.Note("id created again", id);
+  (natives_[id] = {}).spec = spec;
+  Enqueue(id);
+}
+
+void Gcs::Await(const std::string& id, std::function<void(bool)> waiter) {
+  if (!Registered(id) || Placed(id)) return waiter(Placed(id));
+  natives_.at(id).waiters.push_back(std::move(waiter));
+}
+
+NativeSeen Gcs::Read(const std::string& id) const {
+  const Native* native = Find(id);
+  if (native == nullptr) return {};
+  const NativeState state = native->phase == Phase::kRemoved   ? NativeState::kRemoved
+                            : native->phase == Phase::kCreated ? NativeState::kPlaced
+                            : native->parked                   ? NativeState::kParked
+                                                               : NativeState::kPlacing;
+  return {0, state, native->node_ids, native->attempts, native->spec.job_id};
+}
+
+void Gcs::Remove(const std::string& id) {
+  if (!Registered(id)) return;
+  Native& native = natives_.at(id);
+  if (Placing(id)) world_.Note("removed during an attempt", id);
+  if (native.phase == Phase::kPrepared) {
+    world_.Note("room leaked", id);
+  } else {
+    for (const auto& node_id : native.node_ids) Release(id, node_id);
+  }
+  native.phase = Phase::kRemoved;
+  native.ticket = 0;
+  infeasible_.erase(id);
+  Wake(native, false);
+}
+
+void Gcs::Mend(const std::string& id, const std::vector<std::string>& node_ids) {
+  // A raylet that is told too early takes the commit afterwards, and the leak stays.
+  if (Placing(id)) return;
+  for (const auto& node_id : node_ids) Release(id, node_id);
+}
+
+Picture Gcs::Survey(bool thorough) {
+  const bool hazy = world_.now() < hazy_until_ms_;
+  Picture picture;
+  for (const auto& [node_id, raylet] : raylets_) {
+    if (!raylet.alive || (hazy && world_.random.Chance(0.3))) continue;
+    const bool silent = hazy && world_.random.Chance(0.5);
+    picture.nodes.push_back({node_id, raylet.labels, raylet.total.ToAmounts(),
+                             (silent ? raylet.total : raylet.seen_free).ToAmounts(),
+                             raylet.draining});
+    if (silent) continue;
+    picture.reserved.insert(picture.reserved.end(), raylet.seen_held.begin(),
+                            raylet.seen_held.end());
+  }
+  if (!thorough) return picture;
+  picture.waiting.emplace();
+  for (const auto& [id, native] : natives_) {
+    if (native.phase < Phase::kCreated) picture.waiting->push_back(id);
+  }
+  return picture;
+}
+
+// Placing.
+
+void Gcs::Enqueue(const std::string& id) {
+  queue_.emplace_back(id, natives_.at(id).ticket = ++last_ticket_);
+  world_.After(0, [this] { StartAttempt(); });
+}
+
+void Gcs::Park(const std::string& id, bool feasible) {
+  Native& native = natives_.at(id);
+  native.parked = true;
+  if (!feasible) return void(infeasible_.insert(id));
+  const int64_t longest = std::min<int64_t>(100 * (native.attempts + 1), 1000);
+  world_.After(world_.random.Between(longest / 2, longest), [this, id, ticket = native.ticket] {
+    if (natives_.at(id).ticket == ticket) Enqueue(id);
+  });
+}
+
+std::optional<std::vector<std::string>> Gcs::Choose(const NativeSpec& spec,
+                                                    Resources Raylet::* room) {
+  std::vector<Offer> offers;
+  const auto offer = [&](const Raylet& raylet) {
+    if (raylet.alive && !raylet.draining) offers.push_back({&raylet.labels, &(raylet.*room)});
+  };
+  // A short cut for a pinned group, without which a large run would take hours.
+  const Labels& selector = spec.parts[0].label_selector;
+  const auto pin = selector.find(kNodeIdLabel);
+  if (spec.parts.size() == 1 && pin != selector.end() && raylets_.count(pin->second) != 0) {
+    offer(raylets_.at(pin->second));
+  } else {
+    for (const auto& [node_id, raylet] : raylets_) offer(raylet);
+  }
+  const auto fit = Fit(spec, offers);
+  if (!fit) return std::nullopt;
+  std::vector<std::string> node_ids;
+  for (size_t n : *fit) node_ids.push_back(offers[n].labels->at(kNodeIdLabel));
+  return node_ids;
+}
+
+void Gcs::StartAttempt() {
+  while (up_ && attempt_.id.empty() && !queue_.empty()) {
+    const auto [id, ticket] = queue_.front();
+    queue_.pop_front();
+    Native& native = natives_.at(id);
+    if (native.ticket != ticket) continue;
+    ++native.attempts;
+    auto node_ids = Choose(native.spec, &Raylet::seen_free);
+    if (!node_ids) {
+      Park(id, Choose(native.spec, &Raylet::total).has_value());
+      continue;
+    }
+    attempt_ = {id, std::move(*node_ids), {}};
+    for (size_t i = 0; i < attempt_.node_ids.size(); ++i) {
+      attempt_.needs[attempt_.node_ids[i]].Add(
+          Resources::Requested(native.spec.parts[i].resources));
+    }
+    for (const auto& [node_id, need] : attempt_.needs) raylets_.at(node_id).seen_free.Add(need, -1);
+    NextPhase(&Gcs::Prepare);
+  }
+}
+
+void Gcs::NextPhase(void (Gcs::*phase)()) {
+  world_.After(world_.random.Between(1, world_.weather.phase_ms), [this, phase, run = run_] {
+    if (run != run_) return;
+    (this->*phase)();
+    StartAttempt();
+  });
+}
+
+void Gcs::AbortAttempt() {
+  for (const auto& [node_id, need] : attempt_.needs) raylets_.at(node_id).seen_free.Add(need);
+  attempt_ = {};
+}
+
+void Gcs::Prepare() {
+  const std::string id = attempt_.id;
+  if (!Registered(id)) return AbortAttempt();
+  for (const auto& [node_id, need] : attempt_.needs) {
+    const Raylet& raylet = raylets_.at(node_id);
+    if (raylet.alive && raylet.free.Covers(need)) continue;
+    AbortAttempt();
+    return Park(id, true);
+  }
+  for (const auto& [node_id, need] : attempt_.needs) {
+    raylets_.at(node_id).free.Add(need, -1);
+    raylets_.at(node_id).held[id].resources.Add(need);
+  }
+  Native& native = natives_.at(id);
+  native.node_ids = attempt_.node_ids;
+  native.phase = Phase::kPrepared;
+  native.parked = false;
+  NextPhase(&Gcs::Commit);
+}
+
+void Gcs::Commit() {
+  const Attempt attempt = std::exchange(attempt_, {});
+  if (!Registered(attempt.id)) return;
+  bool whole = true;
+  for (const auto& [node_id, need] : attempt.needs) {
+    Raylet& raylet = raylets_.at(node_id);
+    whole &= raylet.alive;
+    if (raylet.alive && !std::exchange(raylet.held.at(attempt.id).committed, true)) {
+      raylet.seen_held.insert(attempt.id);
+    }
+  }
+  if (!whole) return Reschedule(attempt.id);
+  natives_.at(attempt.id).phase = Phase::kCreated;
+  if (world_.tracing()) world_.Trace("   Ray placed " + attempt.id);
+  if (on_placed) on_placed(attempt.id);
+  Wake(natives_.at(attempt.id), true);
+}
+
+void Gcs::Reschedule(const std::string& id) {
+  Native& native = natives_.at(id);
+  // A pinned group keeps its surviving parts while it waits in vain. Any other starts afresh.
+  const Labels& selector = native.spec.parts[0].label_selector;
+  const bool pinned =
+      selector.count(kNodeIdLabel) != 0 && raylets_.count(selector.at(kNodeIdLabel)) != 0;
+  for (const auto& node_id : std::exchange(native.node_ids, {})) {
+    if (pinned && raylets_.at(node_id).alive) {
+      native.node_ids.push_back(node_id);
+    } else {
+      Release(id, node_id);
+    }
+  }
+  native.phase = Phase::kWaiting;
+  native.lost = true;
+  Enqueue(id);
+}
+
+void Gcs::Release(const std::string& id, const std::string& node_id) {
+  Raylet& raylet = raylets_.at(node_id);
+  auto holding = raylet.held.extract(id);
+  if (!holding) return;
+  raylet.free.Add(holding.mapped().resources);
+  world_.After(world_.random.Between(0, kLongestLagMs), [&raylet, id, was = holding.mapped()] {
+    raylet.seen_free.Add(was.resources);
+    if (was.committed) raylet.seen_held.erase(raylet.seen_held.find(id));
+  });
+}
+
+// What happens to a cluster.
+
+std::string Gcs::AddNode(const Amounts& total, Labels labels) {
+  const std::string node_id = world_.random.Hex(56);
+  Raylet& raylet = raylets_[node_id];
+  (raylet.labels = std::move(labels))[kNodeIdLabel] = node_id;
+  raylet.total = raylet.free = raylet.seen_free = Resources::Requested(total);
+  for (const auto& id : std::exchange(infeasible_, {})) Enqueue(id);
+  return node_id;
+}
+
+void Gcs::KillNode(const std::string& node_id) {
+  Raylet& raylet = raylets_.at(node_id);
+  raylet.alive = false;
+  for (const auto& [id, holding] : std::exchange(raylet.held, {})) {
+    if (Placed(id)) Reschedule(id);
+  }
+}
+
+void Gcs::Occupy(const std::string& node_id, const Resources& need, int64_t duration_ms) {
+  Raylet& raylet = raylets_.at(node_id);
+  if (!raylet.free.Covers(need)) return;
+  const auto shift = [this, &raylet, need](int sign) {
+    raylet.free.Add(need, sign);
+    world_.After(world_.random.Between(0, kLongestLagMs),
+                 [&raylet, need, sign] { raylet.seen_free.Add(need, sign); });
+  };
+  shift(-1);
+  world_.After(duration_ms + kLongestLagMs, [shift] { shift(1); });
+}
+
+void Gcs::RemoveByHand(const std::string& id) {
+  natives_.at(id).lost = true;
+  Remove(id);
+}
+
+void Gcs::Restart(int64_t downtime_ms) {
+  up_ = false;
+  ++run_;
+  for (auto& [id, native] : natives_) Wake(native, false);
+  world_.After(downtime_ms, [this] {
+    up_ = true;
+    hazy_until_ms_ = world_.now() + world_.random.Between(0, 1500);
+    if (!attempt_.id.empty()) {
+      const Native& native = natives_.at(attempt_.id);
+      if (native.phase == Phase::kPrepared) {
+        NextPhase(&Gcs::Commit);
+      } else if (native.phase == Phase::kRemoved && native.node_ids == attempt_.node_ids) {
+        attempt_ = {};
+      } else {
+        AbortAttempt();
+      }
+    }
+    infeasible_.clear();
+    for (auto& [id, native] : natives_) {
+      if (native.phase == Phase::kWaiting) Enqueue(id);
+      // The raylets are told which groups exist, and drop the rest.
+      if (native.phase == Phase::kRemoved) Mend(id, native.node_ids);
+    }
+  });
+}
+
+}  // namespace rpg::sim

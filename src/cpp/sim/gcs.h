@@ -1,0 +1,108 @@
+// Ray's GCS and raylets, with the real ones' faults.
+//
+// It places one native group at a time: it acquires room in its own view, prepares it on the
+// raylets, writes the nodes into the record, and commits. Removing a group between the last two
+// steps leaks the room. Creating its id again before the attempt has ended is a crash.
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "core/effects.h"
+#include "core/inputs.h"
+#include "sim/world.h"
+
+namespace rpg::sim {
+
+inline constexpr char kJob[] = "01000000";
+inline constexpr char kHeadMarker[] = "node:__internal_head__";
+// The name of a group with an id of ours that the service did not create.
+inline constexpr char kStrayName[] = "stray";
+
+class Gcs {
+ public:
+  struct Holding {
+    Resources resources;
+    bool committed = false;
+  };
+  struct Raylet {
+    Labels labels;
+    Resources total, free;
+    std::map<std::string, Holding> held;  // By native group.
+    bool alive = true, draining = false;
+    // What the GCS believes, which lags.
+    Resources seen_free;
+    std::multiset<std::string> seen_held;
+  };
+  enum class Phase { kWaiting, kPrepared, kCreated, kRemoved };
+  struct Native {
+    NativeSpec spec;
+    Phase phase = Phase::kWaiting;
+    bool parked = false;
+    // It was placed, and then lost a node, or someone other than the service removed it.
+    bool lost = false;
+    std::vector<std::string> node_ids;
+    uint64_t attempts = 0;
+    uint64_t ticket = 0;  // Only its latest entry in the queue counts.
+    std::vector<std::function<void(bool)>> waiters;
+  };
+
+  explicit Gcs(World& world) : world_(world) {}
+
+  // The RPCs. None may be called while the GCS is down.
+  bool up() const { return up_; }
+  void Create(const std::string& id, const NativeSpec& spec);
+  void Await(const std::string& id, std::function<void(bool placed)> waiter);
+  NativeSeen Read(const std::string& id) const;
+  void Remove(const std::string& id);
+  void Mend(const std::string& id, const std::vector<std::string>& node_ids);
+  Picture Survey(bool thorough);
+
+  // What happens to a cluster.
+  std::string AddNode(const Amounts& total, Labels labels);
+  void KillNode(const std::string& node_id);
+  void DrainNode(const std::string& node_id) { raylets_.at(node_id).draining = true; }
+  // Another tenant's task, if there is room for it. The GCS hears of it late.
+  void Occupy(const std::string& node_id, const Resources& need, int64_t duration_ms);
+  void RemoveByHand(const std::string& id);
+  void Restart(int64_t downtime_ms);
+
+  // The truth, for the checks.
+  const std::map<std::string, Raylet>& raylets() const { return raylets_; }
+  const std::map<std::string, Native>& natives() const { return natives_; }
+  const Native* Find(const std::string& id) const;
+  bool Registered(const std::string& id) const;
+  bool Placed(const std::string& id) const;
+  bool Placing(const std::string& id) const { return attempt_.id == id; }
+  std::function<void(const std::string& id)> on_placed;
+
+ private:
+  struct Attempt {
+    std::string id;
+    std::vector<std::string> node_ids;
+    std::map<std::string, Resources> needs;  // By node.
+  };
+
+  void Enqueue(const std::string& id);
+  void Park(const std::string& id, bool feasible);
+  std::optional<std::vector<std::string>> Choose(const NativeSpec& spec, Resources Raylet::* room);
+  void StartAttempt();
+  void NextPhase(void (Gcs::*phase)());
+  void Prepare();
+  void Commit();
+  void AbortAttempt();
+  void Reschedule(const std::string& id);
+  void Release(const std::string& id, const std::string& node_id);
+
+  World& world_;
+  std::map<std::string, Raylet> raylets_;
+  std::map<std::string, Native> natives_;
+  std::deque<std::pair<std::string, uint64_t>> queue_;
+  std::set<std::string> infeasible_;
+  Attempt attempt_;
+  bool up_ = true;
+  uint64_t run_ = 0, last_ticket_ = 0;
+  int64_t hazy_until_ms_ = 0;
+};
+
+}  // namespace rpg::sim

@@ -1,0 +1,69 @@
+// The invariants that hold at every step. The ledger keeps its own copy of the stored tables, and
+// lets them change only as the request that caused the change asked.
+#pragma once
+
+#include "sim/gcs.h"
+#include "sim/work.h"
+
+namespace rpg::sim {
+
+class Ledger {
+ public:
+  struct Row {
+    BundleRecord record;
+    int64_t deadline_ms = 0;  // Of its drain, as asked for.
+  };
+  struct Table {
+    GroupRecord group;
+    std::vector<Row> rows;                  // By index.
+    std::map<uint32_t, int> pending;        // By batch.
+    std::map<BundleSpec, int64_t> working;  // How many bundles take work.
+    bool removal_asked = false;
+  };
+
+  Ledger(World& world, const Gcs& gcs, const Work& work) : world_(world), gcs_(gcs), work_(work) {}
+
+  // An entry became durable. It came from a step at `step_ms`, whose input may have been a request.
+  void OnStore(const Entry& entry, const Request* cause, int64_t step_ms);
+  void OnAnswer(const Request& request, const Answer& answer);
+  // The service was told this about a native group.
+  void OnSeen(const std::string& id, NativeState state) { last_seen_[id] = state; }
+  void OnCreate(const std::string& id);
+  void OnPlaced(const std::string& id);
+  void OnRemove(const std::string& id);
+  void OnMend(const std::string& id);
+  void OnKill(const std::string& actor_id);
+
+  const std::map<std::string, Table>& tables() const { return tables_; }
+  // The row of a carrier's bundle, unless it is removed or never was.
+  const Row* LiveRow(const std::string& carrier_id) const;
+
+ private:
+  // What a request may do to a table, and what it did.
+  struct Mandate {
+    std::string group_id, key;
+    const std::vector<BundleSpec>* add = nullptr;
+    const RemoveBundles* remove = nullptr;
+    const Resize* resize = nullptr;
+    double drain_s = 0;
+    int64_t step_ms = 0;
+    std::vector<uint32_t> added;
+    std::set<BundleSpec> resized;
+  };
+
+  static Mandate MandateOf(const Request* request);
+  void Apply(const Change& change, bool snapshot, Mandate& mandate);
+  void Append(Table& table, const BundleRecord& record, Mandate& mandate);
+  void CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandate& mandate);
+  void CheckNodes(const std::string& carrier_id, const BundleRecord& record);
+  void CheckFulfilled(const Table& table, const Mandate& mandate);
+
+  World& world_;
+  const Gcs& gcs_;
+  const Work& work_;
+  std::map<std::string, Table> tables_;
+  std::map<std::string, std::vector<uint32_t>> applied_;  // The indexes that each request added.
+  std::map<std::string, NativeState> last_seen_;
+};
+
+}  // namespace rpg::sim

@@ -1,0 +1,197 @@
+#include "sim/settled.h"
+
+#include <algorithm>
+
+#include "model/ids.h"
+#include "sim/fit.h"
+
+namespace rpg::sim {
+namespace {
+
+using Table = Ledger::Table;
+// What each of a group's probes asks for.
+using Demands = std::multiset<std::vector<Amounts>>;
+
+std::vector<Amounts> AmountsOf(const NativeSpec& spec) {
+  std::vector<Amounts> amounts;
+  for (const Part& part : spec.parts) amounts.push_back(part.resources);
+  return amounts;
+}
+
+// Where the group's strategy lets another bundle go, given the nodes that it is on.
+Selector OpenTo(const Stage& stage, const GroupSettings& settings,
+                const std::set<std::string>& nodes) {
+  Selector open;
+  if (nodes.empty()) return open;
+  if (IsStrict(settings.strategy)) {
+    open.Narrow(kNodeIdLabel, {settings.strategy == Strategy::kStrictSpread, nodes});
+  }
+  if (const std::string& key = settings.topology_label; !key.empty()) {
+    open.Narrow(key, {false, {stage.gcs.raylets().at(*nodes.begin()).labels.at(key)}});
+  }
+  return open;
+}
+
+// The native group that a batch amounts to. Nothing if no node, present or future, could do.
+std::optional<NativeSpec> AsNative(const std::vector<const BundleSpec*>& batch,
+                                   const GroupSettings& settings, const Selector& open) {
+  NativeSpec spec{"", "", settings.strategy, settings.topology_label, {}};
+  if (batch.size() == 1 && batch[0]->parts.size() > 1) spec.strategy = batch[0]->strategy;
+  for (const BundleSpec* bundle : batch) {
+    for (const Part& part : bundle->parts) {
+      Selector selector(part.label_selector);
+      selector.Narrow(open);
+      if (!selector.Satisfiable()) return std::nullopt;
+      spec.parts.push_back({part.resources, selector.Written()});
+    }
+  }
+  return spec;
+}
+
+std::string CheckPlacement(const Stage& stage, const Table& table, const Demands& probes) {
+  const GroupSettings& settings = table.group.settings;
+  const bool as_one =
+      settings.strategy == Strategy::kStrictPack || !settings.topology_label.empty();
+  std::set<std::string> nodes;
+  std::map<int64_t, std::vector<const BundleSpec*>> batches;
+  for (const auto& [record, deadline_ms] : table.rows) {
+    if (record.state == BundleState::kRemoved) continue;
+    const std::string id = CarrierId(table.group.id, record.index);
+    const Gcs::Native* carrier = stage.gcs.Find(id);
+    const bool placed = stage.gcs.Placed(id);
+    if (placed) nodes.insert(carrier->node_ids.begin(), carrier->node_ids.end());
+    if (record.state == BundleState::kDraining &&
+        (deadline_ms <= stage.world.now() || !stage.work.In(id))) {
+      return "the drain of " + id + " should have ended";
+    }
+    if (!record.node_ids.empty()) {
+      if (!placed || carrier->node_ids != record.node_ids) return id + " is lost";
+      for (const auto& node_id : record.node_ids) {
+        if (stage.gcs.raylets().at(node_id).draining && !record.node_draining) {
+          return id + " was not told that its node is draining";
+        }
+      }
+      continue;
+    }
+    if (stage.gcs.Registered(id) && !(placed && record.used)) return "a waiting batch holds " + id;
+    const bool alone = record.batch == kMovedBatch && !as_one;
+    auto& batch = batches[alone ? -1 - int64_t{record.index} : record.batch];
+    if (!placed) batch.push_back(record.spec.get());
+  }
+  if (table.group.state == GroupState::kPending && batches.empty()) return "it is still PENDING";
+
+  std::vector<Offer> offers;
+  for (const auto& [node_id, raylet] : stage.gcs.raylets()) {
+    if (raylet.alive && !raylet.draining) offers.push_back({&raylet.labels, &raylet.free});
+  }
+  const Selector open = OpenTo(stage, settings, nodes);
+  Demands wanted;
+  for (const auto& [key, batch] : batches) {
+    if (batch.empty()) return "a batch has all its carriers, but is not READY";
+    // Displaced bundles choose the group's next node or domain before newer ones may.
+    if (nodes.empty() && key != kMovedBatch && batches.count(kMovedBatch) != 0) continue;
+    const auto spec = AsNative(batch, settings, open);
+    if (!spec) continue;
+    if (Fit(*spec, offers)) return "batch " + std::to_string(key) + " fits, but waits";
+    wanted.insert(AmountsOf(*spec));
+  }
+  return wanted == probes ? "" : "its probes are not its waiting batches";
+}
+
+bool SameRecord(const BundleRecord* copy, const BundleRecord& record) {
+  if (copy == nullptr) return record.state == BundleState::kRemoved;
+  return copy->state == record.state && copy->version == record.version &&
+         copy->node_ids == record.node_ids && copy->node_draining == record.node_draining &&
+         *copy->spec == *record.spec;
+}
+
+std::string CheckCopies(const Stage& stage, const Table& table) {
+  for (const Client& client : stage.clients) {
+    const View* view = client.alive() ? client.FindView(table.group.id) : nullptr;
+    if (view == nullptr) continue;
+    bool same = view->group().state == table.group.state;
+    for (const auto& row : table.rows) same &= SameRecord(view->Find(row.record.index), row.record);
+    if (!same) return "a view differs from the table";
+  }
+  const auto group = stage.host.core()->groups().find(table.group.id);
+  if (group == stage.host.core()->groups().end()) return "the core has forgotten it";
+  const auto& bundles = group->second.bundles();
+  for (const auto& row : table.rows) {
+    const auto it = bundles.find(row.record.index);
+    if (!SameRecord(it == bundles.end() ? nullptr : &it->second.record, row.record)) {
+      return "the core's table differs from the stored one";
+    }
+    if (row.record.state == BundleState::kRemoved && !row.record.released) {
+      return "bundle " + std::to_string(row.record.index) + " was never released";
+    }
+  }
+  return group->second.probes().size() > table.rows.size() ? "it remembers dead probes" : "";
+}
+
+bool MayWait(const Table& table, const WaitReady& wait) {
+  if (table.group.state == GroupState::kRemoved) return false;
+  int64_t ready = 0, waiting = 0;
+  for (const auto& [record, deadline_ms] : table.rows) {
+    if (wait.named && !std::count(wait.indexes.begin(), wait.indexes.end(), record.index)) continue;
+    if (TakesWork(record.state)) ++(record.state == BundleState::kReady ? ready : waiting);
+  }
+  if (!wait.counted) return waiting > 0;
+  return ready < wait.min_ready && (!wait.named || ready + waiting >= wait.min_ready);
+}
+
+std::string CheckLeftovers(const Stage& stage, std::map<std::string, Demands>& probes) {
+  const auto& tables = stage.ledger.tables();
+  for (const auto& [id, native] : stage.gcs.natives()) {
+    const IdKind kind = KindOf(id);
+    if (native.phase == Gcs::Phase::kRemoved || kind == IdKind::kForeign) continue;
+    const auto table = tables.find(GroupOf(id));
+    if (table == tables.end() || table->second.group.state == GroupState::kRemoved ||
+        (kind == IdKind::kCarrier && stage.ledger.LiveRow(id) == nullptr)) {
+      return id + " was left behind";
+    }
+    if (kind != IdKind::kProbe) continue;
+    if (native.phase != Gcs::Phase::kWaiting) return "the probe " + id + " holds room";
+    probes[table->first].insert(AmountsOf(native.spec));
+  }
+  for (const auto& [node_id, raylet] : stage.gcs.raylets()) {
+    for (const auto& [id, holding] : raylet.held) {
+      if (!stage.gcs.Registered(id) && stage.host.orphans().count(id) == 0) {
+        return "the room of " + id + " has leaked";
+      }
+    }
+  }
+  for (const auto& [actor_id, actor] : stage.work.actors) {
+    const std::string& home = actor.placement_group_id;
+    if (!actor.dead && KindOf(home) == IdKind::kCarrier && stage.ledger.LiveRow(home) == nullptr) {
+      return "the actor " + actor_id + " outlives " + home;
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string Unsettled(const Stage& stage) {
+  if (stage.host.core() == nullptr) return "the service is down";
+  const auto& tables = stage.ledger.tables();
+  for (const auto& [number, call] : stage.host.calls()) {
+    const auto* wait = std::get_if<WaitReady>(&call.request->body);
+    if (wait == nullptr || tables.count(wait->group_id) == 0 ||
+        !MayWait(tables.at(wait->group_id), *wait)) {
+      return "call " + std::to_string(number) + " is not answered";
+    }
+  }
+  std::map<std::string, Demands> probes;
+  if (auto why = CheckLeftovers(stage, probes); !why.empty()) return why;
+  for (const auto& [id, table] : tables) {
+    std::string why = CheckPlacement(stage, table, probes[id]);
+    if (why.empty()) why = CheckCopies(stage, table);
+    if (table.group.state != GroupState::kRemoved && !stage.gcs.Registered(id)) {
+      why = "it outlives its anchor";
+    }
+    if (!why.empty()) return "group " + id + ": " + why;
+  }
+  return "";
+}
+
+}  // namespace rpg::sim

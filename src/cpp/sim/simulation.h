@@ -1,0 +1,24 @@
+// The real core and real views against a simulated Ray, all driven by one seed.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace rpg::sim {
+
+struct Options {
+  bool large = false;  // 1,000 nodes and 10,000 bundles.
+  bool trace = false;  // Prints every input and effect.
+};
+
+struct Result {
+  std::string failure;                    // Empty if every invariant held.
+  std::map<std::string, uint64_t> notes;  // How often each rare thing happened.
+};
+
+Result Simulate(uint64_t seed, const Options& options = {});
+// The command that runs one seed again.
+std::string ReplayCommand(uint64_t seed, const Options& options = {});
+
+}  // namespace rpg::sim

@@ -1,0 +1,135 @@
+#include "sim/workload.h"
+
+#include <cmath>
+
+#include "model/ids.h"
+
+namespace rpg::sim {
+namespace {
+
+constexpr char kManager[] = "serve";
+
+Strategy AnyStrategy(Random& random) { return static_cast<Strategy>(random.Between(0, 3)); }
+
+Part AnyPart(Stage& stage) {
+  Random& random = stage.world.random;
+  Part part;
+  part.resources["CPU"] = random.Pick<double>({1, 1, 1, 1, 1, 2, 2, 3, 0.5});
+  if (random.Chance(0.1)) part.resources["GPU"] = 1;
+  if (random.Chance(0.02)) part.resources["CPU"] = 1000;
+  if (random.Chance(0.12)) {
+    part.label_selector["zone"] = random.Pick<const char*>({"a", "!a", "in(a,b)", "!in(b,c)"});
+  } else if (random.Chance(0.03)) {
+    part.label_selector[kNodeIdLabel] = "!" + random.Pick(stage.node_ids);
+  }
+  return part;
+}
+
+std::vector<BundleSpec> AnyBatch(Stage& stage, const GroupSettings& settings) {
+  Random& random = stage.world.random;
+  if (!settings.manager.empty() && settings.topology_label.empty() && random.Chance(0.5)) {
+    BundleSpec spec{{}, IsStrict(settings.strategy) ? Strategy::kStrictPack : AnyStrategy(random)};
+    for (auto i = random.Between(2, 3); i > 0; --i) spec.parts.push_back(AnyPart(stage));
+    return {spec};
+  }
+  std::vector<BundleSpec> batch(random.Pick<size_t>({1, 1, 2, 2, 3, 4}));
+  for (BundleSpec& spec : batch) spec.parts = {AnyPart(stage)};
+  return batch;
+}
+
+void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec> bundles) {
+  if (!stage.gcs.up()) return;
+  const std::string id = MakeGroupId(stage.world.random.Hex(12), kJob, !settings.manager.empty());
+  stage.gcs.Create(id, {"", kJob, Strategy::kPack, "", {{{{kHeadMarker, kSmallestAmount}}, {}}}});
+  stage.group_ids.push_back(id);
+  Client& client = stage.PickClient();
+  client.Join(id, CreateGroup{id, settings, std::move(bundles), client.process()});
+}
+
+void CreateAnyGroup(Stage& stage) {
+  Random& random = stage.world.random;
+  GroupSettings settings;
+  settings.strategy = AnyStrategy(random);
+  if (random.Chance(0.25)) settings.topology_label = "zone";
+  if (random.Chance(0.25)) settings.manager = kManager;
+  if (settings.strategy == Strategy::kStrictPack && random.Chance(0.3)) {
+    settings.soft_target_node_id = random.Pick(stage.node_ids);
+  }
+  Create(stage, settings,
+         random.Chance(0.5) ? AnyBatch(stage, settings) : std::vector<BundleSpec>{});
+}
+
+// Mostly one of the latest, and now and then one that is removed or does not exist.
+int64_t AnyIndex(Random& random, const View& view) {
+  const std::vector<uint32_t> live = view.Indexes(true);
+  if (live.empty() || random.Chance(0.05)) return random.Between(0, view.group().next_index);
+  return random.Chance(0.3) ? live.back() : random.Pick(live);
+}
+
+void ActOn(Stage& stage, Client& client, const View& view) {
+  Random& random = stage.world.random;
+  const std::string id = view.group().id, request_id = random.Hex(12);
+  const std::string manager = view.group().settings.manager;
+  const uint64_t since = view.group().version;
+  const double drain_s = random.Pick<double>({0, 0, 0, 0.25, 3, 10, INFINITY, INFINITY});
+  const int64_t index = AnyIndex(random, view);
+  const int64_t target = random.Chance(0.5) ? -1 : index;
+  const Amounts need{{"CPU", random.Pick<double>({0.5, 1})}};
+
+  const int64_t dice = random.Between(0, 99);
+  if (dice < 24) {
+    client.Call(AddBundles{id, request_id, manager, since, AnyBatch(stage, view.group().settings)});
+  } else if (dice < 44) {
+    std::vector<int64_t> indexes{index};
+    if (random.Chance(0.3)) indexes.push_back(AnyIndex(random, view));
+    client.Call(RemoveBundles{id, request_id, manager, since, indexes, drain_s});
+  } else if (dice < 54) {
+    const Part shape = random.Chance(0.3) ? Part{} : Part{{{"CPU", 1}}, {}};
+    const int64_t size = view.Indexes(false).size();
+    const int64_t count =
+        size > 500 ? std::max<int64_t>(0, size + random.Between(-200, 200)) : random.Between(0, 5);
+    client.Call(
+        Resize{id, request_id, manager, since, count, shape, drain_s, client.TakeReport(id)});
+  } else if (dice < 74) {
+    client.SubmitTask(id, target, need);
+  } else if (dice < 90) {
+    client.CreateActor(id, target, need);
+  } else if (dice < 96) {
+    client.Call(WaitReady{id, since, random.Chance(0.5), {index}, random.Chance(0.3), 1, false});
+  } else if (dice < 98) {
+    client.Call(Explain{id});
+  } else if (dice < 99) {
+    stage.host.AbandonWait();
+  } else if (!stage.large) {
+    client.Call(RemoveGroup{id, manager});
+  }
+}
+
+}  // namespace
+
+void CreateGroups(Stage& stage) {
+  for (auto i = stage.world.random.Between(1, 2); i > 0; --i) CreateAnyGroup(stage);
+  if (!stage.large) return;
+  GroupSettings settings;
+  const BundleSpec spec{{{{{"CPU", 1}}, {}}}};
+  settings.strategy = stage.world.random.Pick<Strategy>({Strategy::kPack, Strategy::kSpread});
+  Create(stage, settings, std::vector<BundleSpec>(9200, spec));
+  settings.strategy = Strategy::kStrictSpread;
+  Create(stage, settings, std::vector<BundleSpec>(800, spec));
+}
+
+void Act(Stage& stage) {
+  Random& random = stage.world.random;
+  if (random.Chance(0.03)) return CreateAnyGroup(stage);
+  Client& client = stage.PickClient();
+  const std::string id = random.Pick(stage.group_ids);
+  if (const View* view = client.FindView(id)) return ActOn(stage, client, *view);
+  // A handle is passed on only once its group exists.
+  if (stage.ledger.tables().count(id) == 0) return;
+  GetGroup request;
+  request.group_id = id;
+  request.process = client.process();
+  client.Join(id, request);
+}
+
+}  // namespace rpg::sim

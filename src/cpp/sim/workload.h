@@ -1,0 +1,13 @@
+// What users do.
+#pragma once
+
+#include "sim/stage.h"
+
+namespace rpg::sim {
+
+// Creates a few groups. On a large stage, they have 10,000 bundles between them.
+void CreateGroups(Stage& stage);
+// One client makes one call.
+void Act(Stage& stage);
+
+}  // namespace rpg::sim
