@@ -26,9 +26,9 @@ struct Fields;
   struct Fields<Type> {                                    \
     static constexpr const char* kName = #Type;            \
     template <typename Struct, typename Visit>             \
-    static void Each(Struct& value, Visit visit) {         \
+    static void Each(Struct& whole, Visit visit) {         \
       static const auto names = InternNames(#__VA_ARGS__); \
-      auto& [__VA_ARGS__] = value;                         \
+      auto& [__VA_ARGS__] = whole;                         \
       VisitAll(names.data(), visit, __VA_ARGS__);          \
     }                                                      \
   }

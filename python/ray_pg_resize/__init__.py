@@ -1,0 +1,72 @@
+"""Ray placement groups that grow and shrink while their work keeps running.
+
+    import ray_pg_resize as rpg
+
+    pg = rpg.placement_group([{"CPU": 1}])
+    pg.wait(30)
+    new = pg.add_bundles([{"CPU": 1}])
+    pg.remove_bundles(new)
+
+Importing the package changes nothing in Ray. It does not even import Ray until a name is used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray_pg_resize.api import (
+        get_current_bundle,
+        get_current_placement_group,
+        get_placement_group,
+        install,
+        list_placement_groups,
+        placement_group,
+        uninstall,
+    )
+    from ray_pg_resize.bundle import Bundle, BundleEvent, BundleState, Resized
+    from ray_pg_resize.errors import (
+        GroupRemovedError,
+        GroupSchedulingError,
+        InvalidBundleIndexError,
+        ResizeError,
+        ServiceUnavailableError,
+    )
+    from ray_pg_resize.executor import ElasticExecutor, TaskFuture
+    from ray_pg_resize.group import ResizablePlacementGroup
+
+__all__ = [
+    "Bundle",
+    "BundleEvent",
+    "BundleState",
+    "ElasticExecutor",
+    "GroupRemovedError",
+    "GroupSchedulingError",
+    "InvalidBundleIndexError",
+    "ResizablePlacementGroup",
+    "ResizeError",
+    "Resized",
+    "ServiceUnavailableError",
+    "TaskFuture",
+    "get_current_bundle",
+    "get_current_placement_group",
+    "get_placement_group",
+    "install",
+    "list_placement_groups",
+    "placement_group",
+    "uninstall",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("ray-pg-resize")
+        if name in __all__:
+            for module in ("bundle", "errors", "group", "api", "executor"):
+                names = vars(import_module(f"{__name__}.{module}"))
+                if name in names:
+                    return globals().setdefault(name, names[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,158 @@
+"""How Ray submits tasks and actors: where to step in, and what the options mean."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import threading
+import types
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ray.actor import ActorClass
+from ray.remote_function import RemoteFunction
+
+from ray_pg_resize.compat import ray_names
+from ray_pg_resize.compat.process import worker
+
+with ray_names():
+    from ray._common.signature import extract_signature
+    from ray._common.utils import resources_from_ray_options
+    from ray._raylet import PythonFunctionDescriptor  # type: ignore[attr-defined]
+    from ray.remote_function import pickle_dumps
+    from ray.util.tracing.tracing_helper import _inject_tracing_into_function
+
+    #: Ray's own. Each takes the function or class, ``args``, ``kwargs`` and the options.
+    submit_task: Callable[..., Any] = RemoteFunction._remote
+    create_actor: Callable[..., Any] = ActorClass._remote
+
+Options = dict[str, Any]
+Router = Callable[[Any, Any, Any, Options], Any]
+
+
+def route_submissions(task_router: Router, actor_router: Router) -> None:
+    """Sends every ``.remote()`` of a function or class through a router."""
+
+    @functools.wraps(submit_task)
+    def task(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        return task_router(self, args, kwargs, options)
+
+    @functools.wraps(create_actor)
+    def actor(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        return actor_router(self, args, kwargs, options)
+
+    RemoteFunction._remote = task  # type: ignore[method-assign]
+    ActorClass._remote = actor  # type: ignore[method-assign]
+
+
+def task_resources(options: Options) -> dict[str, float]:
+    return dict(resources_from_ray_options({"num_cpus": 1, **options}))
+
+
+def actor_resources(options: Options) -> tuple[dict[str, float], dict[str, float]]:
+    """What an actor needs free in order to start, and what it holds from then on."""
+    held = dict(resources_from_ray_options(options))
+    if held.keys() <= {"memory", "object_store_memory"}:
+        return {**held, "CPU": 1}, held
+    held.setdefault("CPU", 1)
+    return held, held
+
+
+def max_retries(options: Options) -> int:
+    given = options.get("max_retries")
+    return int(os.environ.get("RAY_TASK_MAX_RETRIES", 3) if given is None else given)
+
+
+def captures_by_default() -> bool:
+    return bool(worker.should_capture_child_tasks_in_placement_group)
+
+
+def name_of(target: Any) -> str:
+    if isinstance(target, RemoteFunction):
+        return str(target._function.__name__)
+    return str(target.__ray_metadata__.class_name)
+
+
+class _Carried:
+    """Unpickles as ``arrive(value)``."""
+
+    def __init__(self, arrive: Callable[[Any], Any], value: Any) -> None:
+        self._call = arrive, (value,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+class Twins:
+    """Exports functions and classes a second time, so that loading one also calls ``arrive``.
+
+    That is how the package comes to be active in a worker whose code never imports it. The
+    originals, and so all work outside resizable groups, are left as they are.
+    """
+
+    def __init__(self, arrive: Callable[[Any], Any]) -> None:
+        self._arrive = arrive
+        self._lock = threading.RLock()
+        self._twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def clear(self) -> None:
+        self._twins.clear()
+
+    def of(self, target: Any) -> Any:
+        twin = self._twins.get(target)
+        if twin is None:
+            with self._lock:
+                is_function = isinstance(target, RemoteFunction)
+                twin = self._function(target) if is_function else self._class(target)
+                if twin is not target:
+                    self._twins[target] = twin
+        return twin
+
+    def _function(self, original: Any) -> Any:
+        if original._is_cross_language:
+            return original
+        twin = copy.copy(original)
+        del twin.remote  # It refers to the original, which could then never be collected.
+        twin._uuid = uuid.uuid5(original._uuid, "ray-pg-resize")
+        if twin._function_signature is None:
+            twin._function = _inject_tracing_into_function(twin._function)
+            twin._function_signature = extract_signature(twin._function)
+        twin._function_descriptor = PythonFunctionDescriptor.from_function(
+            twin._function, twin._uuid
+        )
+        twin._pickled_function = pickle_dumps(
+            _Carried(self._arrive, twin._function),
+            f"Could not serialize the function {twin._function_descriptor.repr}",
+        )
+        twin._last_export_cluster_and_job = worker.current_cluster_and_job
+        worker.function_actor_manager.export(twin)
+        return twin
+
+    def _class(self, original: Any) -> Any:
+        meta = copy.copy(original.__ray_metadata__)
+        if meta.is_cross_language:
+            return original
+        cls = meta.modified_class
+        meta.actor_creation_function_descriptor = PythonFunctionDescriptor.from_class(
+            cls.__ray_actor_class__
+        )
+        # Ray made this class, so it is pickled by value, attributes and all.
+        cls._ray_pg_resize = _Carried(self._arrive, None)
+        try:
+            worker.function_actor_manager.export_actor_class(
+                cls, meta.actor_creation_function_descriptor, meta.method_meta.methods.keys()
+            )
+        finally:
+            del cls._ray_pg_resize
+        meta.last_export_cluster_and_job = worker.current_cluster_and_job
+        twin = types.SimpleNamespace(__ray_metadata__=meta)
+        # For get_if_exists, which calls back into the class.
+        twin._remote = functools.partial(create_actor, twin)
+        return twin
+
+
+def actor_id_of(handle: Any) -> str:
+    return str(handle._actor_id.hex())

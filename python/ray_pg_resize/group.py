@@ -1,0 +1,260 @@
+"""The handle that users hold."""
+
+from __future__ import annotations
+
+import math
+import time
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from ray_pg_resize import explain
+from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of
+from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.watch import Watch
+from ray_pg_resize.worker import _view, arguments, hooks, launch, session
+from ray_pg_resize.worker.client import PATIENCE_S, NoAnswerError
+from ray_pg_resize.worker.membership import Membership
+
+# A long wait is cut into pieces, so that it can tell a slow group from a silent service.
+_LONGEST_POLL_S = 10.0
+_SHORTEST_POLL_S = 0.05
+
+
+class ResizablePlacementGroup(PlacementGroup):
+    """A placement group that can grow and shrink. It can be pickled and used from any process.
+
+    Get one from ``rpg.placement_group()`` or ``rpg.get_placement_group()``.
+    """
+
+    def __init__(self, id: Any, bundle_cache: Any = None) -> None:
+        super().__init__(id)
+        self._group_id: str = id.hex()
+        if _view.kind_of(self._group_id) != _view.ANCHOR:
+            raise ValueError(f"{self._group_id} is not the id of a resizable placement group.")
+        hooks.activate()
+
+    @classmethod
+    def from_hex(cls, group_id: str) -> ResizablePlacementGroup:
+        """The handle for an id, as ``pg.id.hex()`` gives it."""
+        if _view.kind_of(group_id) != _view.ANCHOR:
+            raise ValueError(f"{group_id!r} is not the id of a resizable placement group.")
+        return cls(ray.PlacementGroupID.from_hex(group_id))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ResizablePlacementGroup, (self.id,)
+
+    def __repr__(self) -> str:
+        return f"ResizablePlacementGroup({self._group_id})"
+
+    def _membership(self) -> Membership:
+        return session.current().membership(self._group_id)
+
+    def _change(self, request: Any) -> service_pb2.Answer:
+        request.group_id, request.request_id = self._group_id, uuid.uuid4().hex
+        here = session.current()
+        answer = here.call(request)
+        here.unfit.note_added(self._group_id, list(answer.added))
+        return answer
+
+    def add_bundles(
+        self,
+        bundles: Sequence[Mapping[str, float]],
+        *,
+        bundle_label_selector: Sequence[Mapping[str, str]] | None = None,
+    ) -> list[int]:
+        """Adds bundles and returns their indexes at once. They are placed together or not at all.
+
+        >>> new = pg.add_bundles([{"CPU": 1}, {"CPU": 1}])
+        >>> pg.wait(30, bundles=new)
+        True
+        """
+        specs = arguments.bundle_specs(bundles, bundle_label_selector)
+        return list(self._change(service_pb2.AddBundlesRequest(bundles=specs)).added)
+
+    def remove_bundles(
+        self, bundles: Iterable[int | Bundle], *, drain_timeout_s: float = 0
+    ) -> None:
+        """Removes bundles, which ends their actors and tasks and no others.
+
+        With ``drain_timeout_s`` they take no new work, and go when they are idle or the time is
+        up. ``math.inf`` waits until they are idle. Either way the call returns at once.
+
+        >>> pg.remove_bundles(pg.bundles(idle=True), drain_timeout_s=60)
+        """
+        request = service_pb2.RemoveBundlesRequest(
+            indexes=arguments.indexes(bundles),
+            drain_timeout_s=arguments.seconds(drain_timeout_s, "drain_timeout_s"),
+        )
+        self._change(request)
+
+    def resize(
+        self,
+        count: int,
+        bundle: Mapping[str, float] | None = None,
+        *,
+        label_selector: Mapping[str, str] | None = None,
+        drain_timeout_s: float = 0,
+    ) -> Resized:
+        """Reaches ``count`` bundles of one shape, in one step, so repeating it changes nothing.
+
+        ``bundle`` may be left out if the group has, or last had, one shape. Each new bundle is
+        placed as soon as it fits. When shrinking, pending bundles go first, then idle ones, then
+        those that free a node.
+
+        >>> len(pg.resize(0, {"CPU": 0.5}).added), len(pg.resize(2, {"CPU": 0.5}).added)
+        (0, 2)
+        """
+        part = arguments.part({} if bundle is None else bundle, label_selector, "bundle")
+        if bundle is not None and not part.resources:
+            raise ValueError("Invalid bundle: it is empty, but must reserve something.")
+        request = service_pb2.ResizeRequest(
+            count=arguments.integer(count, "count"),
+            bundle=part,
+            drain_timeout_s=arguments.seconds(drain_timeout_s, "drain_timeout_s"),
+        )
+        answer = self._change(request)
+        return Resized(list(answer.added), list(answer.removed))
+
+    def bundles(
+        self, *, node_id: str | None = None, state: str | None = None, idle: bool | None = None
+    ) -> list[Bundle]:
+        """The bundles that are not removed, or those of them that match every argument given.
+
+        >>> [bundle.index for bundle in pg.bundles(state="READY")]
+        [0]
+        """
+        if isinstance(node_id, ray.NodeID):
+            node_id = node_id.hex()
+        if node_id is not None:
+            node_id = arguments.text(node_id, "node_id").lower()
+        if state is not None and (state := arguments.text(state, "state").upper()) not in set(BundleState):
+            raise ValueError(f"Invalid state {state!r}: it must be one of {', '.join(BundleState)}.")
+        if idle not in (None, True, False):
+            raise TypeError(f"idle must be True, False or None, not {idle!r}.")
+        request = service_pb2.GetGroupRequest(group_id=self._group_id, with_idle=True)
+        answer = session.current().call(request)
+        idle_indexes = set(answer.idle)
+        bundles = [
+            Bundle(**fields_of(record), idle=record.index in idle_indexes)
+            for record in answer.update.bundles
+            if node_id is None or node_id in record.node_ids
+        ]
+        return [each for each in bundles if state in (None, each.state) and idle in (None, each.idle)]
+
+    @property
+    def bundle_indexes(self) -> list[int]:
+        """The indexes that take new work: those that are PENDING, READY or RESCHEDULING."""
+        return self._membership().view.indexes(False)
+
+    @property
+    def bundle_specs(self) -> list[dict[str, float]]:
+        """Each bundle's resources, at its index. A removed bundle's are ``{}``."""
+        membership = self._membership()
+        bundles = map(membership.bundle, range(membership.view.next_index))
+        return [bundle.resources if bundle else {} for bundle in bundles]
+
+    @property
+    def bundle_count(self) -> int:
+        """The length of ``bundle_specs``, which counts removed bundles too."""
+        return self._membership().view.next_index
+
+    @property
+    def name(self) -> str:
+        return self._membership().settings.name
+
+    @property
+    def strategy(self) -> str:
+        return str(records_pb2.Strategy.Name(self._membership().settings.strategy))
+
+    def _wait_request(self, bundles: Any, min_ready: Any) -> service_pb2.WaitReadyRequest:
+        return service_pb2.WaitReadyRequest(
+            group_id=self._group_id,
+            named=bundles is not None,
+            indexes=[] if bundles is None else arguments.indexes(bundles),
+            counted=min_ready is not None,
+            min_ready=0 if min_ready is None else arguments.integer(min_ready, "min_ready"),
+        )
+
+    def wait(
+        self,
+        timeout_seconds: float = 30,
+        *,
+        bundles: Iterable[int | Bundle] | None = None,
+        min_ready: int | None = None,
+    ) -> bool:
+        """Waits until every bundle that takes work is reserved, and returns whether they are.
+
+        With ``bundles`` only those matter, and with ``min_ready`` that many of them are enough.
+
+        >>> pg.wait(30, min_ready=1)
+        True
+        """
+        request = self._wait_request(bundles, min_ready)
+        deadline = time.monotonic() + arguments.seconds(timeout_seconds, "timeout_seconds")
+        here = session.current()
+        while True:
+            left = deadline - time.monotonic()
+            try:
+                if left > _SHORTEST_POLL_S:
+                    request.at_once = False
+                    return here.call(request, min(left, _LONGEST_POLL_S)).ready
+            except NoAnswerError:
+                left = deadline - time.monotonic()
+            request.at_once = True
+            try:
+                ready = here.call(request, min(max(left, 1), PATIENCE_S)).ready
+            except NoAnswerError:
+                if left >= PATIENCE_S:
+                    raise
+                return False
+            if ready or left <= _SHORTEST_POLL_S:
+                return ready
+
+    def ready(
+        self, *, bundles: Iterable[int | Bundle] | None = None, min_ready: int | None = None
+    ) -> ray.ObjectRef[ResizablePlacementGroup]:
+        """An ObjectRef that resolves to this group when ``wait`` would return True.
+
+        >>> ray.get(pg.ready()) == pg
+        True
+        """
+        request = self._wait_request(bundles, min_ready)
+        client = session.current().client
+        actor = launch.find_actor()
+        while actor is None:
+            client.locate(PATIENCE_S, start=True)
+            actor = launch.find_actor()
+        ref: ray.ObjectRef[Any] = actor.ready.remote(request.SerializeToString(), self._group_id)
+        return ref
+
+    def watch(self, since: int | None = None, *, timeout_s: float | None = None) -> Watch:
+        """For ``for`` and ``async for``: the current bundles, then each change in order.
+
+        With ``since``, only the changes after that version. It ends when the group is removed
+        or after ``timeout_s``.
+
+        >>> [(event.index, event.state, event.snapshot) for event in pg.watch(timeout_s=0)]
+        [(0, 'READY', True)]
+        """
+        since = 0 if since is None else arguments.integer(since, "since")
+        if since < 0:
+            raise ValueError(f"Invalid since {since}: it must be an event's version.")
+        timeout = math.inf if timeout_s is None else arguments.seconds(timeout_s, "timeout_s")
+        return Watch(session.current().client, self._group_id, since, timeout)
+
+    def explain(self) -> str:
+        """Says why each waiting bundle waits, and what would help.
+
+        >>> print(pg.explain())
+        No bundle is waiting.
+        """
+        here = session.current()
+        found = here.client.call(service_pb2.ExplainRequest(group_id=self._group_id)).explanations
+        if not found:
+            return "No bundle is waiting."
+        node_types = here.gcs.node_types()
+        return "\n".join(explain.in_words(each, node_types) for each in found)

@@ -1,0 +1,47 @@
+"""The Ray actor that hosts the service.
+
+Ray restarts an actor from the class that its creator exported. This one imports the rest when it
+starts, so a restart runs whichever release is installed on the head by then. For the same reason
+its methods must keep their signatures.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from typing import Any
+
+from ray_pg_resize.protos import PORT_VARIABLE
+
+
+class ResizeService:
+    def __init__(self, starters_port: str) -> None:
+        self._service: Any = None
+        self._started = asyncio.ensure_future(
+            self._start(os.environ.get(PORT_VARIABLE) or starters_port)
+        )
+
+    async def _start(self, port_text: str) -> str:
+        """Returns why the service cannot start, if it cannot."""
+        try:
+            from ray_pg_resize.service.service import Service
+
+            self._service = Service(port_text)
+            await self._service.start()
+        except Exception as error:
+            return str(error) or repr(error)
+        return ""
+
+    async def endpoint(self) -> bytes | str:
+        """A serialized Endpoint, or why there is none."""
+        return await asyncio.shield(self._started) or self._service.endpoint.SerializeToString()
+
+    async def ready(self, request: bytes, group_id: str) -> Any:
+        """Gives ``pg.ready()`` an ObjectRef to return, without the cost of starting a worker."""
+        from ray_pg_resize.errors import ServiceUnavailableError
+        from ray_pg_resize.group import ResizablePlacementGroup
+
+        if why := await asyncio.shield(self._started):
+            raise ServiceUnavailableError(f"The ray-pg-resize service cannot start: {why}.")
+        await self._service.wait_ready(request)
+        return ResizablePlacementGroup.from_hex(group_id)

@@ -1,0 +1,129 @@
+"""Runs the core: gives it inputs and the time, and carries out its effects in order."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import random
+import time
+from collections.abc import Callable, Coroutine
+from types import SimpleNamespace
+from typing import Any
+
+from ray_pg_resize import _core
+from ray_pg_resize.compat.async_gcs import AsyncGcs
+from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.service.journal import Journal
+from ray_pg_resize.service.ray_effects import RayEffects
+
+logger = logging.getLogger(__name__)
+
+Effect = tuple[str, dict[str, Any]]
+
+
+class Host:
+    """``on_fatal`` is called when this service must not go on. It is not expected to return."""
+
+    def __init__(
+        self, gcs: AsyncGcs, run_id: str, on_fatal: Callable[[BaseException], None]
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._journal = Journal(gcs, run_id)
+        self._ray = RayEffects(gcs, self.tell)
+        self._on_fatal = on_fatal
+        self._core = _core.Core(0)
+        # The wall clock, but one that never jumps.
+        self._clock_offset_s = time.time() - time.monotonic()
+        self._calls = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_ms = 0
+        # Entries that wait for their turn, and the effects held back by the latest entry.
+        self._unstored: list[dict[str, Any]] = []
+        self._held: list[Effect] | None = None
+        self.on_publish: Callable[[str], None] = lambda group_id: None
+        self.on_measure: Callable[[int, float], None] = lambda metric, value: None
+
+    def _now_ms(self) -> int:
+        return int((time.monotonic() + self._clock_offset_s) * 1000)
+
+    async def start(self) -> None:
+        def load(entries: list[records_pb2.Entry]) -> str:
+            self._core = _core.Core(random.SystemRandom().getrandbits(64))
+            return self._core.load(self._now_ms(), entries)
+
+        await self._journal.take_over(load)
+        self.spawn(self._ray.follow_actor_deaths())
+        self.tell("Tick")
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_fatal(error)
+
+    async def request(self, kind: str, body: Any) -> dict[str, Any]:
+        """The core's Reply, once everything that it rests on is stored."""
+        call = next(self._calls)
+        reply = self._replies[call] = self._loop.create_future()
+        try:
+            self._take(self._core.request(self._now_ms(), call, kind, body))
+            return await reply
+        finally:
+            if self._replies.pop(call, None) is not None:
+                self.tell("Abandon", call=call, group_id=getattr(body, "group_id", ""))
+
+    def tell(self, kind: str, news: Any = None, /, **fields: Any) -> None:
+        self._take(self._core.tell(self._now_ms(), kind, news or SimpleNamespace(**fields)))
+
+    def _take(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            if effect[0] == "Store":
+                if self._held is None:
+                    self.spawn(self._store())
+                if not self._unstored:
+                    self._held = []
+                self._unstored.append(effect[1]["entry"])
+            elif self._held is not None:
+                self._held.append(effect)
+            else:
+                self._carry_out(*effect)
+        wake_ms = self._core.next_wake_ms()
+        if self._timer is None or wake_ms < self._timer_ms:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_ms = wake_ms
+            self._timer = self._loop.call_later((wake_ms + 1 - self._now_ms()) / 1000, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.tell("Tick")
+
+    async def _store(self) -> None:
+        """Entries that arrive during one write share the next."""
+        while self._unstored:
+            entries, self._unstored = self._unstored, []
+            held = self._held or []
+            self._held = held
+            await self._journal.append(entries)
+            for effect in held:
+                self._carry_out(*effect)
+        self._held = None
+
+    def _carry_out(self, kind: str, effect: dict[str, Any]) -> None:
+        if kind == "Reply":
+            reply = self._replies.pop(effect["call"], None)
+            if reply is not None and not reply.done():
+                reply.set_result(effect)
+        elif kind == "Publish":
+            self.on_publish(effect["group_id"])
+        elif kind == "Measure":
+            self.on_measure(effect["metric"], effect["value"])
+        else:
+            self.spawn(self._ray.carry_out(kind, effect))

@@ -1,0 +1,55 @@
+"""The service's metrics, which Ray exports with its own."""
+
+from __future__ import annotations
+
+import asyncio
+
+from ray.util.metrics import Counter, Gauge, Histogram
+
+from ray_pg_resize.bundle import STATES
+from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.service.host import Host
+
+# Ray drops a gauge that is not set again between two of its reports, which are 10 s apart.
+_GAUGES_EVERY_S = 5
+
+
+class Metrics:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._bundles = Gauge("pg_resize_bundles", "Bundles, by state.", ("State",))
+        self._groups = Gauge("pg_resize_groups", "Resizable placement groups.")
+        self._recoveries = Counter(
+            "pg_resize_recoveries", "Bundles placed again, and restarts of the service.", ("Of",)
+        )
+        resizes = Counter("pg_resize_resizes", "Requests that added or removed bundles.")
+        to_ready = Histogram(
+            "pg_resize_time_to_ready_seconds",
+            "From adding a bundle until it is ready.",
+            boundaries=[0.005, 0.02, 0.1, 0.5, 2, 10, 60, 300, 1800],
+        )
+        # By the number of the core's Metric.
+        self._recorders = (
+            resizes.inc,
+            to_ready.observe,
+            lambda count: self._recoveries.inc(count, {"Of": "bundle"}),
+        )
+
+    def record(self, metric: int, value: float) -> None:
+        self._recorders[metric](value)
+
+    def record_restart(self) -> None:
+        self._recoveries.inc(1, {"Of": "service"})
+
+    async def keep_gauges(self) -> None:
+        while True:
+            reply = await self._host.request("ListGroups", service_pb2.ListGroupsRequest())
+            groups = [
+                summary["bundles_by_state"]
+                for summary in reply["answer"]["groups"]
+                if summary["group"]["state"] != records_pb2.GroupRecord.REMOVED
+            ]
+            self._groups.set(len(groups))
+            for number, state in enumerate(STATES[:-1]):
+                self._bundles.set(sum(counts[number] for counts in groups), {"State": state.value})
+            await asyncio.sleep(_GAUGES_EVERY_S)

@@ -1,0 +1,1 @@
+"""What runs in users' processes: drivers, tasks and actors."""

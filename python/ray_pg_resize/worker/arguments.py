@@ -1,0 +1,152 @@
+"""Turns users' arguments into messages. Types are checked here, and values by the core."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ray_pg_resize.bundle import Bundle
+from ray_pg_resize.errors import InvalidBundleIndexError
+from ray_pg_resize.protos import records_pb2
+
+MOST_BUNDLES = 10_000
+_NODE_LABEL = "ray.io/node-id"
+_USUAL_NAMES = {
+    **dict.fromkeys(("cpu", "cpus", "num_cpus"), "CPU"),
+    **dict.fromkeys(("gpu", "gpus", "num_gpus"), "GPU"),
+    **dict.fromkeys(("memory", "mem"), "memory"),
+    "tpu": "TPU",
+}
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {_shown(value)}.")
+    if not value.isascii() and any("\ud800" <= char <= "\udfff" for char in value):
+        raise ValueError(f"{what} is not valid Unicode: {_shown(value)}.")
+    return value
+
+
+def number(value: Any, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {_shown(value)}.")
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf  # type: ignore[operator]
+
+
+def seconds(value: Any, what: str) -> float:
+    if not (result := number(value, what)) >= 0:
+        raise ValueError(f"Invalid {what} {_shown(value)}: it must be zero or more.")
+    return result
+
+
+def integer(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an int, not {_shown(value)}.")
+    if abs(result := operator.index(value)) >= 1 << 62:
+        raise ValueError(f"Invalid {what}: it is far too large.")
+    return result
+
+
+def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
+    if not isinstance(resources, Mapping):
+        raise TypeError(f"{what} must be a dict such as {{'CPU': 1}}, not {_shown(resources)}.")
+    result = records_pb2.Part(label_selector=label_selector(selector, what))
+    for name, amount in resources.items():
+        text(name, f"A resource's name in {what}")
+        result.resources[name] = number(amount, f"Resource {_shown(name)} in {what}")
+        usual = _USUAL_NAMES.get(name.strip().lower(), name)
+        if usual != name:
+            warnings.warn(
+                f"Resource {name!r} in {what} is a custom resource, because names are matched "
+                f"exactly. Did you mean {usual!r}?",
+                stacklevel=4,
+            )
+    return result
+
+
+def label_selector(selector: Any, what: str) -> dict[str, str]:
+    if selector is None:
+        return {}
+    if not isinstance(selector, Mapping):
+        raise TypeError(f"The label selector of {what} must be a dict, not {_shown(selector)}.")
+    return {
+        text(key, f"A label in the selector of {what}"): text(value, f"Label {key!r} of {what}")
+        for key, value in selector.items()
+    }
+
+
+def bundle_specs(bundles: Any, selectors: Any) -> list[records_pb2.BundleSpec]:
+    if not isinstance(bundles, list | tuple):
+        raise TypeError(f"bundles must be a list such as [{{'CPU': 1}}], not {_shown(bundles)}.")
+    if len(bundles) > MOST_BUNDLES:
+        raise ValueError(f"Too many bundles: {len(bundles)}. A group holds at most {MOST_BUNDLES}.")
+    if selectors is None:
+        selectors = [None] * len(bundles)
+    if not isinstance(selectors, list | tuple):
+        raise TypeError(f"bundle_label_selector must be a list of dicts, not {_shown(selectors)}.")
+    if len(selectors) != len(bundles):
+        raise ValueError(
+            f"Invalid bundle_label_selector: it has {len(selectors)} selectors for "
+            f"{len(bundles)} bundles, but needs one each."
+        )
+    specs = []
+    for position, (bundle, selector) in enumerate(zip(bundles, selectors, strict=True)):
+        parts = [part(bundle, selector, f"the bundle at position {position}")]
+        specs.append(records_pb2.BundleSpec(parts=parts))
+    return specs
+
+
+def indexes(bundles: Any) -> list[int]:
+    if isinstance(bundles, str | bytes | Mapping) or not isinstance(bundles, Iterable):
+        raise TypeError(f"bundles must be a list of indexes or Bundles, not {_shown(bundles)}.")
+    result = []
+    for each in bundles:
+        if len(result) == 100 * MOST_BUNDLES:
+            raise ValueError("Too many bundles: one call names at most 1,000,000.")
+        try:
+            result.append(each.index if isinstance(each, Bundle) else integer(each, "A bundle index"))
+        except ValueError:
+            raise InvalidBundleIndexError("Invalid bundle index: it is far too large.") from None
+    return result
+
+
+def strategy_number(name: Any, what: str = "strategy") -> Any:
+    known = records_pb2.Strategy.keys()
+    if name not in known:
+        raise ValueError(f"Invalid {what} {_shown(name)}: it must be one of {', '.join(known)}.")
+    return records_pb2.Strategy.Value(name)
+
+
+def group_settings(
+    strategy: Any, name: Any, soft_target: Any, topology: Any
+) -> records_pb2.GroupSettings:
+    labels = dict(label_selector(topology, "topology_strategy"))
+    if topology is not None and strategy is not None:
+        raise ValueError(
+            "Give strategy or topology_strategy, not both. topology_strategy takes the strategy "
+            f"across nodes under the key {_NODE_LABEL!r}."
+        )
+    strategy = labels.pop(_NODE_LABEL, "PACK" if strategy is None else strategy)
+    if len(labels) > 1 or any(value != "STRICT_PACK" for value in labels.values()):
+        raise ValueError(
+            f"Invalid topology_strategy {_shown(topology)}: beside {_NODE_LABEL!r} it takes one "
+            "label, whose strategy must be STRICT_PACK."
+        )
+    return records_pb2.GroupSettings(
+        name=text("" if name is None else name, "name"),
+        strategy=strategy_number(strategy),
+        topology_label=next(iter(labels), ""),
+        soft_target_node_id=text(soft_target or "", "_soft_target_node_id").lower(),
+    )

@@ -1,0 +1,98 @@
+"""One stream to the service: events come down it into the views, and reports go up."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from ray_pg_resize.errors import ServiceUnavailableError
+from ray_pg_resize.protos import service_pb2
+
+if TYPE_CHECKING:
+    from ray_pg_resize.worker.membership import Membership
+    from ray_pg_resize.worker.session import Session
+
+# However many tasks start and end, a process reports no more often than this.
+_REPORT_EVERY_S = 0.05
+_RECONNECT_AFTER_S = 0.2
+
+
+class Feed:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._news: set[Membership] = set()
+        self._woken = threading.Event()
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="rpg-feed", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        """The client must be closed first, which ends the stream."""
+        self._stopped.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def report_soon(self, membership: Membership) -> None:
+        if membership not in self._news:
+            self._news.add(membership)
+            self._woken.set()
+
+    def _run(self) -> None:
+        client, resumed = self._session.client, False
+        connection = client.connection
+        while True:
+            if connection is not None:
+                self._follow(connection, resumed)
+                resumed = True
+            if self._stopped.wait(_RECONNECT_AFTER_S):
+                return
+            with contextlib.suppress(ServiceUnavailableError):
+                connection = client.locate(1, start=False)
+
+    def _follow(self, connection: Any, resumed: bool) -> None:
+        ended = threading.Event()
+        # A new event, so that the last stream's sender cannot take this one's wake-ups.
+        woken = self._woken = threading.Event()
+        try:
+            for update in connection.subscribe(self._requests(resumed, woken, ended)):
+                if membership := self._session.memberships.get(update.group.id):
+                    membership.apply(update)
+        except (grpc.RpcError, ValueError):
+            pass  # The service is restarting, or the channel was closed.
+        finally:
+            ended.set()
+            woken.set()
+
+    def _requests(
+        self, resumed: bool, woken: threading.Event, ended: threading.Event
+    ) -> Iterator[service_pb2.SubscribeRequest]:
+        worker_id = self._session.process.worker_id
+        request = service_pb2.SubscribeRequest(worker_id=worker_id, resumed=resumed)
+        self._news.update(list(self._session.memberships.values()))
+        followed: set[Membership] = set()
+        while not ended.is_set():
+            woken.clear()
+            for membership in list(self._news):
+                self._news.discard(membership)
+                new = membership not in followed
+                if new:
+                    followed = {each for each in followed if not each.view.removed} | {membership}
+                    if resumed:
+                        membership.view.forget_loads()
+                    request.groups[membership.group_id] = membership.view.version
+                if report := membership.stream_report(always=new):
+                    request.reports.append(report)
+            if request.ByteSize():
+                yield request
+                request = service_pb2.SubscribeRequest()
+                ended.wait(_REPORT_EVERY_S)
+            if not ended.is_set():
+                woken.wait()

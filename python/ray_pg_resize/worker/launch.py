@@ -1,0 +1,65 @@
+"""Finds the service's actor, and starts it if there is none."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+
+from ray_pg_resize import protos
+from ray_pg_resize.compat.gcs import HEAD_RESOURCE
+from ray_pg_resize.errors import ServiceUnavailableError
+from ray_pg_resize.protos import service_pb2
+from ray_pg_resize.service.actor import ResizeService
+
+
+def find_actor() -> Any:
+    try:
+        return ray.get_actor(protos.ACTOR_NAME, namespace=protos.NAMESPACE)
+    except ValueError:
+        return None
+
+
+def _create_actor() -> Any:
+    options: dict[str, Any] = {
+        "name": protos.ACTOR_NAME,
+        "namespace": protos.NAMESPACE,
+        "lifetime": "detached",
+        "num_cpus": 0,
+        "resources": {HEAD_RESOURCE: 0.001},
+        # Explicit, so that a caller inside a placement group does not capture it.
+        "scheduling_strategy": "DEFAULT",
+        "max_restarts": -1,
+        "max_task_retries": -1,
+        # Each unresolved pg.ready() is a call in progress.
+        "max_concurrency": 1_000_000,
+        "enable_task_events": False,
+    }
+    try:
+        actor_class: Any = ray.remote(**options)(ResizeService)
+        return actor_class.remote(os.environ.get(protos.PORT_VARIABLE, ""))
+    except ValueError:
+        return find_actor()  # The GCS gives the name to one of the processes that race for it.
+
+
+def start(timeout_s: float) -> service_pb2.Endpoint | None:
+    """Where the service listens. None if it did not say in time, or died meanwhile."""
+    actor = find_actor() or _create_actor()
+    if actor is None:
+        return None
+    try:
+        # Unlike ray.get, this is as quiet inside an async actor as anywhere.
+        answer = actor.endpoint.remote().future().result(timeout_s)
+    except concurrent.futures.TimeoutError:
+        return None
+    except RayActorError as error:
+        if not getattr(error, "actor_init_failed", False):
+            return None
+        answer = f"is ray-pg-resize installed on the head node? {error}"
+    if isinstance(answer, str):
+        ray.kill(actor)  # So that the next call starts afresh, with the cause perhaps removed.
+        raise ServiceUnavailableError(f"The ray-pg-resize service cannot start: {answer}.")
+    return service_pb2.Endpoint.FromString(answer)

@@ -1,0 +1,191 @@
+"""Aims work for a resizable group at the carrier of one bundle."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import operator
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ray_pg_resize import errors
+from ray_pg_resize.compat import process, submission
+from ray_pg_resize.compat.submission import Options
+from ray_pg_resize.protos import service_pb2
+from ray_pg_resize.worker import _view, hooks, session
+from ray_pg_resize.worker.membership import Membership
+from ray_pg_resize.worker.tracker import Task
+
+logger = logging.getLogger("ray_pg_resize")
+
+_twins = submission.Twins(hooks.arrive)
+process.before_disconnect(_twins.clear)
+
+_NOTHING = _view.Need({})
+_SHAPING_OPTIONS = ("num_gpus", "memory", "object_store_memory", "accelerator_type")
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_need(num_cpus: float | None, *others: Any) -> _view.Need:
+    options = dict(zip(_SHAPING_OPTIONS, others, strict=True), num_cpus=num_cpus)
+    return _view.Need(submission.task_resources(options))
+
+
+def need_of(options: Options) -> _view.Need:
+    if options.get("resources"):
+        return _view.Need(submission.task_resources(options))
+    return _plain_need(options.get("num_cpus", 1), *map(options.get, _SHAPING_OPTIONS))
+
+
+def join(group_id: str) -> Membership:
+    membership = session.current().membership(group_id)
+    if membership.settings.manager:
+        raise errors.ResizeError(
+            f"The placement group belongs to {membership.settings.manager!r}, which alone may "
+            "put work in it."
+        )
+    return membership
+
+
+def _checked_index(index: Any) -> int:
+    if type(index) is not int:
+        if isinstance(index, bool) or not hasattr(index, "__index__"):
+            raise TypeError(f"placement_group_bundle_index must be an int, not {index!r}.")
+        index = operator.index(index)
+    if not -1 <= index < 1 << 32:
+        raise errors.InvalidBundleIndexError(
+            f"Invalid bundle index {index}: it must be a bundle's index, or -1 for any bundle."
+        )
+    return int(index)
+
+
+def _aim(options: Options, membership: Membership, index: int, need: _view.Need) -> None:
+    carrier = membership.carrier(index, need)
+    strategy = options.get("scheduling_strategy")
+    if strategy is None:
+        # Ray reads the deprecated options, and warns of them if they were given.
+        if options.get("placement_group", "default") != "default":
+            options.update(placement_group=carrier, placement_group_bundle_index=0)
+            return
+        capture = options.get("placement_group_capture_child_tasks")
+    else:
+        capture = strategy.placement_group_capture_child_tasks
+    options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(carrier, 0, capture)
+
+
+def leave_own_share(membership: Membership) -> None:
+    """A task that waits for a child lends its CPUs, but nothing else that it holds."""
+    context = ray.get_runtime_context()
+    if context.get_actor_id() is not None:
+        return  # The service counts actors.
+    task = context.get_task_id()
+    if task == membership.own_task:
+        return
+    membership.own_task = task
+    group_id, index = hooks.current_bundle() or ("", -1)
+    if group_id != membership.group_id or task is None:
+        return membership.view.set_own_share(-1, _NOTHING)
+    held = context.get_assigned_resources()
+    kept = {name: amount for name, amount in held.items() if name not in ("CPU", "bundle")}
+    membership.view.set_own_share(index, _view.Need(kept))
+
+
+def submit_task(
+    function: Any, args: Any, kwargs: Any, options: Options, group_id: str, index: Any
+) -> Any:
+    membership, need = join(group_id), need_of(options)
+    if index == -1 and process.in_worker():
+        leave_own_share(membership)
+    index = membership.bind(_checked_index(index), need, lambda: submission.name_of(function))
+    return submit_bound(function, args, kwargs, options, membership, index, need)
+
+
+def submit_bound(
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    options: Options,
+    membership: Membership,
+    index: int,
+    need: _view.Need,
+    on_end: Callable[[], None] | None = None,
+) -> Any:
+    """Submits a task that the view already counts in its bundle."""
+    # A task with no result could be neither waited for nor cancelled.
+    silent = options.get("num_returns") == 0
+    if silent:
+        options["num_returns"] = 1
+    try:
+        _aim(options, membership, index, need)
+        submitted = submission.submit_task(_twins.of(function), args, kwargs, **options)
+    except BaseException:
+        membership.release(index, need)
+        raise
+    tracker = membership.session.tracker
+    tracker.track(Task(tracker, membership, index, need, submitted, on_end))
+    membership.session.feed.report_soon(membership)
+    return None if silent else submitted
+
+
+def _claim(
+    membership: Membership, claim_id: str, to_start: _view.Need, held: _view.Need, what: str
+) -> int:
+    """Has the service choose, because only it sees every process's actors."""
+    while True:
+        request = service_pb2.ClaimBundleRequest(
+            group_id=membership.group_id,
+            request_id=claim_id,
+            to_start=to_start.amounts,
+            resources=held.amounts,
+        )
+        try:
+            answer = membership.session.call(request)
+        except ValueError:
+            membership.refresh()
+            raise membership.too_large(-1, to_start, what) from None
+        try:
+            index = membership.bind(answer.index, to_start, lambda: what)
+        except errors.InvalidBundleIndexError:
+            continue  # It began to drain just now.
+        if answer.full:
+            logger.warning(
+                "%s was bound to bundle %d of placement group %s, which other actors fill, as they "
+                "do every bundle that is large enough. It starts only when one of them ends, and "
+                "will not move to a bundle added later. Add bundles first, then create actors.",
+                what,
+                index,
+                membership.group_id,
+            )
+        return index
+
+
+def create_actor(
+    cls: Any, args: Any, kwargs: Any, options: Options, group_id: str, index: Any
+) -> Any:
+    if options.get("get_if_exists") and options.get("name"):
+        try:
+            return ray.get_actor(options["name"], namespace=options.get("namespace"))
+        except ValueError:
+            pass
+    membership, what = join(group_id), submission.name_of(cls)
+    to_start, held = map(_view.Need, submission.actor_resources(options))
+    birth = service_pb2.Birth(resources=held.amounts)
+    if (index := _checked_index(index)) == -1:
+        birth.claim_id = uuid.uuid4().hex
+        index = _claim(membership, birth.claim_id, to_start, held, what)
+    else:
+        membership.bind(index, to_start, lambda: what)
+    birth.index = index
+    try:
+        _aim(options, membership, index, to_start)
+        actor = submission.create_actor(_twins.of(cls), args, kwargs, **options)
+        birth.actor_id = submission.actor_id_of(actor)
+        return actor
+    finally:
+        # The service has counted a claimed actor already, and its word may have arrived.
+        membership.note_birth(birth, held if birth.actor_id and not birth.claim_id else None)
+        membership.release(index, to_start)

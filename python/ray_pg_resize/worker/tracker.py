@@ -1,0 +1,126 @@
+"""Ends this process's tasks whose bundle is gone, which Ray would leave waiting for ever.
+
+Ray fails only the tasks that are queued in a group at the moment of its removal. One that is
+retried, still waits for its arguments, or is run again to rebuild a lost result waits for the
+group to come back. A task's ref is held until the task ends, because Ray cannot cancel it
+otherwise. After that only its id is kept, so no result is fetched or kept alive.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from ray_pg_resize.compat import process
+from ray_pg_resize.worker import _view
+
+if TYPE_CHECKING:
+    from ray_pg_resize.worker.membership import Membership
+
+_ROUND_EVERY_S = 0.5
+# Results that are still in use are looked at again this many at a time.
+_RECHECKS_PER_ROUND = 1000
+
+# A result's id, whether it is a generator's, and where its task ran.
+_Result = tuple[bytes, bool, "Membership", int]
+
+
+class Task:
+    __slots__ = ("index", "membership", "need", "on_end", "refs", "streams", "tracker")
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        membership: Membership,
+        index: int,
+        need: _view.Need,
+        submitted: Any,
+        on_end: Callable[[], None] | None,
+    ) -> None:
+        self.tracker, self.membership, self.index, self.need = tracker, membership, index, need
+        self.on_end = on_end
+        self.streams = isinstance(submitted, ray.ObjectRefGenerator)
+        if self.streams:
+            self.refs = [submitted.completed()]
+        else:
+            self.refs = list(submitted) if isinstance(submitted, list) else [submitted]
+
+    def end(self, _: object) -> None:
+        """Runs on one of Ray's own threads, so it must not call back into Ray."""
+        refs, self.refs = self.refs, []
+        self.tracker.outstanding.discard(self)
+        self.membership.release(self.index, self.need)
+        for ref in refs:
+            self.tracker.finished.append((ref.binary(), self.streams, self.membership, self.index))
+        if self.on_end is not None:
+            self.on_end()
+
+
+class Tracker:
+    def __init__(self, chores: Callable[[], None]) -> None:
+        self.outstanding: set[Task] = set()
+        self.finished: deque[_Result] = deque()
+        self._rebuildable: deque[_Result] = deque()
+        self._chores = chores
+        self._doomed = False
+        self._woken = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="rpg-tracker", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._woken.set()
+        self._thread.join()
+        process.stop_waiting()
+
+    def track(self, task: Task) -> None:
+        self.outstanding.add(task)
+        process.on_ready(task.refs[0], task.end)
+        if not task.membership.view.is_live(task.index):
+            self.wake()
+
+    def wake(self) -> None:
+        """A bundle has gone."""
+        self._doomed = True
+        if self.outstanding:
+            self._woken.set()
+
+    def _run(self) -> None:
+        while not self._stopped:
+            self._woken.wait(_ROUND_EVERY_S)
+            self._woken.clear()
+            if not self._stopped:
+                self._cancel_doomed()
+                self._sift_results()
+                self._cancel_rebuilding()
+                self._chores()
+
+    def _cancel_doomed(self) -> None:
+        if not self._doomed:
+            return
+        self._doomed = False
+        for task in self.outstanding.copy():
+            if not task.membership.view.is_live(task.index):
+                # Again next round: a cancellation can cross with a retry.
+                self._doomed = True
+                for ref in task.refs[:1]:
+                    process.cancel(ref)
+
+    def _sift_results(self) -> None:
+        rechecks = min(len(self._rebuildable), _RECHECKS_PER_ROUND + 2 * len(self.finished))
+        for source, count in ((self._rebuildable, rechecks), (self.finished, len(self.finished))):
+            for _ in range(count):
+                result = source.popleft()
+                if process.may_be_rebuilt(result[0], even_if_small=result[1]):
+                    self._rebuildable.append(result)
+
+    def _cancel_rebuilding(self) -> None:
+        if self._rebuildable and process.is_rebuilding():
+            for object_id, _, membership, index in self._rebuildable:
+                if not membership.view.is_live(index):
+                    process.cancel(process.ref_of(object_id))

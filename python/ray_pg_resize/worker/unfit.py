@@ -1,0 +1,59 @@
+"""Warns, once, of a bundle that this process added and that no node can ever hold."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ray.exceptions import RaySystemError
+
+from ray_pg_resize import explain
+from ray_pg_resize.protos import service_pb2
+
+if TYPE_CHECKING:
+    from ray_pg_resize.worker.session import Session
+
+logger = logging.getLogger("ray_pg_resize")
+
+_AFTER_S = 2.0
+
+
+class UnfitWarnings:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._added: deque[tuple[float, str, Sequence[int]]] = deque()
+
+    def note_added(self, group_id: str, indexes: Sequence[int]) -> None:
+        if indexes:
+            self._added.append((time.monotonic() + _AFTER_S, group_id, indexes))
+
+    def _may_be_waiting(self, group_id: str, index: int) -> bool:
+        membership = self._session.memberships.get(group_id)
+        if membership is None:
+            return True
+        bundle = membership.bundle(index)
+        return bundle is not None and bundle.node_id is None
+
+    def check(self) -> None:
+        due: dict[str, set[int]] = {}
+        while self._added and self._added[0][0] <= time.monotonic():
+            _, group_id, indexes = self._added.popleft()
+            if waiting := [index for index in indexes if self._may_be_waiting(group_id, index)]:
+                due.setdefault(group_id, set()).update(waiting)
+        for group_id, added in due.items():
+            try:
+                # This thread also ends doomed tasks, so it does not wait long for anything.
+                request = service_pb2.ExplainRequest(group_id=group_id)
+                answer = self._session.client.call(request, 1, start=False)
+                found = [each for each in answer.explanations if not added.isdisjoint(each.indexes)]
+                node_types = self._session.gcs.node_types() if found else []
+            except (RaySystemError, ValueError):
+                return  # The group has gone, or the cluster is in trouble. This is only a hint.
+            for explanation in found:
+                if explain.can_never_fit(explanation, node_types):
+                    logger.warning(
+                        "Placement group %s: %s", group_id, explain.in_words(explanation, node_types)
+                    )

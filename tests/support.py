@@ -1,0 +1,235 @@
+"""What the tests on real clusters share."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+import ray_pg_resize as rpg
+from ray_pg_resize import protos
+from ray_pg_resize.compat import gcs, process, transport
+from ray_pg_resize.protos import service_pb2
+from ray_pg_resize.worker import _view
+
+ROOT = Path(__file__).parent.parent
+CPU = {"CPU": 1}
+
+# Workers cannot import the tests.
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def until(condition, timeout_s=30):
+    """Waits for a condition to hold, and returns its value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still {value!r} after {timeout_s} s"
+        time.sleep(0.03)
+    return value
+
+
+def until_equal(read, expected, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while (value := read()) != expected and time.monotonic() < deadline:
+        time.sleep(0.03)
+    assert value == expected
+
+
+def within(group, index=-1, capture=None, **options):
+    strategy = PlacementGroupSchedulingStrategy(group, index, capture)
+    return {"scheduling_strategy": strategy, **options}
+
+
+def ready_group(bundles, **options):
+    group = rpg.placement_group(bundles, **options)
+    assert group.wait(30), group.explain()
+    return group
+
+
+@ray.remote(num_cpus=1)
+class Worker:
+    def pid(self):
+        return os.getpid()
+
+    def call(self, function, *args):
+        return function(*args)
+
+
+@ray.remote
+def call(function, *args):
+    return function(*args)
+
+
+def started(group, index=-1, **options):
+    """A running actor, and its process id."""
+    actor = Worker.options(**within(group, index, **options)).remote()
+    return actor, pid_of(actor)
+
+
+def pid_of(actor):
+    return ray.get(actor.pid.remote(), timeout=60)
+
+
+def run_in(actor, function, *args):
+    return ray.get(actor.call.remote(function, *args), timeout=60)
+
+
+def own_index():
+    return rpg.get_current_bundle().index
+
+
+def own_node():
+    return ray.get_runtime_context().get_node_id()
+
+
+class Gate:
+    """Lets a test hold tasks, in any process, until it opens."""
+
+    def __init__(self, folder, name="gate"):
+        self.path = Path(folder, name)
+        self.path.mkdir()
+
+    def __call__(self, value=None):
+        (self.path / f"arrived-{os.getpid()}-{time.monotonic_ns()}").touch()
+        while not (self.path / "open").exists():
+            time.sleep(0.02)
+        return value
+
+    def arrivals(self):
+        return len(list(self.path.glob("arrived-*")))
+
+    def open(self):
+        (self.path / "open").touch()
+
+
+def has_exited(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def actor_state(actor):
+    return ray._private.state.actors(actor._actor_id.hex())["State"]
+
+
+def states(group):
+    return {bundle.index: bundle.state for bundle in group.bundles()}
+
+
+def nodes_of(group):
+    return [bundle.node_id for bundle in group.bundles()]
+
+
+def free(resource="CPU"):
+    return ray.available_resources().get(resource, 0)
+
+
+def natives(*kinds, state=None):
+    """Ray's own records of the groups that are not removed, by id."""
+    return {
+        group_id: table
+        for group_id, table in process.native_table().items()
+        if table["state"] != "REMOVED"
+        and state in (None, table["state"])
+        and (not kinds or _view.kind_of(group_id) in kinds)
+    }
+
+
+def reservations():
+    """The groups that raylets hold something for. A leak shows here and nowhere else."""
+    return {name[-36:] for name in ray.cluster_resources() if name.startswith("bundle_group_")}
+
+
+def gcs_call(service, method, request):
+    with transport.open_gcs_channel() as channel:
+        stub = getattr(gcs.gcs_service_pb2_grpc, f"{service}Stub")(channel)
+        return getattr(stub, method)(request, metadata=transport.gcs_metadata(), timeout=30)
+
+
+def create_native(group_id, resources, selector=None):
+    job_id = ray.get_runtime_context().get_job_id()
+    part = {"resources": resources, "label_selector": selector or {}}
+    request = gcs.creation_request(group_id, "", job_id, [part], is_detached=True)
+    gcs_call("PlacementGroupInfoGcsService", "CreatePlacementGroup", request)
+    return PlacementGroup(ray.PlacementGroupID.from_hex(group_id), [resources])
+
+
+def drain_node(node_id):
+    accepted, why = process.worker.gcs_client.drain_node(
+        node_id, gcs.autoscaler.DRAIN_NODE_REASON_PREEMPTION, "maintenance", 2**62
+    )
+    assert accepted, why
+
+
+def assert_nothing_reserved():
+    until_equal(natives, {})
+    until_equal(reservations, set())
+    for name in ("CPU", "GPU"):
+        until_equal(lambda name=name: free(name), ray.cluster_resources().get(name, 0))
+
+
+def remove_everything():
+    for group in rpg.list_placement_groups():
+        ray.util.remove_placement_group(group)
+    for group_id in natives(_view.FOREIGN):
+        process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
+    assert_nothing_reserved()
+
+
+def endpoint():
+    return service_pb2.Endpoint.FromString(process.kv_get(protos.ENDPOINT_KEY, protos.NAMESPACE, 30))
+
+
+def kill_service():
+    pid = endpoint().pid
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    return pid
+
+
+@contextlib.contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def start_script(code, address=None, **env):
+    """Runs code in a new Python process, as a job on the cluster at ``address`` if one is given."""
+    prelude = "import os, sys, time, ray\nimport ray_pg_resize as rpg\nfrom tests.support import *\n"
+    if address:
+        prelude += f"ray.init(address={address!r}, namespace='tests', log_to_driver=False)\n"
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", prelude + textwrap.dedent(code)],
+        cwd=ROOT,
+        env={**os.environ, **env},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(script, timeout_s=180):
+    try:
+        out, err = script.communicate(timeout=timeout_s)
+    finally:
+        script.kill()
+    assert script.returncode == 0, f"{out}\n{err}"
+    return out.strip()
+
+
+def run_script(code, address=None, **env):
+    return output_of(start_script(code, address, **env))
