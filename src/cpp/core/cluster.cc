@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "model/ids.h"
+
 namespace rpg {
 namespace {
 
@@ -15,6 +17,7 @@ void Cluster::Replace(const Picture& picture) {
   reserved_ = {picture.reserved.begin(), picture.reserved.end()};
   nodes_.clear();
   for (const auto& seen : picture.nodes) {
+    if (!IsHex(seen.id, 56)) continue;  // It could not be stored as a bundle's node.
     const Resources available = Resources::Reported(seen.available);
     nodes_.push_back({seen.id, seen.labels, seen.draining, Resources::Reported(seen.total),
                       available, available});

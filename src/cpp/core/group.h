@@ -7,6 +7,7 @@
 
 #include "core/context.h"
 #include "model/chooser.h"
+#include "model/ids.h"
 
 namespace rpg {
 
@@ -135,6 +136,10 @@ class Group {
   uint64_t load_version_ = 0;
   Change change_;
 };
+
+inline std::string CarrierOf(const Group& group, const Bundle& bundle) {
+  return CarrierId(group.id(), bundle.record.index);
+}
 
 using Groups = std::map<std::string, Group>;
 

@@ -71,11 +71,13 @@ class Placer {
   void Dismiss(Group& group, Bundle& bundle);
   void SetCarrier(Group& group, Bundle& bundle, Carrier carrier);
   void SetSeat(Group& group, Bundle& bundle, std::vector<std::string> seat);
+  std::vector<Bundle*> Members(const Batch& batch, Group& group, Carrier carrier);
   void Vacate(Group& group, Bundle& bundle);
   void Displace(Group& group, Bundle& bundle);
   void OnCarrier(Group& group, Bundle& bundle, const NativeEvent& event);
   void OnProbe(Batch& batch, const NativeEvent& event);
 
+  // In advancing.cc.
   void Advance(uint64_t serial, Batch& batch, Group& group);
   bool Seat(uint64_t serial, Batch& batch, Group& group);
   std::optional<Plan> FollowProbe(Batch& batch, const Demand& demand);
@@ -84,7 +86,6 @@ class Placer {
   void DropProbe(Batch& batch);
   void CreateCarriers(Batch& batch, Group& group);
   void Finish(Batch& batch, Group& group);
-  std::vector<Bundle*> Members(const Batch& batch, Group& group, Carrier carrier);
 
   Context& context_;
   Groups& groups_;

@@ -15,8 +15,11 @@ class Packing {
  public:
   Packing(const Nodes& nodes, const Seats& seats, const Pieces& pieces)
       : nodes_(nodes), seated_(!seats.empty()), seats_(nodes.size()), result_(pieces.size()) {
-    for (size_t n = 0; n < nodes.size(); ++n) {
-      if (auto it = seats.find(nodes[n]->id); it != seats.end()) seats_[n] = it->second;
+    // Both are in order of id, so a node's seat is usually the next one.
+    auto seat = seats.begin();
+    for (size_t n = 0; n < nodes.size() && seat != seats.end(); ++n) {
+      if (seat->first < nodes[n]->id) seat = seats.lower_bound(nodes[n]->id);
+      if (seat != seats.end() && seat->first == nodes[n]->id) seats_[n] = seat++->second;
     }
     std::unordered_map<const Piece*, size_t> kind_of;
     for (size_t i = 0; i < pieces.size(); ++i) {
@@ -117,7 +120,7 @@ class Packing {
     std::vector<std::vector<size_t>> fits(kinds_.size());
     for (size_t k = 0; k < kinds_.size(); ++k) {
       for (size_t n = 0; n < nodes_.size(); ++n) {
-        if (Capacity(n, *kinds_[k].piece, 1) > 0) fits[k].push_back(n);
+        if (seats_[n] == 0 && Capacity(n, *kinds_[k].piece, 1) > 0) fits[k].push_back(n);
       }
     }
     std::vector<size_t> holder(nodes_.size(), kNobody), next_free(kinds_.size());
@@ -205,37 +208,77 @@ std::optional<Plan> PlanOn(const Nodes& nodes, const Demand& demand) {
   return PlanParts(nodes, shape);
 }
 
-}  // namespace
-
-std::optional<Selector> OpenNodes(const Cluster& cluster, const GroupSettings& settings,
-                                  const Seats& seats) {
-  Selector open;
-  if (seats.empty()) return open;
-  if (IsStrict(settings.strategy)) {
-    Condition condition{settings.strategy == Strategy::kStrictSpread, {}};
-    for (const auto& [node_id, count] : seats) {
-      if (!condition.negated && cluster.Find(node_id) == nullptr) return std::nullopt;
-      condition.values.insert(condition.values.end(), node_id);
-    }
-    open.Narrow(kNodeIdLabel, condition);
+// The nodes worth looking at. A batch that is tied to some need not pay for the cluster's size.
+Nodes Candidates(const Cluster& cluster, const Demand& demand) {
+  Nodes nodes;
+  const auto consider = [&](const std::string& node_id) {
+    if (const Node* node = cluster.Find(node_id)) nodes.push_back(node);
+  };
+  const bool single = demand.bundles.size() == 1 && !HasSeveralParts(demand);
+  const auto* named = single ? demand.bundles[0]->whole.selector.OnlyValues(kNodeIdLabel) : nullptr;
+  if (demand.settings.strategy == Strategy::kStrictPack && !demand.seats.empty()) {
+    consider(demand.seats.begin()->first);
+  } else if (named != nullptr) {
+    std::for_each(named->begin(), named->end(), consider);
+  } else {
+    for (const Node& node : cluster.nodes()) nodes.push_back(&node);
   }
-  if (settings.topology_label.empty()) return open;
+  return nodes;
+}
+
+// The nodes of the group's topology domain. Nothing if no seat's node is in the picture.
+std::optional<Selector> OwnDomain(const Cluster& cluster, const std::string& label,
+                                  const Seats& seats) {
+  Selector domain;
+  if (label.empty() || seats.empty()) return domain;
   for (const auto& [node_id, count] : seats) {
     const Node* node = cluster.Find(node_id);
-    if (node == nullptr || node->labels.count(settings.topology_label) == 0) continue;
-    open.Narrow(settings.topology_label, {false, {node->labels.at(settings.topology_label)}});
-    return open;
+    if (node == nullptr || node->labels.count(label) == 0) continue;
+    domain.Narrow(label, {false, {node->labels.at(label)}});
+    return domain;
   }
   return std::nullopt;
 }
 
+}  // namespace
+
+Footprint FootprintOf(const Shape& shape, const std::vector<std::string>& seat) {
+  Footprint footprint;
+  for (size_t i = 0; i < std::min(seat.size(), shape.parts.size()); ++i) {
+    footprint[seat[i]].Add(shape.parts[i].resources);
+  }
+  return footprint;
+}
+
+Footprint FootprintOf(const NativeSpec& spec, const std::vector<std::string>& node_ids) {
+  Footprint footprint;
+  for (size_t i = 0; i < std::min(node_ids.size(), spec.parts.size()); ++i) {
+    footprint[node_ids[i]].Add(Resources::Requested(spec.parts[i].resources));
+  }
+  return footprint;
+}
+
+std::optional<Selector> OpenNodes(const Cluster& cluster, const GroupSettings& settings,
+                                  const Seats& seats) {
+  auto open = OwnDomain(cluster, settings.topology_label, seats);
+  if (!open || seats.empty() || !IsStrict(settings.strategy)) return open;
+  Condition condition{settings.strategy == Strategy::kStrictSpread, {}};
+  for (const auto& [node_id, count] : seats) {
+    if (!condition.negated && cluster.Find(node_id) == nullptr) return std::nullopt;
+    condition.values.insert(condition.values.end(), node_id);
+  }
+  open->Narrow(kNodeIdLabel, condition);
+  return open;
+}
+
 std::optional<Plan> MakePlan(const Cluster& cluster, const Demand& demand) {
-  const auto open = OpenNodes(cluster, demand.settings, demand.seats);
-  if (!open) return std::nullopt;
   const std::string& label = demand.settings.topology_label;
+  const auto open = OwnDomain(cluster, label, demand.seats);
+  if (!open) return std::nullopt;
   std::map<std::string, Nodes> domains;
   std::string favourite_domain;
-  for (const Node& node : cluster.nodes()) {
+  for (const Node* candidate : Candidates(cluster, demand)) {
+    const Node& node = *candidate;
     if (node.draining || demand.shunned.count(node.id) || !open->Matches(node.labels)) continue;
     if (!label.empty() && node.labels.count(label) == 0) continue;
     const std::string domain = label.empty() ? "" : node.labels.at(label);

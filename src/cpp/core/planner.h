@@ -30,6 +30,10 @@ struct Plan {
 
 std::optional<Plan> MakePlan(const Cluster& cluster, const Demand& demand);
 
+// What parts take on the nodes that they are given.
+Footprint FootprintOf(const Shape& shape, const std::vector<std::string>& seat);
+Footprint FootprintOf(const NativeSpec& spec, const std::vector<std::string>& node_ids);
+
 // Which nodes the group's seats leave open to another bundle. Nothing while that cannot be told,
 // because the nodes of the seats are not in the picture.
 std::optional<Selector> OpenNodes(const Cluster& cluster, const GroupSettings& settings,

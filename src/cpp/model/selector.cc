@@ -88,6 +88,11 @@ bool Selector::Satisfiable() const {
   });
 }
 
+const std::set<std::string>* Selector::OnlyValues(const std::string& key) const {
+  auto it = conditions_.find(key);
+  return it == conditions_.end() || it->second.negated ? nullptr : &it->second.values;
+}
+
 Labels Selector::Written() const {
   Labels written;
   for (const auto& [key, condition] : conditions_) {

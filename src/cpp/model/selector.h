@@ -36,6 +36,8 @@ class Selector {
   // False if it contradicts itself, so that no node could ever match.
   bool Satisfiable() const;
   Labels Written() const;
+  // The only values that the label may have, or null if it may have any number of others.
+  const std::set<std::string>* OnlyValues(const std::string& key) const;
 
  private:
   std::map<std::string, Condition> conditions_;

@@ -1,5 +1,6 @@
 #include "view/view.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -125,6 +126,7 @@ std::vector<uint32_t> View::Indexes(bool with_draining) const {
   for (const auto& [index, slot] : slots_) {
     if (with_draining || TakesWork(slot.record.state)) indexes.push_back(index);
   }
+  std::sort(indexes.begin(), indexes.end());
   return indexes;
 }
 
@@ -133,6 +135,7 @@ std::vector<uint32_t> View::Busy() const {
   for (const auto& [index, count] : work_) {
     if (slots_.count(index) != 0) busy.push_back(index);
   }
+  std::sort(busy.begin(), busy.end());
   return busy;
 }
 

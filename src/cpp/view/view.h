@@ -4,7 +4,7 @@
 // event that starts a drain, Busy lists every piece of work that this process will ever send there.
 #pragma once
 
-#include <map>
+#include <unordered_map>
 #include <vector>
 
 #include "model/chooser.h"
@@ -65,8 +65,9 @@ class View {
   void SetActors(uint32_t index, Slot& slot);
 
   GroupRecord group_;
-  std::map<uint32_t, Slot> slots_;
-  std::map<uint32_t, uint64_t> work_;  // Outstanding pieces, in the bundles that have any.
+  std::unordered_map<uint32_t, Slot> slots_;
+  // Outstanding pieces, in the bundles that have any.
+  std::unordered_map<uint32_t, uint64_t> work_;
   size_t draining_ = 0;
   int64_t own_index_ = -1;
   Resources own_share_;

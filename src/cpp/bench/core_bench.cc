@@ -1,0 +1,199 @@
+// What the core and the view cost as a group and its cluster grow. Prints one JSON object.
+//
+//   cd src/cpp && g++ -std=c++17 -O2 -I. bench/core_bench.cc {core,model,view}/*.cc -o core_bench
+//
+// Figures are the thread's own CPU time, the least of several rounds, so other work on the
+// machine matters little.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+
+#include "core/core.h"
+#include "model/ids.h"
+#include "model/text.h"
+#include "view/view.h"
+
+namespace rpg {
+namespace {
+
+constexpr char kJob[] = "01000000";
+constexpr int kRounds = 7, kBundlesPerNode = 10;
+
+double NowUs() {
+  timespec time;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
+}
+
+template <typename Work>
+double MicrosecondsEach(int times, Work work) {
+  double least = 1e300;
+  for (int round = 0; round < kRounds; ++round) {
+    const double started = NowUs();
+    for (int i = 0; i < times; ++i) work();
+    least = std::min(least, (NowUs() - started) / times);
+  }
+  return least;
+}
+
+void Require(bool holds, const char* what) {
+  if (holds) return;
+  std::fprintf(stderr, "The benchmark is broken: %s.\n", what);
+  std::exit(1);
+}
+
+std::string NodeId(int number) {
+  const std::string digits = std::to_string(number);
+  return digits + std::string(56 - digits.size(), 'a');
+}
+
+// "slot" never runs out, so that a resize that asks for it never waits for a picture.
+Picture EmptyCluster(int nodes) {
+  Picture picture;
+  const Amounts total{{"CPU", kBundlesPerNode}, {"memory", 1e10}, {"slot", 1e9}};
+  for (int n = 0; n < nodes; ++n) picture.nodes.push_back({NodeId(n), {}, total, total});
+  return picture;
+}
+
+// A core with one nearly full group, beside a Ray that does everything at once.
+class Rig {
+ public:
+  explicit Rig(int nodes) : picture_(EmptyCluster(nodes)) {
+    core_.Load(now_ms_, {});
+    CreateGroup create{id_, {}, {}, {}};
+    create.settings.job_id = kJob;
+    create.bundles.assign(nodes * kBundlesPerNode - 1, {{{{{"CPU", 1}}, {}}}});
+    picture_.reserved.push_back(id_);
+    Run(Request{1, create});
+    for (const auto& [index, bundle] : group().bundles()) {
+      picture_.reserved.push_back(CarrierId(id_, index));
+    }
+    Require(group().Count(BundleState::kReady) == create.bundles.size(), "the group is not placed");
+    LookAgain();
+  }
+
+  void AddAndRemove(const Labels& selector) {
+    surveys_ = false;  // Pictures come with time, resizes or not, and are measured apart.
+    const uint32_t index = group().record().next_index;
+    const std::string name = std::to_string(index);
+    Run(Request{1, AddBundles{id_, "+" + name, "", version(), {{{{{{"slot", 1}}, selector}}}}}});
+    Require(group().bundles().at(index).record.state == BundleState::kReady, "an add waits");
+    Run(Request{1, RemoveBundles{id_, "-" + name, "", version(), {index}, 0}});
+    Require(group().bundles().at(index).record.released, "a removal waits");
+    now_ms_ += 20;
+  }
+
+  void LookAgain() {
+    now_ms_ += 2000;
+    Run(Tick{});
+  }
+
+ private:
+  const Group& group() const { return core_.groups().at(id_); }
+  uint64_t version() const { return group().record().version; }
+
+  void Run(Input first) {
+    std::deque<Input> inputs;
+    for (inputs.push_back(std::move(first)); !inputs.empty(); inputs.pop_front()) {
+      for (const Effect& effect : core_.Step(now_ms_, inputs.front())) {
+        if (auto* create = std::get_if<CreateNative>(&effect)) inputs.push_back(Done{create->op});
+        if (auto* await = std::get_if<AwaitNative>(&effect)) inputs.push_back(Done{await->op});
+        if (auto* remove = std::get_if<RemoveNative>(&effect)) inputs.push_back(Done{remove->op});
+        if (auto* read = std::get_if<ReadNative>(&effect)) {
+          inputs.push_back(NativeSeen{read->op, NativeState::kPlaced, {NodeId(0)}, 1, kJob});
+        }
+        if (auto* survey = std::get_if<Survey>(&effect); survey != nullptr && surveys_) {
+          picture_.op = survey->op;
+          inputs.push_back(picture_);
+        }
+      }
+    }
+  }
+
+  const std::string id_ = MakeGroupId("0123456789ab", kJob, false);
+  Core core_{1};
+  Picture picture_;
+  int64_t now_ms_ = 1700000000000;
+  bool surveys_ = true;
+};
+
+// Long enough to include its share of snapshots. A bundle that names its node needs no search.
+double AddAndRemoveUs(int nodes) {
+  Rig rig(nodes);
+  const Labels selector{{kNodeIdLabel, NodeId(0)}};
+  return MicrosecondsEach(8000, [&] { rig.AddAndRemove(selector); });
+}
+
+double PlanUs(int nodes, Strategy strategy) {
+  Context context;
+  Cluster cluster(context);
+  cluster.Replace(EmptyCluster(nodes));
+  GroupSettings settings;
+  settings.strategy = strategy;
+  // Half the nodes are the group's. A STRICT_PACK group searches only while it has none.
+  Seats seats;
+  for (int n = 0; n < nodes && strategy != Strategy::kStrictPack; n += 2) seats[NodeId(n)] = 1;
+  const Shape shape({{{{{"CPU", 1}}, {}}}});
+  const Demand demand{settings, seats, {&shape}, {}};
+  return MicrosecondsEach(100000 / nodes,
+                          [&] { Require(MakePlan(cluster, demand).has_value(), "no plan"); });
+}
+
+// With as many tasks outstanding as the group has bundles, so that every choice moves the ranking.
+double BindUs(uint32_t bundles) {
+  Update update;
+  update.group.version = 1;
+  update.group.next_index = bundles;
+  for (uint32_t index = 0; index < bundles; ++index) {
+    BundleRecord& record = update.bundles.emplace_back();
+    record.index = index;
+    record.spec = std::make_shared<const BundleSpec>(BundleSpec{{{{{"CPU", 2}}, {}}}});
+    record.state = BundleState::kReady;
+    record.version = 1;
+  }
+  View view(12345);
+  view.Apply(update);
+  const Resources need = Resources::Requested({{"CPU", 1}});
+  std::deque<uint32_t> running;
+  return MicrosecondsEach(200000, [&] {
+    const Binding binding = view.Bind(-1, need, false);
+    Require(binding.outcome == Outcome::kBound, "a task was not bound");
+    running.push_back(binding.index);
+    if (running.size() <= bundles) return;
+    view.Release(running.front(), need);
+    running.pop_front();
+  });
+}
+
+double PictureUs(int nodes) {
+  Rig rig(nodes);
+  return MicrosecondsEach(10000 / nodes, [&] { rig.LookAgain(); });
+}
+
+void PrintPair(const char* name, const char* small_key, double small, const char* large_key,
+               double large) {
+  std::printf("  \"%s\": {\"%s\": %.3f, \"%s\": %.3f, \"ratio\": %.2f},\n", name, small_key, small,
+              large_key, large, large / small);
+}
+
+}  // namespace
+}  // namespace rpg
+
+int main() {
+  constexpr char kSmall[] = "100_bundles_10_nodes", kLarge[] = "10000_bundles_1000_nodes";
+  std::printf("{\n");
+  rpg::PrintPair("add_and_remove_us", kSmall, rpg::AddAndRemoveUs(10), kLarge,
+                 rpg::AddAndRemoveUs(1000));
+  rpg::PrintPair("picture_us", kSmall, rpg::PictureUs(10), kLarge, rpg::PictureUs(1000));
+  rpg::PrintPair("bind_and_release_us", "10_bundles", rpg::BindUs(10), "1000_bundles",
+                 rpg::BindUs(1000));
+  std::printf("  \"plan_us_by_nodes\": {\n");
+  for (int i = 0; i < 4; ++i) {
+    const auto strategy = static_cast<rpg::Strategy>(i);
+    std::printf("    \"%s\": {\"10\": %.2f, \"100\": %.2f, \"1000\": %.2f}%s\n",
+                rpg::Describe(strategy).c_str(), rpg::PlanUs(10, strategy),
+                rpg::PlanUs(100, strategy), rpg::PlanUs(1000, strategy), i < 3 ? "," : "");
+  }
+  std::printf("  }\n}\n");
+}

@@ -1,0 +1,201 @@
+// How the placer moves a batch forward, from whatever is now true of it.
+#include "core/placer.h"
+#include "model/ids.h"
+
+namespace rpg {
+namespace {
+
+// How long a planned batch waits for room that should be on its way back.
+constexpr int64_t kRoomPatienceMs = 3000;
+// For batches that are alike. The GCS shows the cluster autoscaler no more groups than this.
+constexpr size_t kMostProbes = 1000;
+
+// Unique within a namespace, even while a removed group's carriers outlast its name.
+std::string NativeName(const Group& group, const std::string& role, uint32_t number) {
+  const std::string& name = group.settings().name;
+  return "rpg/" + (name.empty() ? "" : name + "/") + group.id().substr(0, 12) + "/" + role + "-" +
+         std::to_string(number);
+}
+
+bool SameDemand(const NativeSpec& a, const NativeSpec& b) {
+  return a.parts == b.parts && a.strategy == b.strategy && a.topology_label == b.topology_label;
+}
+
+}  // namespace
+
+void Placer::Advance() {
+  for (const auto& id : std::exchange(never_created_, {})) On({NativeEvent::kGone, id, {}});
+  while (!stirred_.empty()) {
+    const uint64_t serial = stirred_.extract(stirred_.begin()).value();
+    auto it = batches_.find(serial);
+    if (it == batches_.end()) continue;
+    Batch& batch = it->second;
+    if (!batch.members.empty()) Advance(serial, batch, groups_.at(batch.group_id));
+    if (!batch.members.empty()) continue;
+    DropProbe(batch);
+    probes_.erase(batch.probe_id);
+    handing_over_.erase(serial);
+    batches_.erase(it);
+  }
+  no_room_.clear();
+}
+
+void Placer::Advance(uint64_t serial, Batch& batch, Group& group) {
+  if (group.unknown_carriers > 0 || batch.Count(Carrier::kLeaving) > 0) return;
+  if (batch.Count(Carrier::kNone) > 0 && !Seat(serial, batch, group)) return;
+  DropProbe(batch);
+  if (batch.Count(Carrier::kPlanned) > 0) return CreateCarriers(batch, group);
+  if (batch.Count(Carrier::kHeld) == batch.members.size()) Finish(batch, group);
+}
+
+bool Placer::Seat(uint64_t serial, Batch& batch, Group& group) {
+  if (YieldsToMove(group, serial)) {
+    handing_over_.erase(serial);
+    DropProbe(batch);
+    return false;
+  }
+  const std::vector<Bundle*> bundles = Members(batch, group, Carrier::kNone);
+  Demand demand{group.settings(), group.seats, {}, {}};
+  for (const Bundle* bundle : bundles) demand.bundles.push_back(bundle->shape.get());
+  for (const auto& [node_id, shunning] : batch.shunned) {
+    if (shunning.refusals > 1 && shunning.until_ms > context_.now_ms) {
+      demand.shunned.insert(node_id);
+    }
+  }
+
+  std::optional<Plan> plan;
+  if (no_room_.count({&group, demand.bundles}) == 0) plan = MakePlan(cluster_, demand);
+  if (!plan && demand.shunned.empty()) ++no_room_[{&group, demand.bundles}];
+  const bool trusted = plan && plan->ideal && !batch.lost_room;
+  if (!trusted && !cluster_.NewerThan(batch.doubt_op)) {
+    wants_picture_ = true;
+    return false;
+  }
+  if (!plan) plan = FollowProbe(batch, demand);
+  batch.probe_nodes.clear();
+  if (!plan) {
+    if (handing_over_.erase(serial) != 0) batch.lost_room = true;
+    if (!GiveBack(batch, group)) Wait(serial, batch, group, demand);
+    return false;
+  }
+  for (size_t i = 0; i < bundles.size(); ++i) {
+    Bundle& bundle = *bundles[i];
+    cluster_.Plan(CarrierOf(group, bundle), FootprintOf(*bundle.shape, plan->node_ids[i]));
+    SetSeat(group, bundle, std::move(plan->node_ids[i]));
+    SetCarrier(group, bundle, Carrier::kPlanned);
+  }
+  stirred_.erase(serial);
+  batch.room_deadline_ms = kNever;
+  return true;
+}
+
+std::optional<Plan> Placer::FollowProbe(Batch& batch, const Demand& demand) {
+  if (batch.probe_nodes.empty()) return std::nullopt;
+  const auto probe = MakeProbe(cluster_, demand);
+  if (!probe || !SameDemand(*probe, batch.probe) ||
+      batch.probe_nodes.size() != probe->parts.size() ||
+      !cluster_.HasRoom(FootprintOf(*probe, batch.probe_nodes), &Node::room_soon)) {
+    return std::nullopt;
+  }
+  Plan plan;
+  auto next = batch.probe_nodes.begin();
+  for (const Shape* shape : demand.bundles) {
+    plan.node_ids.emplace_back(next, next + shape->parts.size());
+    next += shape->parts.size();
+  }
+  return plan;
+}
+
+bool Placer::GiveBack(Batch& batch, Group& group) {
+  if (batch.Count(Carrier::kNone) == batch.members.size()) return false;
+  bool gave = false;
+  for (uint32_t index : batch.members) {
+    Bundle& bundle = *group.Find(index);
+    if (bundle.carrier == Carrier::kNone) continue;
+    if (bundle.record.used && bundle.carrier != Carrier::kPlanned) continue;
+    Vacate(group, bundle);
+    gave = true;
+  }
+  if (gave) no_room_.clear();
+  return gave;
+}
+
+void Placer::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& demand) {
+  auto probe = MakeProbe(cluster_, demand);
+  if (!batch.probe_id.empty()) {
+    if (!probe || !SameDemand(*probe, batch.probe)) DropProbe(batch);
+    return;
+  }
+  // Otherwise two batches could take the same room from each other for ever.
+  if (!probe || (batch.lost_room && !handing_over_.empty())) return;
+  auto alike = no_room_.find({&group, demand.bundles});
+  if (alike != no_room_.end() && alike->second > kMostProbes) return;
+  const uint32_t number = group.StartProbe();
+  probe->name = NativeName(group, "probe", number);
+  batch.probe = *probe;
+  probes_[batch.probe_id = ProbeId(group.id(), number)] = serial;
+  natives_.Create(batch.probe_id, std::move(*probe), {});
+}
+
+void Placer::DropProbe(Batch& batch) {
+  if (!batch.probe_id.empty() && !std::exchange(batch.probe_leaving, true)) {
+    natives_.Retire(batch.probe_id);
+  }
+}
+
+void Placer::CreateCarriers(Batch& batch, Group& group) {
+  if (!batch.probe_id.empty()) return;  // It could still take the room.
+  const std::vector<Bundle*> bundles = Members(batch, group, Carrier::kPlanned);
+  Footprint all;
+  bool ids_free = true;
+  for (const Bundle* bundle : bundles) {
+    for (const auto& [node_id, resources] : FootprintOf(*bundle->shape, bundle->seat)) {
+      all[node_id].Add(resources);
+    }
+    ids_free &= !natives_.Tracks(CarrierOf(group, *bundle));
+  }
+  if (!ids_free || !cluster_.HasRoom(all, &Node::room_now)) {
+    if (batch.room_deadline_ms == kNever) {
+      batch.room_deadline_ms = context_.now_ms + kRoomPatienceMs;
+    }
+    awaits_room_ = true;
+    if (context_.now_ms < batch.room_deadline_ms && !cluster_.Overbooked(all)) return;
+    batch.lost_room = true;
+    batch.doubt_op = context_.last_op;
+    for (Bundle* bundle : bundles) Vacate(group, *bundle);
+    return;
+  }
+  for (Bundle* bundle : bundles) {
+    const BundleSpec& spec = bundle->shape->spec;
+    NativeSpec carrier{NativeName(group, "bundle", bundle->record.index),
+                       group.settings().job_id,
+                       spec.strategy,
+                       "",
+                       {}};
+    for (size_t i = 0; i < spec.parts.size(); ++i) {
+      carrier.parts.push_back({spec.parts[i].resources, {{kNodeIdLabel, bundle->seat[i]}}});
+    }
+    cluster_.Create(CarrierOf(group, *bundle));
+    natives_.Create(CarrierOf(group, *bundle), std::move(carrier), bundle->seat);
+    SetCarrier(group, *bundle, Carrier::kCreating);
+  }
+}
+
+void Placer::Finish(Batch& batch, Group& group) {
+  for (Bundle* bundle : Members(batch, group, Carrier::kHeld)) {
+    BundleRecord record = bundle->record;
+    if (record.state == BundleState::kPending) {
+      context_.effects.push_back(
+          Measure{Metric::kSecondsToReady, (context_.now_ms - batch.started_ms) / 1000.0});
+    } else if (record.state == BundleState::kRescheduling) {
+      context_.effects.push_back(Measure{Metric::kBundlesRecovered, 1});
+    }
+    if (record.state != BundleState::kDraining) record.state = BundleState::kReady;
+    record.node_ids = bundle->seat;
+    group.Publish(*bundle, std::move(record));
+    Dismiss(group, *bundle);
+  }
+  if (group.record().state == GroupState::kPending) group.SetState(GroupState::kCreated);
+}
+
+}  // namespace rpg

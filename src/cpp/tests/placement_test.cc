@@ -1,0 +1,227 @@
+#include "tests/story.h"
+
+namespace rpg {
+namespace {
+
+constexpr NativeState kAbsent = NativeState::kAbsent, kPlacing = NativeState::kPlacing,
+                      kParked = NativeState::kParked, kPlaced = NativeState::kPlaced,
+                      kRemoved = NativeState::kRemoved;
+
+// Ray has been asked for c0, and the core is reading how that went.
+class SafeRemoval : public Story {
+ protected:
+  void SetUp() override {
+    Begin({{'a', 4}}, {});
+    Add({Cpus(1)});
+    Done("create c0");
+    ASSERT_EQ(After(15), "read c0");
+  }
+};
+
+TEST_F(SafeRemoval, WaitsWhileRayIsPlacingTheCarrier) {
+  EXPECT_EQ(Remove({0}), "store; reply removed 0");
+  EXPECT_EQ(Seen("c0", kPlacing), "");
+  EXPECT_EQ(After(30), "read c0");
+  EXPECT_EQ(Seen("c0", kPlaced, "a"), "remove c0");
+}
+
+TEST_F(SafeRemoval, MendsALeakOnlyAfterTheFenceHasHadItsTurn) {
+  Remove({0});
+  EXPECT_EQ(Seen("c0", kParked), "remove c0");
+  EXPECT_EQ(Done("remove c0"), "read c0");
+  EXPECT_EQ(Seen("c0", kRemoved, "a"), "create fence");
+  EXPECT_EQ(specs_.at("fence").job_id, kJob);
+  EXPECT_EQ(Done("create fence"), "await fence");
+  EXPECT_EQ(Done("await fence"), "read fence");
+  EXPECT_EQ(Seen("fence", kPlaced, "a"), "store; mend c0 @a; read fence");
+  EXPECT_FALSE(group().bundles().at(0).record.released);
+  Done("mend c0");
+  EXPECT_TRUE(group().bundles().at(0).record.released);
+}
+
+TEST_F(SafeRemoval, UsesAnIdAgainOnlyAfterTheFence) {
+  EXPECT_EQ(Seen("c0", kParked), "store; read c0");
+  EXPECT_EQ(Seen("c0", kParked), "remove c0");
+  Done("remove c0");
+  EXPECT_EQ(Seen("c0", kRemoved), "create fence");
+  EXPECT_EQ(Look(), "");
+  Done("create fence");
+  Done("await fence");
+  EXPECT_EQ(Seen("fence", kPlaced, "a"), "store; read fence");
+  EXPECT_EQ(Look(), "create c0 @a");
+}
+
+TEST_F(SafeRemoval, LooksAgainBeforeRepeatingARemoval) {
+  Remove({0});
+  Seen("c0", kParked);
+  EXPECT_EQ(Failed("remove c0"), "");
+  EXPECT_EQ(After(250), "read c0");
+}
+
+TEST_F(SafeRemoval, KeepsACarrierThatRayPlacesAfterAll) {
+  Seen("c0", kParked);
+  EXPECT_EQ(Seen("c0", kPlaced, "a"), "store");
+  EXPECT_EQ(Table(), "0:READY@a");
+}
+
+TEST_F(SafeRemoval, DoesNotTrustAReadThatAnAwaitHasOvertaken) {
+  EXPECT_EQ(Seen("c0", kParked), "store; read c0");
+  EXPECT_EQ(Done("await c0"), "read c0");
+}
+
+TEST_F(SafeRemoval, HoldsWorkBackFromACarrierThatIsOnItsWayOut) {
+  Seen("c0", kParked);
+  EXPECT_EQ(Ask(UseBundle{kGroup, 0}), "");
+  EXPECT_EQ(Seen("c0", kPlaced, "a"), "store; reply");
+}
+
+TEST_F(SafeRemoval, IsFinishedByTheNextService) {
+  Remove({0});
+  Seen("c0", kParked);
+  EXPECT_EQ(Restart(), "store; census; read anchor; read c0");
+  EXPECT_EQ(Seen("c0", kRemoved, "a"), "create fence");
+}
+
+class FailedCreate : public Story {
+ protected:
+  void SetUp() override {
+    Begin({{'a', 4}}, {});
+    Add({Cpus(1)});
+    Failed("create c0");
+    ASSERT_EQ(After(250), "read c0");
+  }
+};
+
+TEST_F(FailedCreate, IsRepeatedIfItNeverArrived) { EXPECT_EQ(Seen("c0", kAbsent), "create c0 @a"); }
+
+TEST_F(FailedCreate, IsNotRepeatedForARemovedBundle) {
+  Remove({0});
+  EXPECT_EQ(Seen("c0", kAbsent), "");
+  EXPECT_TRUE(group().bundles().at(0).record.released);
+}
+
+TEST_F(FailedCreate, IsNotRepeatedOnAnIdThatWasJustRemoved) {
+  EXPECT_EQ(Seen("c0", kRemoved, "a"), "create fence");
+}
+
+using Batches = Story;
+
+TEST_F(Batches, TurnReadyTogether) {
+  Begin({{'a', 4}}, {});
+  EXPECT_EQ(Add({Cpus(1), Cpus(2)}), "store; reply added 0-1; create c0 @a; create c1 @a");
+  Done("create c0");
+  Done("create c1");
+  EXPECT_EQ(Done("await c0"), "");
+  EXPECT_EQ(Done("await c1"), "store");
+  EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
+}
+
+TEST_F(Batches, OneThatDoesNotFitWaitsAsAProbeAndThenTakesItsRoom) {
+  Begin({{'a', 3}}, {});
+  EXPECT_EQ(Add({Cpus(2), Cpus(2)}), "store; reply added 0-1");
+  EXPECT_EQ(Look(), "store; create p0");
+  Done("create p0");
+  nodes_['b'] = {NodeId('b'), {}, {{"CPU", 2}}, {{"CPU", 0}}};
+  EXPECT_EQ(Done("await p0"), "read p0");
+  EXPECT_EQ(Seen("p0", kPlaced, "ab"), "store; read p0");
+  EXPECT_EQ(Seen("p0", kPlaced, "ab"), "remove p0");
+  Done("remove p0");
+  EXPECT_EQ(Seen("p0", kRemoved, "ab"), "");
+  nodes_['b'].available["CPU"] = 2;
+  Obey();
+  EXPECT_TRUE(Table() == "0:READY@a 1:READY@b" || Table() == "0:READY@b 1:READY@a") << Table();
+  EXPECT_EQ(group().record().next_probe, 1u);
+}
+
+TEST_F(Batches, OneThatNeverFitsHoldsUpNoLaterOne) {
+  Begin({{'a', 4}}, {});
+  Add({Cpus(9)});
+  Obey();
+  EXPECT_EQ(Add({Cpus(1)}), "store; reply added 1; create c1 @a");
+}
+
+TEST_F(Batches, CancellingPartOfOneChangesItsProbe) {
+  Begin({{'a', 4}}, {});
+  Add({Cpus(9), Cpus(8)});
+  Obey();
+  Remove({0});
+  Obey();
+  EXPECT_EQ(specs_.at("p1").parts, Cpus(8).parts);
+  EXPECT_EQ(group().probes(), std::set<uint32_t>{1});
+}
+
+TEST_F(Batches, OneThatLosesItsRoomGivesBackOnlyUnusedCarriers) {
+  Begin({{'a', 3}}, {});
+  Add({Cpus(1), Cpus(1), Cpus(1)});
+  EXPECT_EQ(Ask(UseBundle{kGroup, 0}), "store; reply");
+  for (const std::string name : {"c0", "c1"}) {
+    Done("create " + name);
+    Done("await " + name);
+  }
+  nodes_['a'].available["CPU"] = 2;
+  Done("create c2");
+  Look();
+  Seen("c2", kAbsent);
+  EXPECT_EQ(Look(), "store; remove c1");
+  Obey();
+  EXPECT_EQ(specs_.at("p0").parts.size(), 2u);
+}
+
+using Recovery = Story;
+
+TEST_F(Recovery, ABundleWhoseNodeDiedReturnsUnderItsIndex) {
+  Begin({{'a', 1}, {'b', 2}}, {Cpus(1)});
+  nodes_.erase('b');
+  EXPECT_EQ(Look(), "read c0");
+  EXPECT_EQ(Seen("c0", kParked), "store; read c0");
+  EXPECT_EQ(Table(), "0:RESCHEDULING");
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@a");
+}
+
+TEST_F(Recovery, AStrictPackGroupMovesAsOne) {
+  Begin({{'a', 4}, {'b', 1}}, {Cpus(1), Cpus(1)}, Strategy::kStrictPack);
+  nodes_.erase('a');
+  Look();
+  Obey();
+  EXPECT_EQ(Table(), "0:RESCHEDULING 1:RESCHEDULING");
+  nodes_['c'] = {NodeId('c'), {}, {{"CPU", 2}}, {{"CPU", 2}}};
+  Look();
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@c 1:READY@c");
+}
+
+TEST_F(Recovery, AnIncompletePictureMovesNothing) {
+  Begin({{'a', 2}, {'b', 1}}, {Cpus(1)});
+  nodes_.erase('a');
+  Look();
+  EXPECT_EQ(Seen("c0", kPlaced, "a"), "");
+}
+
+TEST_F(Recovery, ANewServiceAdoptsWhatTheOldOneCreated) {
+  Begin({{'a', 2}, {'b', 4}}, {});
+  Add({Cpus(1)});
+  EXPECT_EQ(Restart(), "census; read anchor; read c0");
+  EXPECT_EQ(Seen("c0", kPlaced, "b"), "store");
+  EXPECT_EQ(Table(), "0:READY@b");
+}
+
+TEST_F(Recovery, DoesNotAdoptAGroupOfAnotherShape) {
+  Begin({{'a', 2}, {'b', 4}}, {});
+  Add({Cpus(1)});
+  Restart();
+  EXPECT_EQ(Seen("c0", kPlaced, "ab"), "store; remove c0");
+  EXPECT_EQ(Table(), "0:PENDING");
+}
+
+TEST_F(Recovery, RemovesStraysOfOursAndNobodyElses) {
+  Begin({{'a', 2}}, {});
+  strays_ = {CarrierId(kGroup, 7), std::string(36, 'e')};
+  EXPECT_EQ(Look(), "");
+  After(2000);
+  EXPECT_EQ(Look(), "store; read c7");
+  EXPECT_EQ(Seen("c7", kPlaced, "a"), "remove c7");
+}
+
+}  // namespace
+}  // namespace rpg

@@ -1,0 +1,128 @@
+#include "tests/story.h"
+
+namespace rpg {
+namespace {
+
+class Planner : public testing::Test {
+ protected:
+  void AddNode(char letter, double cpus, Labels labels = {}) {
+    picture_.nodes.push_back({NodeId(letter), labels, {{"CPU", cpus}}, {{"CPU", cpus}}});
+  }
+  Demand Want(Strategy strategy, const std::vector<BundleSpec>& specs) {
+    cluster_.Replace(picture_);
+    settings_.strategy = strategy;
+    Demand demand{settings_, seats_, {}, {}};
+    for (const auto& spec : specs) demand.bundles.push_back(&shapes_.emplace_back(spec));
+    return demand;
+  }
+  // One letter for each part, or "none".
+  std::string Place(Strategy strategy, const std::vector<BundleSpec>& specs) {
+    const auto plan = MakePlan(cluster_, Want(strategy, specs));
+    if (!plan) return "none";
+    std::string letters;
+    for (const auto& parts : plan->node_ids) {
+      for (const auto& node_id : parts) letters += node_id[0];
+    }
+    return letters;
+  }
+
+  Context context_;
+  Cluster cluster_{context_};
+  Picture picture_;
+  GroupSettings settings_;
+  Seats seats_;
+  std::deque<Shape> shapes_;
+};
+
+TEST_F(Planner, PackPrefersTheGroupsNodeAndThenOverflows) {
+  AddNode('a', 1);
+  AddNode('b', 8);
+  seats_[NodeId('a')] = 1;
+  EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "a");
+  EXPECT_EQ(Place(Strategy::kPack, {Cpus(1), Cpus(1)}), "ab");
+}
+
+TEST_F(Planner, SpreadPrefersTheNodeWithFewestThatHasRoom) {
+  AddNode('a', 8);
+  AddNode('b', 2);
+  AddNode('c', 0);
+  seats_ = {{NodeId('a'), 2}, {NodeId('b'), 1}};
+  EXPECT_EQ(Place(Strategy::kSpread, {Cpus(1)}), "b");
+}
+
+TEST_F(Planner, StrictPackWaitsRatherThanLeaveItsNode) {
+  AddNode('a', 1);
+  AddNode('b', 8);
+  EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(1), Cpus(1)}), "bb");
+  seats_[NodeId('a')] = 1;
+  EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(1)}), "a");
+  EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(2)}), "none");
+}
+
+TEST_F(Planner, TheSoftTargetIsOnlyAPreference) {
+  AddNode('a', 1);
+  AddNode('b', 8);
+  settings_.soft_target_node_id = NodeId('a');
+  EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(1)}), "a");
+  EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(2)}), "b");
+}
+
+TEST_F(Planner, StrictSpreadMovesASmallBundleAsideForALargeOne) {
+  AddNode('a', 4);
+  AddNode('b', 1);
+  EXPECT_EQ(Place(Strategy::kStrictSpread, {Cpus(1), Cpus(4)}), "ba");
+  seats_[NodeId('b')] = 1;
+  EXPECT_EQ(Place(Strategy::kStrictSpread, {Cpus(1), Cpus(1)}), "none");
+}
+
+TEST_F(Planner, KeepsToSelectorsAndAvoidsDrainingNodes) {
+  AddNode('a', 8, {{"zone", "x"}});
+  AddNode('b', 1, {{"zone", "y"}});
+  EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{"zone", "!x"}})}), "b");
+  EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{kNodeIdLabel, NodeId('b')}})}), "b");
+  EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{kNodeIdLabel, NodeId('c')}})}), "none");
+  picture_.nodes[0].draining = true;
+  EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "b");
+}
+
+TEST_F(Planner, StaysInOneDomain) {
+  AddNode('a', 1, {{"rack", "x"}});
+  AddNode('b', 2, {{"rack", "y"}});
+  AddNode('c', 8);
+  settings_.topology_label = "rack";
+  EXPECT_EQ(Place(Strategy::kSpread, {Cpus(1), Cpus(1)}), "bb");
+  seats_[NodeId('a')] = 1;
+  EXPECT_EQ(Place(Strategy::kSpread, {Cpus(2)}), "none");
+}
+
+TEST_F(Planner, ABundlesPartsFollowItsOwnStrategy) {
+  AddNode('a', 4);
+  AddNode('b', 1);
+  const std::vector<Part> parts{Cpus(1).parts[0], Cpus(2).parts[0]};
+  EXPECT_EQ(Place(Strategy::kPack, {{parts, Strategy::kStrictSpread}}), "ba");
+  EXPECT_EQ(Place(Strategy::kSpread, {{parts, Strategy::kStrictPack}}), "aa");
+}
+
+TEST_F(Planner, AProbeAsksOnlyForWhereTheBatchMayGo) {
+  AddNode('a', 1);
+  seats_[NodeId('a')] = 1;
+  const auto probe = MakeProbe(cluster_, Want(Strategy::kStrictSpread, {Cpus(1)}));
+  EXPECT_EQ(probe.value().parts, Cpus(1, {{kNodeIdLabel, "!" + NodeId('a')}}).parts);
+  const BundleSpec impossible = Cpus(1, {{kNodeIdLabel, NodeId('a')}});
+  EXPECT_FALSE(MakeProbe(cluster_, Want(Strategy::kStrictSpread, {impossible})));
+}
+
+TEST_F(Planner, CountsOnReleasedRoomBeforeTheGcsSeesIt) {
+  AddNode('a', 0);
+  picture_.reserved = {"old"};
+  cluster_.Replace(picture_);
+  const Footprint footprint{{NodeId('a'), Resources::Requested({{"CPU", 1}})}};
+  cluster_.Release("old", footprint);
+  EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "a");
+  EXPECT_FALSE(cluster_.HasRoom(footprint, &Node::room_now));
+  cluster_.Plan("new", footprint);
+  EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "none");
+}
+
+}  // namespace
+}  // namespace rpg

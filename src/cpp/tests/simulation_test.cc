@@ -1,0 +1,40 @@
+#include "sim/simulation.h"
+
+#include <gtest/gtest.h>
+
+namespace rpg::sim {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr uint64_t kSeeds = 200;
+#else
+constexpr uint64_t kSeeds = 2000;
+#endif
+
+TEST(Simulation, KeepsEveryPromiseUnderFaults) {
+  std::map<std::string, uint64_t> notes;
+  for (uint64_t seed = 1; seed <= kSeeds; ++seed) {
+    const Result result = Simulate(seed);
+    ASSERT_EQ(result.failure, "") << "Replay: " << ReplayCommand(seed);
+    for (const auto& [what, count] : result.notes) notes[what] += count;
+  }
+  // A run that no longer reaches these would pass without proving much.
+  for (const char* rare : {"actor killed", "bundle displaced", "carrier given back", "fence",
+                           "drain ended early", "removed during an attempt", "stray removed"}) {
+    EXPECT_GT(notes[rare], 0u) << rare;
+  }
+}
+
+TEST(Simulation, ReplaysASeedExactly) {
+  const auto trace = [] {
+    testing::internal::CaptureStdout();
+    Simulate(7, {false, true});
+    return testing::internal::GetCapturedStdout();
+  };
+  const std::string first = trace();
+  EXPECT_GT(first.size(), 1000u);
+  EXPECT_TRUE(first == trace());
+}
+
+}  // namespace
+}  // namespace rpg::sim

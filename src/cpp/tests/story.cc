@@ -1,0 +1,215 @@
+#include "tests/story.h"
+
+#include "model/text.h"
+
+namespace rpg {
+namespace {
+
+std::string NameOf(const std::string& id) {
+  if (KindOf(id) == IdKind::kAnchor) return "anchor";
+  if (KindOf(id) == IdKind::kFence) return "fence";
+  return (KindOf(id) == IdKind::kCarrier ? "c" : "p") + std::to_string(NumberOf(id));
+}
+
+std::string PinsOf(const NativeSpec& spec) {
+  std::string pins;
+  for (const Part& part : spec.parts) pins += part.label_selector.at(kNodeIdLabel)[0];
+  return pins;
+}
+
+std::string Show(const Reply& reply) {
+  if (reply.refusal != Refusal::kNone) return "refuse";
+  const Answer& answer = reply.answer;
+  return "reply" + (answer.added.empty() ? "" : " added " + Ranges(answer.added)) +
+         (answer.removed.empty() ? "" : " removed " + Ranges(answer.removed)) +
+         (answer.ready ? " ready" : "");
+}
+
+}  // namespace
+
+void Story::Begin(const std::map<char, double>& cpus, const std::vector<BundleSpec>& bundles,
+                  Strategy strategy) {
+  for (const auto& [letter, count] : cpus) {
+    nodes_[letter] = {NodeId(letter), {}, {{"CPU", count}}, {{"CPU", count}}};
+  }
+  Restart();
+  CreateGroup request{kGroup, {}, bundles, {}};
+  request.settings.job_id = kJob;
+  request.settings.strategy = strategy;
+  placed_.insert("anchor");
+  Ask(request);
+  Obey();
+  Look();
+}
+
+std::string Story::Restart() {
+  ops_.clear();
+  core_ = std::make_unique<Core>(now_ms_);
+  EXPECT_EQ(core_->Load(now_ms_, journal_), "");
+  return Tell(Tick{});
+}
+
+std::string Story::Expect(const std::string& verb, const std::string& id, uint64_t op) {
+  ids_[NameOf(id)] = id;
+  ops_[verb + " " + NameOf(id)] = op;
+  return verb + " " + NameOf(id);
+}
+
+// Effects that come with the mere passing of time are left out.
+std::string Story::Note(const Effect& effect) {
+  if (auto* store = std::get_if<Store>(&effect)) {
+    if (store->entry.snapshot) journal_.clear();
+    journal_.push_back(store->entry);
+    return "store";
+  }
+  if (auto* reply = std::get_if<Reply>(&effect)) return Show(reply_ = *reply);
+  if (auto* create = std::get_if<CreateNative>(&effect)) {
+    specs_[NameOf(create->id)] = create->spec;
+    removed_.erase(NameOf(create->id));
+    const bool pinned = KindOf(create->id) == IdKind::kCarrier;
+    return Expect("create", create->id, create->op) + (pinned ? " @" + PinsOf(create->spec) : "");
+  }
+  if (auto* await = std::get_if<AwaitNative>(&effect)) return Expect("await", await->id, await->op);
+  if (auto* read = std::get_if<ReadNative>(&effect)) return Expect("read", read->id, read->op);
+  if (auto* remove = std::get_if<RemoveNative>(&effect)) {
+    placed_.erase(NameOf(remove->id));
+    removed_.insert(NameOf(remove->id));
+    return Expect("remove", remove->id, remove->op);
+  }
+  if (auto* mend = std::get_if<MendNative>(&effect)) {
+    return Expect("mend", mend->id, mend->op) + " @" + mend->node_ids.at(0)[0];
+  }
+  if (auto* kill = std::get_if<KillActor>(&effect)) return "kill " + kill->actor_id.substr(0, 1);
+  if (auto* survey = std::get_if<Survey>(&effect)) ops_["survey"] = survey->op;
+  if (auto* read = std::get_if<ReadActors>(&effect); read && read->actor_ids.empty()) {
+    ops_["census"] = read->op;
+    return "census";
+  }
+  return "";
+}
+
+std::string Story::Tell(const Input& input) {
+  std::string text;
+  for (const Effect& effect : core_->Step(now_ms_, input)) {
+    if (auto line = Note(effect); !line.empty()) text += (text.empty() ? "" : "; ") + line;
+  }
+  return text;
+}
+
+std::string Story::Ask(Body body) { return Tell(Request{++last_call_, std::move(body)}); }
+
+std::string Story::Add(const std::vector<BundleSpec>& bundles, const std::string& request_id) {
+  return Ask(AddBundles{kGroup, request_id.empty() ? std::to_string(last_call_) : request_id, "", 0,
+                        bundles});
+}
+
+std::string Story::Remove(const std::vector<int64_t>& indexes, double drain_s) {
+  return Ask(RemoveBundles{kGroup, std::to_string(last_call_), "", 0, indexes, drain_s});
+}
+
+std::string Story::ResizeTo(int64_t count, Part bundle, Report report) {
+  return Ask(Resize{kGroup, std::to_string(last_call_), "", 0, count, bundle, 0, report});
+}
+
+std::string Story::Join(char worker) {
+  GetGroup request;
+  request.group_id = kGroup;
+  request.process = {WorkerId(worker), NodeId('a')};
+  return Ask(request);
+}
+
+std::string Story::After(int64_t ms) {
+  now_ms_ += ms;
+  return Tell(Tick{});
+}
+
+uint64_t Story::TakeOp(const std::string& effect) {
+  auto op = ops_.extract(effect);
+  if (!op) ADD_FAILURE() << "The core did not ask to " << effect;
+  return op ? op.mapped() : 0;
+}
+
+std::string Story::Done(const std::string& effect) {
+  if (effect.rfind("await ", 0) == 0) placed_.insert(effect.substr(6));
+  return Tell(rpg::Done{TakeOp(effect)});
+}
+
+std::string Story::Failed(const std::string& effect) { return Tell(rpg::Failed{TakeOp(effect)}); }
+
+std::string Story::Seen(const std::string& native, NativeState state, const std::string& nodes) {
+  NativeSeen seen{TakeOp("read " + native), state, {}, 1, kJob};
+  for (char letter : nodes) seen.node_ids.push_back(NodeId(letter));
+  state == NativeState::kPlaced ? void(placed_.insert(native)) : void(placed_.erase(native));
+  return Tell(seen);
+}
+
+std::string Story::Census(const std::vector<ActorSeen>& actors) {
+  return Tell(ActorsSeen{TakeOp("census"), actors});
+}
+
+std::string Story::Look() {
+  std::string text;
+  while (ops_.count("survey") == 0) text += After(core_->NextWake() - now_ms_);
+  Picture picture{TakeOp("survey"), {}, strays_, std::nullopt};
+  std::map<char, NodeSeen> nodes = nodes_;
+  for (const auto& name : placed_) {
+    picture.reserved.push_back(ids_[name]);
+    if (name[0] != 'c') continue;
+    const char letter = PinsOf(specs_.at(name))[0];
+    if (nodes.count(letter) == 0) continue;
+    nodes.at(letter).available["CPU"] -= specs_.at(name).parts[0].resources.at("CPU");
+  }
+  for (const auto& [letter, node] : nodes) picture.nodes.push_back(node);
+  const std::string more = Tell(picture);
+  return text + (text.empty() || more.empty() ? "" : "; ") + more;
+}
+
+bool Story::ObeyOne() {
+  for (const auto& entry : ops_) {
+    const std::string effect = entry.first, name = effect.substr(effect.find(' ') + 1);
+    if (effect == "survey") {
+      Look();
+    } else if (effect == "census") {
+      Census({});
+    } else if (effect.rfind("await p", 0) == 0) {
+      continue;
+    } else if (effect.rfind("read ", 0) != 0) {
+      Done(effect);
+    } else if (removed_.count(name) != 0) {
+      Seen(name, NativeState::kRemoved);
+    } else if (name[0] == 'p') {
+      Seen(name, NativeState::kParked);
+    } else if (name[0] != 'c') {
+      Seen(name, NativeState::kPlaced, "a");
+    } else if (specs_.count(name) == 0) {
+      Seen(name, NativeState::kAbsent);
+    } else {
+      const std::string pins = PinsOf(specs_.at(name));
+      nodes_.count(pins[0]) ? Seen(name, NativeState::kPlaced, pins)
+                            : Seen(name, NativeState::kParked);
+    }
+    return true;
+  }
+  return false;
+}
+
+void Story::Obey() {
+  for (int i = 0; i < 10; ++i) {
+    After(30);
+    while (ObeyOne()) continue;
+  }
+}
+
+std::string Story::Table() const {
+  constexpr const char* kStates[] = {"PENDING", "READY", "RESCHEDULING", "DRAINING"};
+  std::string text;
+  for (const auto& [index, bundle] : group().bundles()) {
+    if (bundle.record.state == BundleState::kRemoved) continue;
+    text += (text.empty() ? "" : " ") + std::to_string(index) + ":" +
+            kStates[static_cast<int>(bundle.record.state)];
+    for (const auto& node_id : bundle.record.node_ids) text += "@" + node_id.substr(0, 1);
+  }
+  return text;
+}
+
+}  // namespace rpg

@@ -1,0 +1,80 @@
+// Lets a test read as a script. Each call tells the core one thing, and returns what the core
+// does about it as text, such as "store; reply added 1; create c1 @a".
+//
+// Carriers are c0, c1, ..., probes p0, p1, ..., and nodes are the letters a to f.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "core/core.h"
+#include "model/ids.h"
+
+namespace rpg {
+
+using Body = decltype(Request::body);
+
+inline constexpr char kJob[] = "01000000";
+inline const std::string kGroup = MakeGroupId("0123456789ab", kJob, false);
+
+inline std::string NodeId(char letter) { return std::string(56, letter); }
+inline std::string WorkerId(char digit) { return std::string(56, digit); }
+inline std::string ActorId(char digit) { return std::string(32, digit); }
+inline BundleSpec Cpus(double cpus, Labels selector = {}) {
+  return {{{{{"CPU", cpus}}, std::move(selector)}}};
+}
+inline bool Has(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
+}
+
+class Story : public testing::Test {
+ protected:
+  // Creates the group on nodes with these CPUs, and lets Ray place what fits.
+  void Begin(const std::map<char, double>& cpus, const std::vector<BundleSpec>& bundles,
+             Strategy strategy = Strategy::kPack);
+  // A new service loads what was stored.
+  std::string Restart();
+
+  std::string Tell(const Input& input);
+  std::string Ask(Body body);
+  std::string Add(const std::vector<BundleSpec>& bundles, const std::string& request_id = "");
+  std::string Remove(const std::vector<int64_t>& indexes, double drain_s = 0);
+  std::string ResizeTo(int64_t count, Part bundle = {}, Report report = {});
+  std::string Join(char worker);
+  std::string After(int64_t ms);
+
+  // Answers to the latest effect of that name, such as "create c1".
+  std::string Done(const std::string& effect);
+  std::string Failed(const std::string& effect);
+  std::string Seen(const std::string& native, NativeState state, const std::string& nodes = "");
+  std::string Census(const std::vector<ActorSeen>& actors);
+  // Answers the survey that is out, or the next one.
+  std::string Look();
+  // Ray places every carrier, parks every probe and removes what it is told to, until all is quiet.
+  void Obey();
+
+  // The state of each live bundle, such as "0:READY@a 1:PENDING".
+  std::string Table() const;
+  const Group& group() const { return core_->groups().at(kGroup); }
+  uint64_t version() const { return group().record().version; }
+
+  std::map<char, NodeSeen> nodes_;  // What others leave available.
+  std::vector<std::string> strays_;
+  std::vector<Entry> journal_;
+  Reply reply_;  // The latest.
+  std::map<std::string, NativeSpec> specs_;
+  uint64_t last_call_ = 0;
+  int64_t now_ms_ = 1700000000000;
+
+ private:
+  std::string Note(const Effect& effect);
+  std::string Expect(const std::string& verb, const std::string& id, uint64_t op);
+  uint64_t TakeOp(const std::string& effect);
+  bool ObeyOne();
+
+  std::unique_ptr<Core> core_;
+  std::map<std::string, uint64_t> ops_;
+  std::map<std::string, std::string> ids_;
+  std::set<std::string> placed_, removed_;
+};
+
+}  // namespace rpg

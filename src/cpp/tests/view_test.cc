@@ -1,0 +1,101 @@
+#include "view/view.h"
+
+#include "tests/story.h"
+
+namespace rpg {
+namespace {
+
+using Indexes = std::vector<uint32_t>;
+
+// A view of two ready one-CPU bundles.
+class Viewing : public testing::Test {
+ protected:
+  void SetUp() override {
+    view_.Apply(Event(0, BundleState::kReady));
+    view_.Apply(Event(1, BundleState::kReady));
+  }
+  Update Event(uint32_t index, BundleState state) {
+    BundleRecord record;
+    record.index = index;
+    record.spec = std::make_shared<const BundleSpec>(Cpus(1));
+    record.state = state;
+    record.version = ++group_.version;
+    if (state == BundleState::kReady || state == BundleState::kDraining) {
+      record.node_ids = {NodeId('a')};
+    }
+    group_.next_index = std::max(group_.next_index, index + 1);
+    return {group_, false, {record}, {}, 0};
+  }
+  Binding Bind(int64_t index, bool only_free = false) { return view_.Bind(index, one_, only_free); }
+
+  const Resources one_ = Resources::Requested({{"CPU", 1}});
+  GroupRecord group_;
+  View view_{0};
+};
+
+TEST_F(Viewing, SpreadsTasksAndReusesWhatIsReleased) {
+  EXPECT_EQ(Bind(-1).index, 0u);
+  EXPECT_EQ(Bind(-1).index, 1u);
+  EXPECT_EQ(Bind(-1, true).outcome, Outcome::kNoRoom);
+  view_.Release(1, one_);
+  EXPECT_EQ(view_.Busy(), Indexes{0});
+  EXPECT_EQ(Bind(-1, true).index, 1u);
+}
+
+TEST_F(Viewing, SaysWhyItCannotBind) {
+  view_.Apply(Event(0, BundleState::kRemoved));
+  EXPECT_EQ(Bind(0).outcome, Outcome::kInvalidIndex);
+  EXPECT_EQ(view_.WhyInvalid(0),
+            "Invalid bundle index 0: it was removed. The group's bundles are 1.");
+  EXPECT_EQ(Bind(-2).outcome, Outcome::kInvalidIndex);
+  EXPECT_EQ(Bind(2).outcome, Outcome::kUnknownIndex);
+  EXPECT_EQ(view_.Bind(1, Resources::Requested({{"GPU", 1}}), false).outcome, Outcome::kTooLarge);
+  EXPECT_EQ(view_.Busy(), Indexes{});
+  group_.state = GroupState::kRemoved;
+  view_.Apply(Event(1, BundleState::kRemoved));
+  EXPECT_EQ(Bind(-1).outcome, Outcome::kGroupRemoved);
+}
+
+TEST_F(Viewing, SendsNothingNewToADrainingBundleButStillCountsWhatIsThere) {
+  Bind(0);
+  Bind(1);
+  EXPECT_EQ(view_.Apply(Event(0, BundleState::kDraining)), Indexes{});
+  EXPECT_TRUE(view_.HasDraining());
+  EXPECT_EQ(Bind(0).outcome, Outcome::kInvalidIndex);
+  EXPECT_EQ(Bind(-1).index, 1u);
+  EXPECT_EQ(view_.Busy(), (Indexes{0, 1}));
+}
+
+TEST_F(Viewing, TellsTheServiceOfAPendingBundleOnlyOnce) {
+  view_.Apply(Event(2, BundleState::kPending));
+  EXPECT_EQ(Bind(2).outcome, Outcome::kBoundUnplaced);
+  view_.MarkUsed(2);
+  EXPECT_EQ(Bind(2).outcome, Outcome::kBound);
+}
+
+TEST_F(Viewing, IgnoresAnUpdateThatComesLate) {
+  const Update added = Event(2, BundleState::kPending);
+  view_.Apply(added);
+  view_.Apply(Event(2, BundleState::kRemoved));
+  view_.Apply(added);
+  EXPECT_EQ(view_.Indexes(true), (Indexes{0, 1}));
+}
+
+TEST_F(Viewing, ReportsBundlesThatLostTheirNodeOrAreMissingFromASnapshot) {
+  Update snapshot = Event(1, BundleState::kRescheduling);
+  snapshot.snapshot = true;
+  EXPECT_EQ(view_.Apply(snapshot), (Indexes{0, 1}));
+  EXPECT_EQ(view_.Indexes(true), Indexes{1});
+}
+
+TEST_F(Viewing, AvoidsBundlesThatActorsOrTheSubmitterItselfFill) {
+  view_.Apply({group_, false, {}, {{0, 1, {{"CPU", 1}}}}, 1});
+  view_.SetOwnShare(1, one_);
+  EXPECT_EQ(Bind(-1, true).outcome, Outcome::kNoRoom);
+  view_.ForgetLoads();
+  EXPECT_EQ(Bind(-1, true).outcome, Outcome::kBound);
+  EXPECT_EQ(view_.Busy(), Indexes{0});
+}
+
+}  // namespace
+}  // namespace rpg
