@@ -121,16 +121,20 @@ bool Placer::GiveBack(Batch& batch, Group& group) {
 }
 
 void Placer::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& demand) {
-  auto probe = MakeProbe(cluster_, demand);
   if (!batch.probe_id.empty()) {
+    const auto probe = MakeProbe(cluster_, demand);
     if (!probe || !SameDemand(*probe, batch.probe)) DropProbe(batch);
     return;
   }
   // Otherwise two batches could take the same room from each other for ever.
-  if (!probe || (batch.lost_room && !handing_over_.empty())) return;
+  if (batch.lost_room && !handing_over_.empty()) return;
   auto alike = no_room_.find({&group, demand.bundles});
   if (alike != no_room_.end() && alike->second > kMostProbes) return;
-  const uint32_t number = group.StartProbe();
+  auto probe = MakeProbe(cluster_, demand);
+  if (!probe) return;
+  uint32_t number = group.StartProbe();
+  // A stray that is being cleared away may have the id.
+  while (natives_.Tracks(ProbeId(group.id(), number))) number = group.StartProbe();
   probe->name = NativeName(group, "probe", number);
   batch.probe = *probe;
   probes_[batch.probe_id = ProbeId(group.id(), number)] = serial;

@@ -63,7 +63,8 @@ std::vector<Effect> Core::Step(int64_t now_ms, const Input& input) {
 
 int64_t Core::NextWake() const {
   const int64_t drain = drain_deadlines_.empty() ? kNever : std::get<0>(*drain_deadlines_.begin());
-  return std::min({drain, natives_.NextWake(), occupancy_.NextWake(), surveyor_.NextWake()});
+  return std::min({drain, natives_.NextWake(), occupancy_.NextWake(), surveyor_.NextWake(),
+                   strangers_.NextWake()});
 }
 
 void Core::On(const Request& request) {
@@ -71,6 +72,7 @@ void Core::On(const Request& request) {
 }
 
 void Core::On(const Abandon& abandon) {
+  strangers_.On(abandon);
   auto it = held_.find(abandon.group_id);
   if (it == held_.end()) return;
   auto& held = it->second;
@@ -84,6 +86,12 @@ void Core::On(const Failed& failed) {
   natives_.On(failed);
   surveyor_.On(failed);
   occupancy_.On(failed);
+  strangers_.On(failed);
+}
+
+void Core::On(const NativeSeen& seen) {
+  natives_.On(seen);
+  strangers_.On(seen);
 }
 
 void Core::On(const Picture& picture) {
@@ -114,6 +122,7 @@ void Core::Settle() {
   touched_.insert(context_.unpublished.begin(), context_.unpublished.end());
   for (const auto& id : std::exchange(touched_, {})) ServeHeld(id);
   surveyor_.Advance();
+  strangers_.Advance();
 }
 
 void Core::EndDrains() {

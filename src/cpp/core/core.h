@@ -12,6 +12,7 @@
 #pragma once
 
 #include "core/occupancy.h"
+#include "core/strangers.h"
 #include "core/surveyor.h"
 
 namespace rpg {
@@ -83,7 +84,7 @@ class Core {
   void On(const Failed& failed);
   void On(const Picture& picture);
   void On(const Done& done) { natives_.On(done); }
-  void On(const NativeSeen& seen) { natives_.On(seen); }
+  void On(const NativeSeen& seen);
   template <typename News>
   void On(const News& news) {
     occupancy_.On(news);
@@ -101,6 +102,7 @@ class Core {
   Placer placer_{context_, groups_, cluster_, natives_};
   Occupancy occupancy_{context_, groups_};
   Surveyor surveyor_{context_, cluster_, natives_, placer_};
+  Strangers strangers_{context_};
 
   std::map<std::string, std::vector<Held>> held_;
   std::set<std::string> touched_;  // Groups whose held requests may now have an answer.

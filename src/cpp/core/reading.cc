@@ -62,14 +62,7 @@ void Core::Handle(uint64_t call, const GetGroup& request) {
   if (KindOf(request.group_id) != IdKind::kAnchor) {
     return void(FindLiveGroup(call, request.group_id));
   }
-  // Long removed. Its version is above any that a view can have, so that the view believes it.
-  Answer answer;
-  Update& update = answer.update.emplace();
-  update.group.id = request.group_id;
-  update.group.state = GroupState::kRemoved;
-  update.group.version = kNever;
-  update.snapshot = true;
-  context_.Answer(call, std::move(answer));
+  strangers_.Hold(call, request);
 }
 
 bool Core::Serve(const Held& held, Group& group, const GetGroup& request) {

@@ -176,6 +176,7 @@ void Core::Handle(uint64_t call, const CreateGroup& request) {
   Answer answer;
   answer.update = group->UpdateSince(0);
   context_.Answer(call, std::move(answer));
+  for (const auto& [early_call, read] : strangers_.Take(id)) Handle(early_call, read);
 }
 
 void Core::Handle(uint64_t call, const AddBundles& request) {

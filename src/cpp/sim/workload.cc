@@ -124,8 +124,7 @@ void Act(Stage& stage) {
   Client& client = stage.PickClient();
   const std::string id = random.Pick(stage.group_ids);
   if (const View* view = client.FindView(id)) return ActOn(stage, client, *view);
-  // A handle is passed on only once its group exists.
-  if (stage.ledger.tables().count(id) == 0) return;
+  // A look-up by name finds the anchor, perhaps before the service has heard of the group.
   GetGroup request;
   request.group_id = id;
   request.process = client.process();

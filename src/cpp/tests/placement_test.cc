@@ -214,6 +214,16 @@ TEST_F(Recovery, DoesNotAdoptAGroupOfAnotherShape) {
   EXPECT_EQ(Table(), "0:PENDING");
 }
 
+TEST_F(Recovery, AProbeDoesNotTakeTheIdOfAStray) {
+  Begin({{'a', 2}}, {});
+  strays_ = {ProbeId(kGroup, 0)};
+  Look();
+  After(2000);
+  EXPECT_EQ(Look(), "store; read p0");
+  Add({Cpus(9)});
+  EXPECT_EQ(Look(), "store; create p1");
+}
+
 TEST_F(Recovery, RemovesStraysOfOursAndNobodyElses) {
   Begin({{'a', 2}}, {});
   strays_ = {CarrierId(kGroup, 7), std::string(36, 'e')};

@@ -65,6 +65,36 @@ TEST_F(Resizing, TheGroupGoesWithItsAnchor) {
   EXPECT_EQ(Done("remove c0"), "");
 }
 
+// A process has found the anchor, but the service has no table for it.
+class UnknownGroup : public Story {
+ protected:
+  void SetUp() override {
+    Restart();
+    ASSERT_EQ(Join('1'), "read anchor");
+  }
+};
+
+TEST_F(UnknownGroup, IsCalledRemovedOnceItsAnchorIsGone) {
+  EXPECT_EQ(Failed("read anchor"), "");
+  EXPECT_EQ(After(250), "read anchor");
+  EXPECT_EQ(Seen("anchor", NativeState::kRemoved), "reply");
+  EXPECT_EQ(reply_.answer.update.value().group.state, GroupState::kRemoved);
+}
+
+TEST_F(UnknownGroup, IsWaitedForWhileItsAnchorLives) {
+  EXPECT_EQ(Seen("anchor", NativeState::kPlaced, "a"), "");
+  CreateGroup request{kGroup, {}, {}, {}};
+  request.settings.job_id = kJob;
+  EXPECT_EQ(Ask(request), "store; reply; reply; read anchor");
+  EXPECT_EQ(reply_.answer.update.value().group.state, GroupState::kCreated);
+}
+
+TEST_F(UnknownGroup, IsNoLongerLookedForOnceTheCallerHasGone) {
+  Seen("anchor", NativeState::kPlaced, "a");
+  Tell(Abandon{last_call_, kGroup});
+  EXPECT_EQ(After(250), "");
+}
+
 using RequestIds = Story;
 
 TEST_F(RequestIds, ARetryAppliesOnceEvenAcrossARestart) {

@@ -1,0 +1,153 @@
+#!/usr/bin/env python3
+"""Shows that the simulation can fail: breaks a copy of the code in one way at a time.
+
+Usage: src/cpp/sim/mutants.py [--seeds N] [NAME ...]
+
+Prints the first seed that catches each mutant, and exits with 1 if any survives.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parents[1]
+FOLDERS = ["model", "core", "view", "sim"]
+
+# The file, the text to replace, and what replaces it.
+MUTANTS = {
+    "forget-request-ids-on-restart": (
+        "core/core.cc",
+        "for (const Receipt& receipt : entry.receipts) Remember(receipt);",
+        "",
+    ),
+    "answer-before-storing": (
+        "core/core.cc",
+        "effects.push_back(Store{TakeEntry()});",
+        "context_.effects.push_back(Store{TakeEntry()});",
+    ),
+    "skip-the-fence": (
+        "core/natives.cc",
+        "if (undisturbed || harmless || !IsHex(seen.job_id, 8)) return Forget(id);",
+        "if (undisturbed || harmless || seen.node_ids.empty()) return Forget(id);"
+        "native.node_ids = seen.node_ids;"
+        "return Schedule(id, native, Step::kMend);",
+    ),
+    "never-mend": (
+        "core/natives.cc",
+        "} else if (native.node_ids.empty()) {",
+        "} else if (true) {",
+    ),
+    "repeat-a-create-blindly": (
+        "core/natives.cc",
+        "native.step == Step::kMend ? Step::kMend : Step::kRead",
+        "native.step == Step::kRemove ? Step::kRead : native.step",
+    ),
+    "share-a-node-under-strict-spread": (
+        "core/planner.cc",
+        "if (seats_[n] == 0 && Capacity(",
+        "if (Capacity(",
+    ),
+    "leave-the-topology-domain": (
+        "core/planner.cc",
+        "if (label.empty() || seats.empty()) return domain;",
+        "return domain;",
+    ),
+    "give-back-a-used-carrier": (
+        "core/advancing.cc",
+        "if (bundle.record.used && bundle.carrier != Carrier::kPlanned) continue;",
+        "",
+    ),
+    "keep-carriers-while-waiting": (
+        "core/advancing.cc",
+        "if (!GiveBack(batch, group)) Wait(",
+        "Wait(",
+    ),
+    "ignore-where-ray-put-the-probe": (
+        "core/advancing.cc",
+        "if (!plan) plan = FollowProbe(batch, demand);",
+        "",
+    ),
+    "drain-without-acknowledgements": (
+        "core/occupancy.cc",
+        "bundle.record.version <= seen_by_all && ",
+        "",
+    ),
+    "ignore-gaps-in-reports": (
+        "core/occupancy.cc",
+        "+ 1 != report.sequence)",
+        "> report.sequence)",
+    ),
+    "never-take-a-census": (
+        "core/occupancy.cc",
+        "void Occupancy::Doubt(const std::string& group_id) {",
+        "void Occupancy::Doubt(const std::string& group_id) { return;",
+    ),
+    "apply-late-updates-to-a-view": (
+        "view/view.cc",
+        "if (update.group.version > group_.version) {",
+        "group_.version = 0; {",
+    ),
+}
+
+
+def compile_file(root, source):
+    cache = ["ccache"] if shutil.which("ccache") else []
+    command = ["g++", "-std=c++17", "-O1", "-I.", "-c", source, "-o", f"{source}.o"]
+    subprocess.run(cache + command, cwd=root, check=True)
+
+
+def simulate(root, seeds):
+    """Returns the first failure, or None."""
+    objects = [str(path) for path in root.glob("*/*.o")]
+    subprocess.run(["g++", *objects, "-o", "simulate"], cwd=root, check=True)
+    run = subprocess.run(
+        ["./simulate", "--seeds", str(seeds)], cwd=root, capture_output=True, text=True
+    )
+    if run.returncode == 0:
+        return None
+    return (run.stdout or f"exit code {run.returncode}").splitlines()[0]
+
+
+def try_mutant(root, name, seeds):
+    source, old, new = MUTANTS[name]
+    path, compiled = root / source, root / f"{source}.o"
+    text, sound = path.read_text(), compiled.read_bytes()
+    if text.count(old) != 1:
+        sys.exit(f"{name}: {source} no longer has exactly one {old!r}. Update the mutant.")
+    path.write_text(text.replace(old, new))
+    compile_file(root, source)
+    failure = simulate(root, seeds)
+    path.write_text(text)
+    compiled.write_bytes(sound)
+    return failure
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seeds", type=int, default=2000)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MUTANTS))
+    arguments = parser.parse_args()
+    for name in set(arguments.names) - set(MUTANTS):
+        parser.error(f"there is no mutant called {name}")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        for folder in FOLDERS:
+            shutil.copytree(SOURCES / folder, root / folder)
+        for path in sorted(root.glob("*/*.cc")):
+            compile_file(root, str(path.relative_to(root)))
+        if failure := simulate(root, arguments.seeds):
+            sys.exit(f"The unchanged code fails, so a failure would prove nothing: {failure}")
+        survivors = 0
+        for name in arguments.names or MUTANTS:
+            failure = try_mutant(root, name, arguments.seeds)
+            survivors += failure is None
+            print(f"{name}: {failure or 'SURVIVED'}", flush=True)
+    return 1 if survivors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
