@@ -40,7 +40,7 @@ def until_equal(read, expected, timeout_s=30):
     deadline = time.monotonic() + timeout_s
     while (value := read()) != expected and time.monotonic() < deadline:
         time.sleep(0.03)
-    assert value == expected
+    assert value == expected, f"{value!r} is not {expected!r} after {timeout_s} s"
 
 
 def within(group, index=-1, capture=None, **options):
@@ -90,12 +90,16 @@ def own_node():
     return ray.get_runtime_context().get_node_id()
 
 
+_gates = []
+
+
 class Gate:
     """Lets a test hold tasks, in any process, until it opens."""
 
     def __init__(self, folder, name="gate"):
         self.path = Path(folder, name)
-        self.path.mkdir()
+        self.path.mkdir(exist_ok=True)
+        _gates.append(self)
 
     def __call__(self, value=None):
         (self.path / f"arrived-{os.getpid()}-{time.monotonic_ns()}").touch()
@@ -177,11 +181,21 @@ def assert_nothing_reserved():
         until_equal(lambda name=name: free(name), ray.cluster_resources().get(name, 0))
 
 
-def remove_everything():
-    for group in rpg.list_placement_groups():
-        ray.util.remove_placement_group(group)
+def open_gates():
+    while _gates:
+        _gates.pop().open()
+
+
+def remove_native_groups():
     for group_id in natives(_view.FOREIGN):
         process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
+
+
+def remove_everything():
+    open_gates()
+    for group in rpg.list_placement_groups():
+        ray.util.remove_placement_group(group)
+    remove_native_groups()
     assert_nothing_reserved()
 
 
@@ -200,7 +214,7 @@ def kill_service():
 def paused(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
-        yield
+        yield pid
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)

@@ -42,12 +42,13 @@ def placement_group(
         raise ValueError(f"Invalid lifetime {lifetime!r}: it must be None or 'detached'.")
     settings = arguments.group_settings(strategy, name, _soft_target_node_id, topology_strategy)
     specs = arguments.bundle_specs(bundles, bundle_label_selector)
-    return create_group(settings, specs, detached=lifetime == "detached")
+    group_id = create_group(settings, specs, detached=lifetime == "detached")
+    return ResizablePlacementGroup.from_hex(group_id)
 
 
 def create_group(
     settings: records_pb2.GroupSettings, specs: list[records_pb2.BundleSpec], *, detached: bool
-) -> ResizablePlacementGroup:
+) -> str:
     if why := _core.check_group(settings, specs):
         raise ValueError(why)
     here = session.current()
@@ -68,7 +69,7 @@ def create_group(
         process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
         raise
     here.unfit.note_added(group_id, range(len(specs)))
-    return ResizablePlacementGroup.from_hex(group_id)
+    return group_id
 
 
 def remove_group(group_id: str, manager: str = "") -> None:

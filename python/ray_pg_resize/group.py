@@ -22,6 +22,8 @@ from ray_pg_resize.worker.membership import Membership
 # A long wait is cut into pieces, so that it can tell a slow group from a silent service.
 _LONGEST_POLL_S = 10.0
 _SHORTEST_POLL_S = 0.05
+# An attempt to place a bundle soon succeeds or fails, and either says more than "placing".
+_VERDICT_WITHIN_S = 1.0
 
 
 class ResizablePlacementGroup(PlacementGroup):
@@ -253,8 +255,13 @@ class ResizablePlacementGroup(PlacementGroup):
         No bundle is waiting.
         """
         here = session.current()
-        found = here.client.call(service_pb2.ExplainRequest(group_id=self._group_id)).explanations
+        request = service_pb2.ExplainRequest(group_id=self._group_id)
+        deadline = time.monotonic() + _VERDICT_WITHIN_S
+        found = here.client.call(request).explanations
+        while any(each.obstacle == each.PLACING for each in found) and time.monotonic() < deadline:
+            time.sleep(_SHORTEST_POLL_S)
+            found = here.client.call(request).explanations
         if not found:
             return "No bundle is waiting."
-        node_types = here.gcs.node_types()
-        return "\n".join(explain.in_words(each, node_types) for each in found)
+        autoscaler = here.gcs.autoscaler()
+        return "\n".join(explain.in_words(each, autoscaler) for each in found)

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-_SCRATCH_VARIABLE = "RAY_PG_RESIZE_SCRATCH"
+_SCRATCH_VARIABLE = "RPG_SCRATCH_HOME"
 
 
 def keep_ray_local() -> None:

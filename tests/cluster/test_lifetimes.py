@@ -21,9 +21,7 @@ def test_racing_jobs_start_one_service_which_outlives_them(cluster, tmp_path):
     assert launch.find_actor() is None
     gate = Gate(tmp_path)
     code = f"""
-        gate = Gate.__new__(Gate)
-        gate.path = Path({str(gate.path)!r})
-        gate()
+        Gate({str(tmp_path)!r})()
         ready_group([CPU])
         print(endpoint().run_id)
     """

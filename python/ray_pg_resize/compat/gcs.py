@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ import ray
 from ray.exceptions import RaySystemError
 
 from ray_pg_resize.compat import ray_names, transport
+from ray_pg_resize.compat.process import worker
 
 with ray_names():
-    from ray._private.state import state as global_state
+    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
     from ray.core.generated import (
         autoscaler_pb2,
         autoscaler_pb2_grpc,
@@ -57,14 +59,27 @@ def creation_request(
     )
 
 
-class NodeType(NamedTuple):
-    """A kind of node that the cluster autoscaler may add."""
+class Autoscaler(NamedTuple):
+    """What the cluster autoscaler says. Ray does not publish the node types that it may add."""
 
-    name: str
-    resources: dict[str, float]
-    #: How many more of it the autoscaler may add, and how many it is adding now.
-    may_add: int
-    adding: int
+    #: Whether there is one that can add nodes.
+    present: bool
+    #: The types of the nodes that it is adding.
+    adding: list[str]
+    #: The requests for which it has said that it can add no node. Version 1 never says.
+    refused: list[dict[str, float]]
+
+    def cannot_supply(self, need: Mapping[str, float]) -> bool:
+        wanted = {name: amount for name, amount in need.items() if amount}
+        # While it adds nodes, a refusal may only mean that it cannot add enough of them.
+        return not self.present or (not self.adding and wanted in self.refused)
+
+
+def _has_version_1_autoscaler() -> bool:
+    status = json.loads(worker.gcs_client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
+    # On a fixed cluster it only watches, and makes up a type named "node_<id>" for each node.
+    types = (status.get("autoscaler_report") or {}).get("active_nodes") or {}
+    return any(not name.startswith("node_") for name in types)
 
 
 class Gcs:
@@ -98,40 +113,36 @@ class Gcs:
         actor_id = context.get_actor_id()
         lifetime: dict[str, Any] = {"is_detached": detached, "creator_actor_dead": not actor_id}
         if actor_id:
-            actors = gcs_service_pb2_grpc.ActorInfoGcsServiceStub(self._channel)
-            request = messages.GetActorInfoRequest(actor_id=bytes.fromhex(actor_id))
-            lifetime["creator_actor_id"] = request.actor_id
+            lifetime["creator_actor_id"] = bytes.fromhex(actor_id)
             # Ray removes a group once both its creators are dead. A detached actor outlives its job.
-            actor = self._call(actors.GetActorInfo, request).actor_table_data
-            lifetime["creator_job_dead"] = actor.is_detached
+            lifetime["creator_job_dead"] = self._actor(actor_id).is_detached
         part = {"resources": {HEAD_RESOURCE: 0.0001}, "label_selector": {}}
         self._call(
             self._groups.CreatePlacementGroup,
             creation_request(group_id, name, context.get_job_id(), [part], **lifetime),
         )
 
-    def actor_placement(self, actor_id: str) -> tuple[bool, str]:
-        """Whether the actor is dead or unknown, and its native placement group's id."""
+    def _actor(self, actor_id: str) -> Any:
         actors = gcs_service_pb2_grpc.ActorInfoGcsServiceStub(self._channel)
         request = messages.GetActorInfoRequest(actor_id=bytes.fromhex(actor_id))
-        actor = self._call(actors.GetActorInfo, request).actor_table_data
-        return actor.state == actor.DEAD, actor.placement_group_id.hex()
+        return self._call(actors.GetActorInfo, request).actor_table_data
 
-    def node_types(self) -> list[NodeType]:
-        """Empty on a cluster with no autoscaler, or one that has not said what it may add."""
-        config = global_state.get_cluster_config()
-        if config is None or not config.node_group_configs:
-            return []
+    def placement_of_actor(self, actor_id: str) -> str:
+        """The id of its native placement group, if it has one."""
+        return str(self._actor(actor_id).placement_group_id.hex())
+
+    def autoscaler(self) -> Autoscaler:
         stub = autoscaler_pb2_grpc.AutoscalerStateServiceStub(self._channel)
         status = self._call(stub.GetClusterStatus, autoscaler.GetClusterStatusRequest(), 5)
-        state, nodes = status.autoscaling_state, status.cluster_resource_state.node_states
-        types = []
-        for group in config.node_group_configs:
-            alive = sum(n.ray_node_type_name == group.name and n.status != autoscaler.DEAD for n in nodes)
-            adding = sum(i.ray_node_type_name == group.name for i in state.pending_instances)
-            adding += sum(
-                r.count for r in state.pending_instance_requests if r.ray_node_type_name == group.name
-            )
-            most = group.max_count if group.max_count >= 0 else 1 << 30
-            types.append(NodeType(group.name, dict(group.resources), max(most - alive, 0), adding))
-        return types
+        state = status.autoscaling_state
+        # Version 2 knows each node by the id that its cloud gave it.
+        managed = any(node.instance_id for node in status.cluster_resource_state.node_states)
+        adding = [*state.pending_instance_requests, *state.pending_instances]
+        refused = list(state.infeasible_resource_requests)
+        for gang in state.infeasible_gang_resource_requests:
+            refused += gang.requests
+        return Autoscaler(
+            managed or _has_version_1_autoscaler(),
+            sorted({each.ray_node_type_name for each in adding}),
+            [dict(each.resources_bundle) for each in refused],
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ray
@@ -15,6 +15,7 @@ with ray_names():
     from ray._private import worker as worker_module
     from ray._private.auto_init_hook import auto_init_ray
     from ray._private.client_mode_hook import client_mode_should_convert
+    from ray._private.services import canonicalize_bootstrap_address
     from ray._private.state import state as global_state
     from ray._raylet import CoreWorker  # type: ignore[attr-defined]
 
@@ -25,6 +26,7 @@ require(global_state, "get_placement_group_by_name", "placement_group_table")
 require(
     CoreWorker,
     "cancel_task",
+    "get_all_reference_counts",
     "get_local_ongoing_lineage_reconstruction_tasks",
     "get_objects",
     "get_owner_address",
@@ -39,6 +41,15 @@ def refuse_ray_client() -> None:
             "Resizable placement groups do not work over Ray Client (ray://). Run the script on "
             "the cluster with Ray Jobs instead: ray job submit -- python your_script.py"
         )
+
+
+def find_gcs_address(address: str) -> str | None:
+    """Where ``ray.init(address)`` would look for the GCS, without trying to reach it."""
+    try:
+        found: str | None = canonicalize_bootstrap_address(address)
+    except ConnectionError:
+        return None
+    return found
 
 
 def connect() -> None:
@@ -100,6 +111,10 @@ def kv_get(key: bytes, namespace: str, timeout_s: float) -> bytes | None:
     return bytes(value) if value else None
 
 
+def kv_put(key: bytes, value: bytes, namespace: str) -> None:
+    worker.gcs_client.internal_kv_put(key, value, True, namespace.encode())
+
+
 class _Waiter:
     """Stands in for ObjectRef._on_ready, which Ray 2.59 lacks, with a thread that waits."""
 
@@ -158,19 +173,44 @@ def cancel(ref: Any) -> None:
 
 
 def ref_of(object_id: bytes) -> Any:
-    return ray.ObjectRef(object_id, skip_adding_local_ref=True)  # type: ignore[call-arg]
+    return ray.ObjectRef(object_id)
 
 
-def may_be_rebuilt(object_id: bytes, *, even_if_small: bool) -> bool:
-    """Whether Ray might run a finished task again because this result was lost."""
-    ref = ref_of(object_id)
-    if not even_if_small and worker.core_worker.object_exists(ref, True):
-        return False  # It lives in this process.
+def _is_known(ref: Any) -> bool:
+    """Whether anything refers to it, or to something that was made from it."""
     try:
         worker.core_worker.get_owner_address(ref)
     except ValueError:
-        return False  # Nothing refers to it, nor to anything made from it.
+        return False
     return True
+
+
+def may_be_rebuilt(object_id: bytes) -> bool:
+    """Whether Ray might run a finished task again because this result was lost."""
+    ref = ref_of(object_id)
+    # A small result lives in this process, and cannot be lost.
+    return not worker.core_worker.object_exists(ref, True) and _is_known(ref)
+
+
+def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]:
+    """The ids of what each finished generator yielded, where Ray still knows them.
+
+    An id is its task's and then a number, which starts at 2 for these. Ray lists only the ids in
+    scope, so those that only lineage refers to are looked for below and a little above them.
+    """
+    last = {generator_id[:-4]: 1 for generator_id in generator_ids}
+    for object_id in map(bytes.fromhex, worker.core_worker.get_all_reference_counts()):
+        if (task := object_id[:-4]) in last:
+            last[task] = max(last[task], int.from_bytes(object_id[-4:], "little"))
+    results: dict[bytes, list[bytes]] = {}
+    for task, highest in last.items():
+        known = results[task + (1).to_bytes(4, "little")] = []
+        number = 1
+        while (number := number + 1) <= highest + 32:
+            if _is_known(ref_of(object_id := task + number.to_bytes(4, "little"))):
+                known.append(object_id)
+                highest = max(highest, number)
+    return results
 
 
 def is_rebuilding() -> bool:

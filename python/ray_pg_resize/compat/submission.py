@@ -70,6 +70,15 @@ def captures_by_default() -> bool:
     return bool(worker.should_capture_child_tasks_in_placement_group)
 
 
+def is_remote_function(target: Any) -> bool:
+    """Also true of what ``.options()`` returns."""
+    return isinstance(target, RemoteFunction) or type(target).__module__ == RemoteFunction.__module__
+
+
+def body_of(function: Any) -> Any:
+    return function._function
+
+
 def name_of(target: Any) -> str:
     if isinstance(target, RemoteFunction):
         return str(target._function.__name__)

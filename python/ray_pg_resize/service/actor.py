@@ -36,6 +36,10 @@ class ResizeService:
         """A serialized Endpoint, or why there is none."""
         return await asyncio.shield(self._started) or self._service.endpoint.SerializeToString()
 
+    async def restart(self) -> None:
+        """Ray starts it again. Everything acknowledged is stored, so this is safe at any moment."""
+        asyncio.get_running_loop().call_later(0.1, os._exit, 0)
+
     async def ready(self, request: bytes, group_id: str) -> Any:
         """Gives ``pg.ready()`` an ObjectRef to return, without the cost of starting a worker."""
         from ray_pg_resize.errors import ServiceUnavailableError

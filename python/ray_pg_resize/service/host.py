@@ -58,6 +58,10 @@ class Host:
         self.spawn(self._ray.follow_actor_deaths())
         self.tell("Tick")
 
+    @property
+    def had_predecessor(self) -> bool:
+        return len(self._journal.seals) > 1
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
         self._tasks.add(task)

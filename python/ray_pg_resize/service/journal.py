@@ -104,7 +104,7 @@ class Journal:
         self._writer = writer
         self._next = 0
         self._oldest = 0
-        self._seals: set[int] = set()
+        self.seals: set[int] = set()
         self._trimming: asyncio.Task[None] | None = None
 
     async def _numbers(self) -> list[int]:
@@ -139,7 +139,7 @@ class Journal:
             # A number is also free if the other service has long passed it and trimmed it.
             if sealed and (await self._numbers())[-1] == seal:
                 self._oldest = min((n for n in numbers if n not in seals), default=seal)
-                self._seals, self._next = seals | {seal}, seal + 1
+                self.seals, self._next = seals | {seal}, seal + 1
                 return
 
     async def append(self, entries: Sequence[dict[str, Any]]) -> None:
@@ -155,11 +155,11 @@ class Journal:
         try:
             while self._oldest < snapshot:
                 block = range(self._oldest - self._oldest % _BLOCK, (self._oldest | 255) + 1)
-                if block.stop <= snapshot and self._seals.isdisjoint(block):
+                if block.stop <= snapshot and self.seals.isdisjoint(block):
                     await self._gcs.delete(key_of(block.start)[:-2], by_prefix=True)
                     self._oldest = block.stop
                     continue
-                if self._oldest not in self._seals:
+                if self._oldest not in self.seals:
                     await self._gcs.delete(key_of(self._oldest), by_prefix=False)
                 self._oldest += 1
         except GcsError:

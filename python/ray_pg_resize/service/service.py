@@ -7,8 +7,6 @@ import os
 import uuid
 from typing import Any
 
-import ray
-
 import ray_pg_resize
 from ray_pg_resize import protos
 from ray_pg_resize.compat import transport
@@ -79,7 +77,7 @@ class Service:
         endpoint = self.endpoint.SerializeToString()
         await persistently(lambda: self._gcs.put(protos.ENDPOINT_KEY, endpoint, overwrite=True))
         host.spawn(metrics.keep_gauges())
-        if ray.get_runtime_context().was_current_actor_reconstructed:
+        if host.had_predecessor:
             metrics.record_restart()
 
     async def wait_ready(self, request: bytes) -> None:

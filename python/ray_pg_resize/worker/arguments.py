@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,6 +27,13 @@ _USUAL_NAMES = {
 def _shown(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _users_stack_level() -> int:
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("ray_pg_resize.", "ray.")):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def text(value: Any, what: str) -> str:
@@ -71,7 +79,7 @@ def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
             warnings.warn(
                 f"Resource {name!r} in {what} is a custom resource, because names are matched "
                 f"exactly. Did you mean {usual!r}?",
-                stacklevel=4,
+                stacklevel=_users_stack_level(),
             )
     return result
 

@@ -23,8 +23,7 @@ from ray_pg_resize.worker import _view
 
 T = TypeVar("T")
 
-#: While set, ``.remote()`` on a function returns the call's parts instead of submitting it.
-describing: contextvars.ContextVar[bool] = contextvars.ContextVar("describing", default=False)
+_describing: contextvars.ContextVar[bool] = contextvars.ContextVar("describing", default=False)
 
 _lock = threading.Lock()
 _active = False
@@ -72,9 +71,21 @@ def _target(options: Options) -> tuple[str, Any] | None:
     return parent and (parent[0], index)
 
 
+def describe(remote_function: Any) -> tuple[Any, Options]:
+    """The function and the options behind ``f`` or ``f.options(...)``, which keeps them hidden."""
+    if not submission.is_remote_function(remote_function):
+        raise TypeError(f"{remote_function!r} is not a remote function. Actors are not tasks.")
+    token = _describing.set(True)
+    try:
+        described: tuple[Any, Options] = remote_function.remote()
+        return described
+    finally:
+        _describing.reset(token)
+
+
 def _route_task(function: Any, args: Any, kwargs: Any, options: Options) -> Any:
-    if describing.get():
-        return function, args, kwargs, options
+    if _describing.get():
+        return function, options
     target = _target(options)
     if target is None:
         return submission.submit_task(function, args, kwargs, **options)

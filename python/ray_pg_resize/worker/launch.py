@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
+import time
 from typing import Any
 
 import ray
@@ -63,3 +64,20 @@ def start(timeout_s: float) -> service_pb2.Endpoint | None:
         ray.kill(actor)  # So that the next call starts afresh, with the cause perhaps removed.
         raise ServiceUnavailableError(f"The ray-pg-resize service cannot start: {answer}.")
     return service_pb2.Endpoint.FromString(answer)
+
+
+def restart(timeout_s: float = 60) -> service_pb2.Endpoint | None:
+    """Returns the new run's endpoint, or None if there was no service to restart."""
+    actor = find_actor()
+    if actor is None:
+        return None
+    deadline = time.monotonic() + timeout_s
+    old = start(timeout_s)
+    # Not retried, or the new run would be restarted too.
+    actor.restart.options(max_task_retries=0).remote()
+    while (left := deadline - time.monotonic()) > 0:
+        new = start(left)
+        if new is not None and (old is None or new.run_id != old.run_id):
+            return new
+        time.sleep(0.1)
+    raise ServiceUnavailableError(f"The ray-pg-resize service did not return in {timeout_s:g} s.")

@@ -29,7 +29,7 @@ class Membership:
         self.settings.CopyFrom(update.group.settings)
         self.view = _view.View(random.SystemRandom().randrange(1, 1 << 32))
         self.view.apply(update)
-        #: Called from any thread after an update, with the bundles that went or lost their node.
+        #: Called from any thread when room may have changed, with the bundles that went or moved.
         self.listeners: list[Callable[[list[int]], None]] = []
         #: The task whose own resources the view leaves out of its bundle.
         self.own_task: object = None
@@ -88,7 +88,7 @@ class Membership:
                     break
                 self.refresh()
             elif fresh or outcome in (_view.INVALID_INDEX, _view.GROUP_REMOVED):
-                raise self._refusal(outcome, index, need, what())
+                raise self.refusal(outcome, index, need, what())
             else:
                 self.refresh()  # The bundle may have been added a moment ago.
                 fresh = True
@@ -110,8 +110,10 @@ class Membership:
     def release(self, index: int, need: _view.Need) -> None:
         self.view.release(index, need)
         self.session.feed.report_soon(self)
+        for listener in tuple(self.listeners):
+            listener([])
 
-    def _refusal(self, outcome: int, index: int, need: _view.Need, what: str) -> Exception:
+    def refusal(self, outcome: int, index: int, need: _view.Need, what: str) -> Exception:
         if outcome == _view.GROUP_REMOVED:
             return errors.GroupRemovedError(
                 f"Cannot schedule {what}: the placement group {self.group_id} was removed."

@@ -25,8 +25,8 @@ _ROUND_EVERY_S = 0.5
 # Results that are still in use are looked at again this many at a time.
 _RECHECKS_PER_ROUND = 1000
 
-# A result's id, whether it is a generator's, and where its task ran.
-_Result = tuple[bytes, bool, "Membership", int]
+# A result's id, and where its task ran.
+_Result = tuple[bytes, "Membership", int]
 
 
 class Task:
@@ -54,8 +54,9 @@ class Task:
         refs, self.refs = self.refs, []
         self.tracker.outstanding.discard(self)
         self.membership.release(self.index, self.need)
+        finished = self.tracker.finished_streams if self.streams else self.tracker.finished
         for ref in refs:
-            self.tracker.finished.append((ref.binary(), self.streams, self.membership, self.index))
+            finished.append((ref.binary(), self.membership, self.index))
         if self.on_end is not None:
             self.on_end()
 
@@ -64,6 +65,7 @@ class Tracker:
     def __init__(self, chores: Callable[[], None]) -> None:
         self.outstanding: set[Task] = set()
         self.finished: deque[_Result] = deque()
+        self.finished_streams: deque[_Result] = deque()
         self._rebuildable: deque[_Result] = deque()
         self._chores = chores
         self._doomed = False
@@ -112,15 +114,19 @@ class Tracker:
                     process.cancel(ref)
 
     def _sift_results(self) -> None:
+        if streams := [self.finished_streams.popleft() for _ in range(len(self.finished_streams))]:
+            yielded = process.streamed_results(stream[0] for stream in streams)
+            for generator_id, membership, index in streams:
+                self.finished.extend((each, membership, index) for each in yielded[generator_id])
         rechecks = min(len(self._rebuildable), _RECHECKS_PER_ROUND + 2 * len(self.finished))
         for source, count in ((self._rebuildable, rechecks), (self.finished, len(self.finished))):
             for _ in range(count):
                 result = source.popleft()
-                if process.may_be_rebuilt(result[0], even_if_small=result[1]):
+                if process.may_be_rebuilt(result[0]):
                     self._rebuildable.append(result)
 
     def _cancel_rebuilding(self) -> None:
         if self._rebuildable and process.is_rebuilding():
-            for object_id, _, membership, index in self._rebuildable:
+            for object_id, membership, index in self._rebuildable:
                 if not membership.view.is_live(index):
                     process.cancel(process.ref_of(object_id))

@@ -49,11 +49,16 @@ class UnfitWarnings:
                 request = service_pb2.ExplainRequest(group_id=group_id)
                 answer = self._session.client.call(request, 1, start=False)
                 found = [each for each in answer.explanations if not added.isdisjoint(each.indexes)]
-                node_types = self._session.gcs.node_types() if found else []
+                found = [each for each in found if explain.lacks_a_node(each)]
+                if not found:
+                    continue
+                autoscaler = self._session.gcs.autoscaler()
             except (RaySystemError, ValueError):
-                return  # The group has gone, or the cluster is in trouble. This is only a hint.
-            for explanation in found:
-                if explain.can_never_fit(explanation, node_types):
-                    logger.warning(
-                        "Placement group %s: %s", group_id, explain.in_words(explanation, node_types)
-                    )
+                continue  # The group has gone, or the cluster is in trouble. This is only a hint.
+            for reason in found:
+                if explain.can_never_fit(reason, autoscaler):
+                    words = explain.in_words(reason, autoscaler)
+                    logger.warning("Placement group %s: %s", group_id, words)
+                else:
+                    # The autoscaler has yet to give its verdict.
+                    self.note_added(group_id, sorted(added.intersection(reason.indexes)))

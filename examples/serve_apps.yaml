@@ -1,0 +1,32 @@
+# From this folder: serve run serve_apps.yaml
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: ray_pg_resize.serve.enable
+
+applications:
+  - name: model
+    route_prefix: /model
+    import_path: serve_app:model
+    deployments:
+      - name: Model
+        autoscaling_config: {min_replicas: 1, max_replicas: 4}
+        ray_actor_options:
+          num_cpus: 0.5
+          runtime_env:
+            env_vars:
+              RAY_PG_RESIZE_STRATEGY: spread
+              RAY_PG_RESIZE_HEADROOM: "1"
+
+  - name: tokenizer
+    route_prefix: /tokenize
+    import_path: serve_app:tokenizer
+    deployments:
+      - name: Tokenizer
+        num_replicas: 2
+        ray_actor_options:
+          num_cpus: 0.25
+          runtime_env:
+            env_vars:
+              RAY_PG_RESIZE_STRATEGY: strict_pack
+              RAY_PG_RESIZE_GROUP: text

@@ -1,0 +1,1 @@
+"""The ``ray-pg-resize`` command."""

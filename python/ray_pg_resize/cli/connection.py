@@ -1,0 +1,86 @@
+"""Finds the cluster, and a group or a node in it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from ray_pg_resize.protos import service_pb2
+
+_SHORTEST_ID = 6
+
+
+def connect(address: str | None) -> None:
+    """Joins as a job, and never starts a cluster."""
+    address = (address or "").strip() or "auto"
+    if "://" in address or address == "local":
+        raise click.ClickException(
+            f"The address must be a GCS's, such as 10.0.0.1:6379, not {address!r}. From outside "
+            "the cluster, use Ray Jobs: ray job submit -- ray-pg-resize list"
+        )
+    # Ray's C++ side logs to standard output, where it would spoil the JSON.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")
+    import ray
+
+    from ray_pg_resize.compat import process
+
+    logging.getLogger("ray").setLevel(logging.CRITICAL)
+    try:
+        gcs = process.find_gcs_address(address)
+        if gcs is None:
+            raise click.ClickException("No Ray cluster is running here. Name one with --address.")
+        # Ray itself would keep trying for minutes.
+        host, _, port = gcs.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address=gcs, logging_level=logging.CRITICAL, log_to_driver=False)
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+        why = str(error).strip().partition("\n")[0]
+        raise click.ClickException(f"Cannot reach a Ray cluster at {address!r}: {why}") from None
+
+
+def summaries(namespace: str | None) -> list[service_pb2.GroupSummary]:
+    from ray_pg_resize import api
+
+    groups = [s for s in api.summaries() if namespace in (None, s.group.settings.ray_namespace)]
+    return sorted(groups, key=lambda each: (each.group.settings.name, each.group.id))
+
+
+def find_group(name_or_id: str, namespace: str | None) -> service_pb2.GroupSummary:
+    groups = summaries(namespace)
+    found = [each for each in groups if name_or_id and each.group.settings.name == name_or_id]
+    if not found and len(name_or_id) >= _SHORTEST_ID:
+        found = [each for each in groups if each.group.id.startswith(name_or_id.lower())]
+    if not found:
+        where = "" if namespace is None else f" in namespace {namespace!r}"
+        raise click.ClickException(
+            f"There is no resizable placement group {name_or_id!r}{where}. See: ray-pg-resize list"
+        )
+    if len(found) > 1:
+        choices = ", ".join(f"{g.group.id[:12]} in {g.group.settings.ray_namespace!r}" for g in found)
+        raise click.ClickException(
+            f"{name_or_id!r} could be any of {choices}. Give --namespace, or the id."
+        )
+    return found[0]
+
+
+def find_node(id_or_address: str) -> str:
+    import ray
+
+    typed = id_or_address.strip().lower()
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    found = [
+        node["NodeID"]
+        for node in nodes
+        if typed in (node["NodeManagerAddress"], node["NodeManagerHostname"].lower())
+        or (len(typed) >= _SHORTEST_ID and node["NodeID"].startswith(typed))
+    ]
+    if len(found) != 1:
+        problem = "Several nodes match" if found else "No live node matches"
+        raise click.ClickException(f"{problem} {id_or_address!r}. Give the id that `show` prints.")
+    return str(found[0])

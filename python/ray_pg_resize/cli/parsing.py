@@ -1,0 +1,97 @@
+"""Reads bundles, indexes and durations as people type them."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+_AMOUNT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]*)", re.ASCII | re.IGNORECASE)
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_MOST_INDEXES = 1_000_000
+
+
+def _scaled(text: str, units: dict[str, int]) -> float | None:
+    match = _AMOUNT.fullmatch(text.strip())
+    if match is None or match[2].lower() not in units:
+        return None
+    return float(match[1]) * units[match[2].lower()]
+
+
+def _pairs(text: str, example: str) -> Iterator[tuple[str, Any]]:
+    if text.lstrip().startswith("{"):
+        try:
+            yield from json.loads(text, object_pairs_hook=list)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
+        return
+    # Commas inside brackets belong to a selector's in(a,b).
+    for item in re.findall(r"(?:[^,(]|\([^()]*\)|\()+", text):
+        name, equals, value = item.partition("=")
+        if item.strip() and not equals:
+            raise ValueError(f"{item.strip()!r} has no '='. Write it like {example}, or as JSON")
+        if equals:
+            yield name.strip(), value.strip()
+
+
+def _unique(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in result:
+            raise ValueError(f"it names {name!r} twice")
+        result[name] = value
+    return result
+
+
+def bundle(text: str) -> dict[str, float]:
+    resources = {}
+    for name, value in _unique(_pairs(text, "CPU=2,GPU=1,memory=4GiB")).items():
+        in_bytes = name.lower() in ("memory", "object_store_memory")
+        amount = _scaled(str(value), _BYTES if in_bytes else {"": 1})
+        if amount is None:
+            wanted = "a size such as 512MiB or 4GB" if in_bytes else "a number"
+            raise ValueError(f"{name!r} is {value!r}, but must be {wanted}")
+        resources[name] = amount
+    return resources
+
+
+def selector(text: str) -> dict[str, str]:
+    return _unique(_pairs(text, "zone=a or 'zone=!in(a,b)'"))
+
+
+def indexes(text: str) -> list[int]:
+    result: list[int] = []
+    for item in filter(str.strip, text.split(",")):
+        match = re.fullmatch(r"\s*([0-9]{1,12})(?:-([0-9]{1,12}))?\s*", item)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span or len(result) + len(span) > _MOST_INDEXES:
+            raise ValueError("it must be an index such as 3, or a range such as 2-5")
+        result += span
+    return result
+
+
+def duration(text: str) -> float:
+    seconds = math.inf if text.strip().lower() in ("inf", "infinity") else _scaled(text, _SECONDS)
+    if seconds is None or seconds < 0:
+        raise ValueError("it must be a time such as 90, 30s, 5m, 1h or inf")
+    return seconds
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = parse.__name__, parse
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(f"{value[:80]!r}: {error}.", param, ctx)

@@ -1,0 +1,138 @@
+"""Draws groups for people, and describes them for programs. Names go in as text, never as markup."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import click
+import yaml
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.panel import Panel
+from rich.table import Table
+from rich.text import Text
+
+from ray_pg_resize.bundle import STATES, Bundle
+from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.text import printable, ranges, state_counts
+
+COLOURS = {
+    "READY": "green",
+    "PENDING": "yellow",
+    "RESCHEDULING": "red",
+    "DRAINING": "magenta",
+    "REMOVED": "dim",
+}
+_MOST_BLOCKS = 8
+
+
+def console() -> Console:
+    return Console(highlight=False, markup=False, emoji=False)
+
+
+def dump(data: Any, format: str, *, streaming: bool = False) -> None:
+    if format == "json":
+        click.echo(json.dumps(data, indent=None if streaming else 2))
+    else:
+        click.echo(yaml.safe_dump(data, sort_keys=False, explicit_start=streaming), nl=False)
+
+
+def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
+    group = summary.group
+    return {
+        "id": group.id,
+        "name": group.settings.name,
+        "namespace": group.settings.ray_namespace,
+        "strategy": records_pb2.Strategy.Name(group.settings.strategy),
+        "state": records_pb2.GroupRecord.State.Name(group.state),
+        "manager": group.settings.manager or None,
+        "bundles_by_state": {
+            state.value: count for state, count in zip(STATES, summary.bundles_by_state, strict=False)
+        },
+    }
+
+
+def bundle_data(bundle: Bundle) -> dict[str, Any]:
+    return {**dataclasses.asdict(bundle), "state": bundle.state.value}
+
+
+def _amount(name: str, amount: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB")):
+        if name.endswith("memory") and amount >= 1024**power:
+            return f"{amount / 1024**power:.4g}{unit}"
+    return f"{amount:.14g}"
+
+
+def shape(resources: Mapping[str, float]) -> str:
+    return printable(",".join(f"{name}={_amount(name, n)}" for name, n in resources.items()))
+
+
+def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("ID", "NAME", "NAMESPACE", "STRATEGY", "BUNDLES"):
+        table.add_column(heading, no_wrap=heading in ("ID", "STRATEGY"), overflow="fold")
+    for summary in summaries:
+        data = group_data(summary)
+        # A job that names no namespace gets a long random one.
+        namespace = data["namespace"] if len(data["namespace"]) < 36 else data["namespace"][:8] + "…"
+        cells = data["id"][:12], data["name"] or "-", namespace, data["strategy"], state_counts(summary)
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    return table
+
+
+def _rows(bundles: Sequence[Bundle], notes: Mapping[int, str], with_idle: bool) -> Table:
+    alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for bundle in bundles:
+        idle = "idle" if with_idle and bundle.idle and bundle.node_id else ""
+        alike[bundle.state.value, shape(bundle.resources), notes.get(bundle.index, idle)].append(bundle.index)
+    rows = Table.grid(padding=(0, 2))
+    for width in (_MOST_BLOCKS + 1, 8, 12, 8, 0):
+        rows.add_column(min_width=width, overflow="fold")
+    for (state, resources, note), indexes in alike.items():
+        blocks = "■" * min(len(indexes), _MOST_BLOCKS) + "…" * (len(indexes) > _MOST_BLOCKS)
+        colour = COLOURS[state]
+        cells = (blocks, colour), (ranges(indexes), ""), (state, colour), (resources, ""), (note, "")
+        rows.add_row(*(Text(*cell) for cell in cells))
+    return rows
+
+
+def picture(
+    heading: str,
+    bundles: Sequence[Bundle],
+    nodes: Mapping[str, str],
+    notes: Mapping[int, str] | None = None,
+    *,
+    with_idle: bool = True,
+) -> RenderableType:
+    """A box for each of ``nodes``, by id, with its title, and one for the bundles that have none."""
+    by_node: dict[str | None, list[Bundle]] = {node_id: [] for node_id in nodes}
+    for bundle in sorted(bundles, key=lambda each: each.node_id is None):
+        by_node.setdefault(bundle.node_id, []).append(bundle)
+    boxes: list[RenderableType] = [Text(printable(heading), "bold")]
+    for node_id, own in by_node.items():
+        title = nodes.get(node_id, f"node {node_id[:8]}") if node_id else "waiting for room"
+        title += " (draining)" * any(bundle.node_draining for bundle in own)
+        body = _rows(own, notes or {}, with_idle) if own else Text("no bundles", "dim")
+        frame = box.ROUNDED if node_id else box.ASCII
+        boxes.append(Panel(body, frame, title=Text(printable(title)), title_align="left"))
+    return Group(*boxes, *([] if by_node else [Text("no bundles", "dim")]))
+
+
+def heading(summary: service_pb2.GroupSummary) -> str:
+    data = group_data(summary)
+    return "  ".join(filter(None, (data["name"], data["id"][:12], data["strategy"])))
+
+
+def node_titles(bundles: Iterable[Bundle]) -> dict[str, str]:
+    import ray
+
+    used = {bundle.node_id for bundle in bundles}
+    return {
+        node["NodeID"]: f"node {node['NodeID'][:8]}  {node['NodeManagerAddress']}"
+        for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
+        if node["NodeID"] in used
+    }

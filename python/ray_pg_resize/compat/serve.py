@@ -1,0 +1,202 @@
+"""Serve's private names: its controller's scheduler, and its client."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+import ray
+
+from ray_pg_resize.compat import ray_names, require
+
+with ray_names():
+    from ray._raylet import node_labels_match_selector  # type: ignore[attr-defined]
+    from ray.serve._private import default_impl, deployment_state
+    from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+    from ray.serve.context import _get_global_client
+
+require(default_impl, "create_deployment_scheduler")
+require(deployment_state.DeploymentState, "record_replica_startup_failure")
+
+CALLBACK_VARIABLE = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
+
+matches: Callable[[dict[str, str], dict[str, str]], bool] = node_labels_match_selector
+
+
+class Wishes(NamedTuple):
+    """What a deployment asks for each of its replicas."""
+
+    actor_options: dict[str, Any]
+    bundles: list[dict[str, float]] | None
+    bundle_strategy: str
+    bundle_selectors: list[dict[str, str]] | None
+    #: Which of Serve's other options that bear on placement are in use.
+    placement_options: list[str]
+    max_replicas: int | None
+
+
+def wishes_of(info: Any) -> Wishes:
+    """From a DeploymentInfo."""
+    replica, config = info.replica_config, info.deployment_config
+    options = {
+        "max_replicas_per_node": replica.max_replicas_per_node,
+        "fallback_strategy": replica.ray_actor_options.get("fallback_strategy"),
+        "placement_group_fallback_strategy": replica.placement_group_fallback_strategy,
+        "gang_scheduling_config": config.gang_scheduling_config,
+        "max_surge_percent": getattr(config, "max_surge_percent", None),
+        "ingress_request_router": getattr(info, "ingress_request_router", None),
+    }
+    return Wishes(
+        replica.ray_actor_options,
+        replica.placement_group_bundles,
+        replica.placement_group_strategy or "PACK",
+        replica.placement_group_bundle_label_selector,
+        [name for name, value in options.items() if value],
+        config.autoscaling_config and config.autoscaling_config.max_replicas,
+    )
+
+
+class Controller:
+    """What a policy may ask of the controller. Its ids are Serve's DeploymentID and ReplicaID."""
+
+    def __init__(self, manager: Any, launch: Callable[[Any, Any], bool]) -> None:
+        self._manager = manager
+        #: Creates the actor for a scheduling request, with a scheduling strategy.
+        self.launch = launch
+
+    def deployments(self) -> dict[Any, tuple[Any, bool]]:
+        """Each one's DeploymentInfo, and whether it is being deleted."""
+        targets = {id: state._target_state for id, state in self._manager._deployment_states.items()}
+        return {id: (each.info, each.deleting) for id, each in targets.items() if each.info}
+
+    def record_failure(self, deployment_id: Any, message: str) -> None:
+        """After a few of these, Serve marks the deployment DEPLOY_FAILED with the message."""
+        self._manager._deployment_states[deployment_id].record_replica_startup_failure(message)
+
+
+class Policy(Protocol):
+    """Schedules some deployments' replicas in Serve's stead. No method may raise or block."""
+
+    def take(self, requests: Iterable[Any]) -> list[Any]:
+        """Called at every tick, with the new scheduling requests. Returns those left to Serve."""
+
+    def run(self) -> list[Any]:
+        """Called at every tick, last. Returns the replicas that can never start."""
+
+    def unplaced(self, deployment_id: Any) -> list[Any]: ...
+    def on_replica_stopping(self, replica_id: Any) -> None: ...
+    def on_replica_recovering(self, replica_id: Any) -> None: ...
+
+
+def _subclass(base: Any) -> Any:
+    class ElasticDeploymentScheduler(base):  # type: ignore[misc]
+        policy: Policy
+
+        def schedule(self, upscales: dict[Any, list[Any]], downscales: Any) -> Any:
+            left: dict[Any, list[Any]] = {}
+            for request in self.policy.take(r for each in upscales.values() for r in each):
+                left.setdefault(request.replica_id.deployment_id, []).append(request)
+            to_stop = super().schedule(left, downscales)
+            stopping = {replica for replicas in to_stop.values() for replica in replicas}
+            for replica_id in stopping:
+                self.policy.on_replica_stopping(replica_id)
+            for replica_id in self.policy.run():
+                to_stop.setdefault(replica_id.deployment_id, set()).add(replica_id)
+            return to_stop
+
+        def launch(self, request: Any, strategy: Any) -> bool:
+            plain = dataclasses.replace(
+                request,
+                placement_group_bundles=None,
+                max_replicas_per_node=None,
+                # If Serve knew of the carrier, it would remove it with the replica.
+                on_scheduled=lambda actor, **_: request.on_scheduled(actor, placement_group=None),
+            )
+            pending = self._pending_replicas[request.replica_id.deployment_id]
+            pending[request.replica_id] = plain
+            try:
+                return self._schedule_replica(plain, strategy) is not False
+            finally:
+                pending.pop(request.replica_id, None)
+
+        def _get_replicas_to_stop(self, deployment_id: Any, count: int, **gangs: Any) -> set[Any]:
+            first = set(self.policy.unplaced(deployment_id)[::-1][:count])
+            if len(first) == count:
+                return first
+            return first | set(super()._get_replicas_to_stop(deployment_id, count - len(first), **gangs))
+
+        def on_replica_stopping(self, replica_id: Any) -> None:
+            super().on_replica_stopping(replica_id)
+            self.policy.on_replica_stopping(replica_id)
+
+        def on_replica_recovering(self, replica_id: Any) -> None:
+            super().on_replica_recovering(replica_id)
+            self.policy.on_replica_recovering(replica_id)
+
+    return ElasticDeploymentScheduler
+
+
+def install_policy(make_policy: Callable[[Controller], Policy]) -> None:
+    """Must run before the controller builds its DeploymentStateManager, as its callback does."""
+    manager_class: Any = deployment_state.DeploymentStateManager
+    create, initialize = default_impl.create_deployment_scheduler, manager_class.__init__
+    managers: list[Any] = []
+
+    @functools.wraps(initialize)
+    def remember_manager(self: Any, *args: Any, **kwargs: Any) -> None:
+        managers.append(self)
+        initialize(self, *args, **kwargs)
+
+    def create_scheduler(*args: Any, **kwargs: Any) -> Any:
+        scheduler: Any = create(*args, **kwargs)
+        require(scheduler, "_pending_replicas", "_schedule_replica", "_get_replicas_to_stop")
+        scheduler.__class__ = _subclass(type(scheduler))
+        scheduler.policy = make_policy(Controller(managers.pop(), scheduler.launch))
+        return scheduler
+
+    manager_class.__init__ = remember_manager
+    default_impl.create_deployment_scheduler = create_scheduler
+
+
+def _actor_id(name: str) -> str | None:
+    try:
+        return str(ray.get_actor(name, namespace=SERVE_NAMESPACE)._actor_id.hex())
+    except ValueError:
+        return None
+
+
+def replica_actor_id(replica_id: Any) -> str | None:
+    """None once it is dead."""
+    return _actor_id(replica_id.to_full_id_str())
+
+
+def controller_id() -> str | None:
+    return _actor_id(SERVE_CONTROLLER_NAME)
+
+
+def applications() -> dict[str, Any]:
+    """By name, as the REST API describes them. Empty if Serve is not running."""
+    if controller_id() is None:
+        return {}
+    return dict(_client().get_serve_details()["applications"])
+
+
+def _client() -> Any:
+    return _get_global_client()
+
+
+def deployed_wishes(app: str, deployment: str) -> Wishes | None:
+    try:
+        return wishes_of(_client().get_deployment_info(deployment, app)[0])
+    except KeyError:
+        return None
+
+
+def wait_for_proxies() -> None:
+    client, options = _client(), {}
+    if hasattr(client._controller, "get_routing_config_version"):
+        version = ray.get(client._controller.get_routing_config_version.remote())
+        options["expected_routing_config_version"] = version
+    client.wait_for_proxies_serving(wait_for_applications_running=True, **options)

@@ -1,0 +1,120 @@
+"""Grows a group with an executor's backlog, and drains the bundles that stay idle."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ray_pg_resize import errors
+from ray_pg_resize.bundle import Bundle, BundleState
+from ray_pg_resize.worker import _view
+from ray_pg_resize.worker.membership import Membership
+
+if TYPE_CHECKING:
+    from ray_pg_resize.executor.dispatcher import Dispatcher
+    from ray_pg_resize.group import ResizablePlacementGroup
+
+logger = logging.getLogger("ray_pg_resize")
+
+_ROUND_EVERY_S = 0.5
+_GROW_AT_MOST_EVERY_S = 0.05
+
+
+class Sizer:
+    def __init__(
+        self,
+        group: ResizablePlacementGroup,
+        membership: Membership,
+        bundle: Mapping[str, float] | None,
+        sizes: range,
+        idle_timeout_s: float,
+    ) -> None:
+        self._group, self._membership = group, membership
+        self._bundle, self._sizes, self._idle_timeout_s = bundle, sizes, idle_timeout_s
+        shapes = [bundle] if bundle else [each.resources for each in group.bundles()]
+        if not shapes or any(shape != shapes[0] for shape in shapes):
+            raise ValueError(
+                f"The group has {'several shapes' if shapes else 'no bundles'}, so the executor "
+                "cannot tell what to add. Name the shape, as in bundle={'CPU': 1}."
+            )
+        self._shape = {name: amount for name, amount in shapes[0].items() if amount}
+        self._idle_since: dict[int, float] = {}
+        self._woken = threading.Event()
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def share_of_a_bundle(self, need: _view.Need) -> float | None:
+        """None if the need does not fit the shape."""
+        fit = [self._shape.get(name, 0) / amount for name, amount in need.amounts.items() if amount]
+        at_once = math.floor(min(fit) + 1e-9) if fit else math.inf
+        return 1 / at_once if at_once else None
+
+    def start(self, dispatcher: Dispatcher) -> None:
+        self._thread = threading.Thread(
+            target=self._run, args=[dispatcher], name="rpg-sizer", daemon=True
+        )
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        """Gives back what is idle, without waiting for the quiet time."""
+        self._stopped.set()
+        self._woken.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _run(self, dispatcher: Dispatcher) -> None:
+        while True:
+            last = self._stopped.is_set()
+            self._woken.clear()
+            try:
+                self._adjust(dispatcher, 0 if last else self._idle_timeout_s)
+            except errors.GroupRemovedError:
+                return
+            except (errors.GroupSchedulingError, errors.ServiceUnavailableError):
+                pass  # Both pass with time.
+            except ValueError as error:
+                logger.warning("The executor could not resize its group: %s", error)
+                self._stopped.wait(10)
+            if last:
+                return
+            self._stopped.wait(_GROW_AT_MOST_EVERY_S)
+            self._woken.wait(_ROUND_EVERY_S)
+
+    def _own(self) -> list[Bundle]:
+        bundles = map(self._membership.bundle, self._membership.view.indexes(False))
+        return [each for each in bundles if each and each.resources == self._shape]
+
+    def _adjust(self, dispatcher: Dispatcher, quiet_s: float) -> None:
+        own = self._own()
+        demand = sum((self.share_of_a_bundle(need) or 0) * n for need, n in dispatcher.backlog)
+        waiting = any(self.share_of_a_bundle(need) is not None for need, _ in dispatcher.backlog)
+        # A task waits only if every ready bundle is full.
+        ready = sum(each.state == BundleState.READY for each in own)
+        wanted = max(ready + math.ceil(demand - 1e-9), 1) if waiting else 0
+        wanted = min(max(wanted, self._sizes.start), self._sizes.stop - 1)
+        if wanted > len(own):
+            # With a drain, in case someone else has grown the group further meanwhile.
+            self._group.resize(wanted, self._bundle, drain_timeout_s=math.inf)
+        if waiting or len(own) <= self._sizes.start:
+            return self._idle_since.clear()
+
+        now, indexes = time.monotonic(), {each.index for each in own}
+        idle = [each for each in self._group.bundles(idle=True) if each.index in indexes]
+        self._idle_since = {
+            each.index: max(
+                self._idle_since.get(each.index, now), min(dispatcher.last_used.get(each.index, 0), now)
+            )
+            for each in idle
+        }
+        quiet = [each for each in idle if now - self._idle_since[each.index] >= quiet_s]
+        quiet.sort(key=lambda each: (each.state == BundleState.READY, -each.index))
+        if quiet:
+            surplus = quiet[: len(own) - self._sizes.start]
+            self._group.remove_bundles(surplus, drain_timeout_s=math.inf)

@@ -1,0 +1,47 @@
+"""Ray Serve deployments whose placement group follows their replica count.
+
+    from ray import serve
+    import ray_pg_resize.serve as rserve
+
+    @rserve.elastic(strategy="STRICT_SPREAD", headroom=1)
+    @serve.deployment(autoscaling_config={"min_replicas": 1, "max_replicas": 8})
+    class Model: ...
+
+    rserve.run(Model.bind(), name="app")
+
+scheduler.py, pool.py and keeper.py run in Serve's controller. The rest runs in users' processes.
+"""
+
+try:
+    from ray.serve import RunTarget
+except ModuleNotFoundError as missing:
+    raise ModuleNotFoundError(
+        f"ray_pg_resize.serve needs Ray Serve: pip install 'ray-pg-resize[serve]' ({missing})"
+    ) from missing
+
+from ray_pg_resize.serve.api import elastic, placement_group_of, run, run_many, start
+from ray_pg_resize.serve.errors import (
+    DeploymentException,
+    DeploymentTimeout,
+    FailedDeployment,
+    InsufficientResources,
+)
+from ray_pg_resize.serve.scheduler import enable
+from ray_pg_resize.serve.status import print_app_status
+from ray_pg_resize.serve.waiting import wait_for_deployment
+
+__all__ = [
+    "DeploymentException",
+    "DeploymentTimeout",
+    "FailedDeployment",
+    "InsufficientResources",
+    "RunTarget",
+    "elastic",
+    "enable",
+    "placement_group_of",
+    "print_app_status",
+    "run",
+    "run_many",
+    "start",
+    "wait_for_deployment",
+]

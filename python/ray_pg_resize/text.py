@@ -1,0 +1,31 @@
+"""Pieces of what is printed for people."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ray_pg_resize.bundle import STATES
+
+if TYPE_CHECKING:
+    from ray_pg_resize.protos import service_pb2
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def ranges(indexes: Iterable[int]) -> str:
+    """Ascending indexes, as "0, 2-5"."""
+    runs = itertools.groupby(enumerate(indexes), lambda pair: pair[1] - pair[0])
+    spans = [[index for _, index in run] for _, run in runs]
+    return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def state_counts(summary: service_pb2.GroupSummary) -> str:
+    """Such as "3 ready, 1 pending"."""
+    counts = dict(zip(STATES, summary.bundles_by_state, strict=False))
+    in_order = sorted(counts, key=lambda state: state != "READY")
+    return ", ".join(f"{counts[s]} {s.lower()}" for s in in_order if counts[s]) or "none"

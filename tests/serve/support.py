@@ -1,0 +1,122 @@
+import socket
+import sys
+
+import pytest
+import ray
+import requests
+from ray import serve
+
+import ray_pg_resize.serve as rserve
+from ray_pg_resize.compat import serve as compat
+from ray_pg_resize.worker import _view, session
+from tests.support import *
+
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+class App:
+    def __init__(self, label=""):
+        self.label = label
+
+    def __call__(self, request=None):
+        return self.label
+
+    def call(self, function, *args):
+        return function(*args)
+
+
+def plain(name="App", cls=App, cpus=1, **options):
+    options["ray_actor_options"] = {"num_cpus": cpus, **options.get("ray_actor_options", {})}
+    options.setdefault("graceful_shutdown_wait_loop_s", 0.1)
+    return serve.deployment(name=name, **options)(cls)
+
+
+def elastic(name="App", strategy="PACK", headroom=0, group=None, **options):
+    return rserve.elastic(strategy=strategy, headroom=headroom, group=group)(plain(name, **options))
+
+
+def run(deployment, app="app", label="", **options):
+    options.setdefault("timeout_s", 90)
+    return rserve.run(
+        deployment.bind(label), name=app, route_prefix=None, external_scaler_enabled=True, **options
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def controller():
+    return ray.get_actor(compat.SERVE_CONTROLLER_NAME, namespace=compat.SERVE_NAMESPACE)
+
+
+def scale(count, name="App", app="app"):
+    """As an external autoscaler does, so that no replica is replaced."""
+    from ray.serve._private.common import DeploymentID
+
+    ray.get(controller().update_deployment_replicas.remote(DeploymentID(name, app), count))
+
+
+def replicas(name="App", app="app", state="RUNNING"):
+    found = compat.applications()[app]["deployments"][name]["replicas"]
+    return [each for each in found if state in (None, each["state"])]
+
+
+def pids(name="App", app="app"):
+    return {each["pid"] for each in replicas(name, app)}
+
+
+def replica_nodes(name="App", app="app"):
+    return [each["node_id"] for each in replicas(name, app)]
+
+
+def carrier_of(replica):
+    return session.current().gcs.placement_of_actor(replica["actor_id"])
+
+
+def settle(count, spares=0, name="App", app="app", timeout_s=90):
+    """Waits for exactly this many running replicas, each alone in a bundle, and ready spares."""
+    pg = rserve.placement_group_of(name, app)
+
+    def now():
+        return [each["state"] for each in replicas(name, app, None)], list(states(pg).values())
+
+    until_equal(now, (["RUNNING"] * count, ["READY"] * (count + spares)), timeout_s)
+    carriers = {_view.carrier_id(pg.id.hex(), index) for index in states(pg)}
+    used = {carrier_of(each) for each in replicas(name, app)}
+    assert len(used) == count and used <= carriers
+    return pg
+
+
+def kill_controller():
+    pid = ray.get(controller().get_pid.remote())
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: has_exited(pid))
+
+
+def http_get(url, **params):
+    with requests.Session() as http:
+        http.trust_env = False
+        return http.get(url, params=params, timeout=60)
+
+
+@pytest.fixture(scope="module")
+def url(cluster):
+    port = free_port()
+    rserve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+    yield f"http://127.0.0.1:{port}"
+    serve.shutdown()
+    assert_nothing_reserved()
+
+
+@pytest.fixture
+def serving(url):
+    """Fails the test if deleting its applications leaves anything reserved."""
+    yield url
+    open_gates()
+    for name in compat.applications():
+        serve.delete(name, _blocking=False)
+    until_equal(compat.applications, {}, 90)
+    remove_native_groups()
+    assert_nothing_reserved()

@@ -1,0 +1,87 @@
+"""Ray's own ways to deploy, with the example's YAML."""
+
+import json
+import subprocess
+
+import pytest
+import requests
+import yaml
+
+import ray_pg_resize.serve as rserve
+from ray_pg_resize.local import local_cluster
+from tests.serve.support import *
+
+EXAMPLES = ROOT / "examples"
+SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
+
+
+@pytest.fixture(scope="module")
+def dashboard():
+    port = free_port()
+    head = {"num_cpus": 4, "include_dashboard": True, "dashboard_port": port}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(EXAMPLES))
+        with local_cluster(head, log_to_driver=False) as local:
+            patch.setenv("RAY_ADDRESS", local.address)
+            yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def config(dashboard, tmp_path):
+    settings = yaml.safe_load((EXAMPLES / "serve_apps.yaml").read_text())
+    settings["http_options"] = {"host": "127.0.0.1", "port": free_port()}
+    (tmp_path / "apps.yaml").write_text(yaml.safe_dump(settings))
+    yield settings, tmp_path / "apps.yaml"
+    until_equal(compat.controller_id, None, 60)
+    assert_nothing_reserved()
+
+
+def rest(dashboard, method, body=None):
+    token = Path.home().joinpath(".ray", "auth_token").read_text().strip()
+    with requests.Session() as http:
+        http.trust_env = False
+        headers = {"Authorization": f"Bearer {token}"}
+        reply = http.request(method, f"{dashboard}/api/serve/applications/", json=body, headers=headers)
+    assert reply.ok, reply.text
+    return reply.text
+
+
+def assert_both_are_served(settings):
+    until(lambda: len(compat.applications()) == 2, 90)
+    rserve.wait_for_deployment(timeout_s=120)
+    assert settle(1, 1, "Model", "model").strategy == "SPREAD"
+    assert settle(2, 0, "Tokenizer", "tokenizer").name == "serve/text/STRICT_PACK"
+    url = f"http://127.0.0.1:{settings['http_options']['port']}"
+    assert http_get(f"{url}/tokenize", text="a b").json() == ["a", "b"]
+    assert http_get(f"{url}/model").json() == {"node": own_node()[:8]}
+
+
+def test_serve_run(config):
+    with subprocess.Popen([*SERVE, "run", config[1]]) as process:
+        try:
+            assert_both_are_served(config[0])
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def test_serve_deploy_and_shutdown(dashboard, config):
+    subprocess.run([*SERVE, "deploy", config[1], "--address", dashboard], check=True)
+    assert_both_are_served(config[0])
+    subprocess.run([*SERVE, "shutdown", "--yes", "--address", dashboard], check=True)
+
+
+def test_the_rest_api(dashboard, config):
+    settings = config[0]
+    rest(dashboard, "PUT", settings)
+    assert_both_are_served(settings)
+    described = json.loads(rest(dashboard, "GET"))["applications"]
+    assert {name: app["status"] for name, app in described.items()} == dict.fromkeys(described, "RUNNING")
+
+    before = pids("Tokenizer", "tokenizer")
+    del settings["applications"][0]
+    settings["applications"][0]["deployments"][0]["num_replicas"] = 3
+    rest(dashboard, "PUT", settings)
+    pg = settle(3, 0, "Tokenizer", "tokenizer")
+    until_equal(rpg.list_placement_groups, [pg])
+    assert before < pids("Tokenizer", "tokenizer")
+    rest(dashboard, "DELETE")
