@@ -1,4 +1,4 @@
-"""Two applications for Ray's own `serve run` and `serve deploy`. serve_apps.yaml configures them."""
+"""The two applications that serve_apps.yaml deploys with `serve run` or `serve deploy`."""
 
 import ray
 from ray import serve

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -21,6 +22,7 @@ from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.worker import _view
 
 ROOT = Path(__file__).parent.parent
+CLI = [sys.executable, "-m", "ray_pg_resize"]
 CPU = {"CPU": 1}
 
 # Workers cannot import the tests.
@@ -199,8 +201,15 @@ def remove_everything():
     assert_nothing_reserved()
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def endpoint():
-    return service_pb2.Endpoint.FromString(process.kv_get(protos.ENDPOINT_KEY, protos.NAMESPACE, 30))
+    return service_pb2.Endpoint.FromString(
+        process.kv_get(protos.ENDPOINT_KEY, protos.NAMESPACE, 30)
+    )
 
 
 def kill_service():
@@ -222,7 +231,9 @@ def paused(pid):
 
 def start_script(code, address=None, **env):
     """Runs code in a new Python process, as a job on the cluster at ``address`` if one is given."""
-    prelude = "import os, sys, time, ray\nimport ray_pg_resize as rpg\nfrom tests.support import *\n"
+    prelude = (
+        "import os, sys, time, ray\nimport ray_pg_resize as rpg\nfrom tests.support import *\n"
+    )
     if address:
         prelude += f"ray.init(address={address!r}, namespace='tests', log_to_driver=False)\n"
     return subprocess.Popen(

@@ -34,6 +34,8 @@ def _autoscaler_note(reason: service_pb2.Explanation, autoscaler: Autoscaler) ->
 
 def in_words(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> str:
     subject = "Bundle {} {} waits" if len(reason.indexes) == 1 else "Bundles {} {} wait; for each"
-    shape = ", ".join(f"{name!r}: {amount:.14g}" for name, amount in resources_of(reason.spec).items())
+    shape = ", ".join(
+        f"{name!r}: {amount:.14g}" for name, amount in resources_of(reason.spec).items()
+    )
     subject = subject.format(ranges(reason.indexes), f"{{{shape}}}")
     return f"{subject}: {reason.text}{_autoscaler_note(reason, autoscaler)}"

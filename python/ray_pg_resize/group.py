@@ -133,8 +133,12 @@ class ResizablePlacementGroup(PlacementGroup):
             node_id = node_id.hex()
         if node_id is not None:
             node_id = arguments.text(node_id, "node_id").lower()
-        if state is not None and (state := arguments.text(state, "state").upper()) not in set(BundleState):
-            raise ValueError(f"Invalid state {state!r}: it must be one of {', '.join(BundleState)}.")
+        if state is not None and (state := arguments.text(state, "state").upper()) not in set(
+            BundleState
+        ):
+            raise ValueError(
+                f"Invalid state {state!r}: it must be one of {', '.join(BundleState)}."
+            )
         if idle not in (None, True, False):
             raise TypeError(f"idle must be True, False or None, not {idle!r}.")
         request = service_pb2.GetGroupRequest(group_id=self._group_id, with_idle=True)
@@ -145,7 +149,9 @@ class ResizablePlacementGroup(PlacementGroup):
             for record in answer.update.bundles
             if node_id is None or node_id in record.node_ids
         ]
-        return [each for each in bundles if state in (None, each.state) and idle in (None, each.idle)]
+        return [
+            each for each in bundles if state in (None, each.state) and idle in (None, each.idle)
+        ]
 
     @property
     def bundle_indexes(self) -> list[int]:

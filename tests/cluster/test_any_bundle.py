@@ -138,7 +138,9 @@ def test_captured_children_use_a_bundle_added_after_their_parent_started():
 
 def test_children_are_not_captured_unless_asked():
     parent, _ = started(ready_group([CPU]))
-    assert run_in(parent, lambda: ray.get(call.remote(ray.util.get_current_placement_group))) is None
+    assert (
+        run_in(parent, lambda: ray.get(call.remote(ray.util.get_current_placement_group))) is None
+    )
 
 
 def test_parents_that_block_on_children_in_a_full_group_finish(tmp_path):

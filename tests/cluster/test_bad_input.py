@@ -88,7 +88,11 @@ def test_a_bad_bundle_is_refused_the_same_way_everywhere(pg, bundle, why):
         (lambda pg: pg.remove_bundles([2**32]), rpg.InvalidBundleIndexError, "index 4294967296"),
         (lambda pg: pg.remove_bundles([2**99]), rpg.InvalidBundleIndexError, "too large"),
         (lambda pg: pg.remove_bundles([0], drain_timeout_s=-1), ValueError, "drain_timeout_s"),
-        (lambda pg: pg.remove_bundles([0], drain_timeout_s=math.nan), ValueError, "drain_timeout_s"),
+        (
+            lambda pg: pg.remove_bundles([0], drain_timeout_s=math.nan),
+            ValueError,
+            "drain_timeout_s",
+        ),
         (lambda pg: pg.resize(-1), ValueError, "count -1"),
         (lambda pg: pg.resize(10_001), ValueError, "count 10001"),
         (lambda pg: pg.resize(1.0), TypeError, "count must be an int"),
@@ -103,8 +107,16 @@ def test_a_bad_bundle_is_refused_the_same_way_everywhere(pg, bundle, why):
         (lambda pg: rpg.placement_group([CPU], strategy="pack"), ValueError, "one of PACK"),
         (lambda pg: rpg.placement_group([CPU], lifetime="ever"), ValueError, "lifetime"),
         (lambda pg: rpg.placement_group([CPU], name=3), TypeError, "name must be a string"),
-        (lambda pg: rpg.placement_group([CPU], _soft_target_node_id="a"), ValueError, "STRICT_PACK"),
-        (lambda pg: rpg.placement_group([], topology_strategy={"a": "PACK"}), ValueError, "topology"),
+        (
+            lambda pg: rpg.placement_group([CPU], _soft_target_node_id="a"),
+            ValueError,
+            "STRICT_PACK",
+        ),
+        (
+            lambda pg: rpg.placement_group([], topology_strategy={"a": "PACK"}),
+            ValueError,
+            "topology",
+        ),
         (lambda pg: rpg.placement_group([], "PACK", topology_strategy={}), ValueError, "not both"),
     ],
 )
@@ -115,7 +127,9 @@ def test_a_bad_argument_is_named(pg, use, error, why):
 
 def test_raw_calls_cannot_get_around_the_checks(pg):
     group_id, request_id = pg.id.hex(), uuid.uuid4().hex
-    remove = service_pb2.RemoveBundlesRequest(group_id=group_id, request_id=request_id, indexes=[0, 7])
+    remove = service_pb2.RemoveBundlesRequest(
+        group_id=group_id, request_id=request_id, indexes=[0, 7]
+    )
     assert refusal(remove) == (
         "OUT_OF_RANGE",
         "Invalid bundle index 7: the group never had it. The group's bundles are 0.",

@@ -89,7 +89,9 @@ def test_a_task_for_a_bundle_that_is_not_placed_yet_is_drained_too():
 def test_a_drain_waits_for_a_process_that_has_not_seen_it_but_not_for_a_dead_one():
     pg = ready_group([CPU])
     submitter = Worker.options(num_cpus=0).remote()
-    pid = run_in(submitter, lambda: ray.get(call.options(**within(pg, 0)).remote(os.getpid)) and os.getpid())
+    pid = run_in(
+        submitter, lambda: ray.get(call.options(**within(pg, 0)).remote(os.getpid)) and os.getpid()
+    )
     until_equal(lambda: idle_indexes(pg), [0])
     with paused(pid):
         pg.remove_bundles([0], drain_timeout_s=math.inf)

@@ -17,7 +17,10 @@ def test_it_runs_remote_functions_and_plain_callables():
     pg = ready_group([CPU, {"CPU": 2}])
     with rpg.ElasticExecutor(pg) as pool:
         assert list(pool.map(pow, [2, 3], [3, 2])) == [8, 9]
-        assert pool.submit(dict, function=1, names=ray.put(2)).result() == {"function": 1, "names": 2}
+        assert pool.submit(dict, function=1, names=ray.put(2)).result() == {
+            "function": 1,
+            "names": 2,
+        }
         assert pool.submit(call.options(num_cpus=2), own_index).result() == 1
         assert pool.submit(call.options(num_returns=2), lambda: (1, 2)).result() == [1, 2]
         assert pool.submit(abs, pool.submit(int, "-3")).result() == 3
@@ -34,7 +37,7 @@ def test_errors_reach_their_futures_and_no_other():
         assert isinstance(failing.exception(), ValueError)
         assert isinstance(dependent.exception(), ValueError)
         assert isinstance(unpicklable.exception(), TypeError)
-        with pytest.raises(ValueError, match="needs {'CPU': 2}, which cannot fit into any bundle"):
+        with pytest.raises(ValueError, match=r"needs \{'CPU': 2\}, which cannot fit into any bundle"):
             too_large.result()
         assert pool.submit(int, "1").result() == 1
 
@@ -42,11 +45,23 @@ def test_errors_reach_their_futures_and_no_other():
 @pytest.mark.parametrize(
     ("use", "error", "why"),
     [
-        (lambda pg: rpg.ElasticExecutor(ray.util.placement_group([CPU])), TypeError, "rpg.placement"),
+        (
+            lambda pg: rpg.ElasticExecutor(ray.util.placement_group([CPU])),
+            TypeError,
+            "rpg.placement",
+        ),
         (lambda pg: rpg.ElasticExecutor(pg, min_bundles=1), ValueError, "need max_bundles"),
-        (lambda pg: rpg.ElasticExecutor(pg, min_bundles=3, max_bundles=2), ValueError, "min_bundles"),
+        (
+            lambda pg: rpg.ElasticExecutor(pg, min_bundles=3, max_bundles=2),
+            ValueError,
+            "min_bundles",
+        ),
         (lambda pg: rpg.ElasticExecutor(pg, max_bundles=2), ValueError, "Name the shape"),
-        (lambda pg: rpg.ElasticExecutor(pg, max_bundles=2, bundle={"CPU": -1}), ValueError, "negative"),
+        (
+            lambda pg: rpg.ElasticExecutor(pg, max_bundles=2, bundle={"CPU": -1}),
+            ValueError,
+            "negative",
+        ),
     ],
 )
 def test_bad_settings_are_refused(use, error, why):
@@ -141,7 +156,9 @@ def test_removing_the_group_fails_the_backlog(tmp_path):
 
 def test_it_sizes_the_group_to_its_backlog(tmp_path):
     pg, first, second = ready_group([]), Gate(tmp_path), Gate(tmp_path, "second")
-    with rpg.ElasticExecutor(pg, min_bundles=1, max_bundles=3, bundle=CPU, idle_timeout_s=1) as pool:
+    with rpg.ElasticExecutor(
+        pg, min_bundles=1, max_bundles=3, bundle=CPU, idle_timeout_s=1
+    ) as pool:
         until_equal(lambda: len(pg.bundles()), 1)
         halves = [pool.submit(call.options(num_cpus=0.5), first) for _ in range(4)]
         until_equal(first.arrivals, 4)

@@ -52,7 +52,11 @@ def test_the_service_dies_in_the_middle_of_an_add_and_of_a_remove():
     ray.util.remove_placement_group(pg)
     events = list(watch)[1:]
     assert not any(event.snapshot for event in events)
-    assert Counter(event.state for event in events) == {"PENDING": 300, "READY": 300, "REMOVED": 301}
+    assert Counter(event.state for event in events) == {
+        "PENDING": 300,
+        "READY": 300,
+        "REMOVED": 301,
+    }
 
 
 def test_calls_in_flight_when_the_service_dies_apply_once():
@@ -234,7 +238,10 @@ def test_an_unreadable_record_is_reported_and_nothing_is_touched(value, why):
 def test_a_silent_service_is_an_error_not_a_hang():
     pg = ready_group([CPU])
     request = service_pb2.GetGroupRequest(group_id=pg.id.hex())
-    with paused(endpoint().pid), pytest.raises(rpg.ServiceUnavailableError, match="no answer in 1 s"):
+    with (
+        paused(endpoint().pid),
+        pytest.raises(rpg.ServiceUnavailableError, match="no answer in 1 s"),
+    ):
         session.current().call(request, patience_s=1)
 
 

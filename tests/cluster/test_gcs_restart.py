@@ -1,7 +1,6 @@
 """The GCS is killed on a cluster that persists it."""
 
 import concurrent.futures
-import socket
 
 import ray
 
@@ -13,9 +12,7 @@ from tests.support import *
 def test_groups_work_and_resizes_apply_once_across_a_gcs_restart(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_gcs_storage", "rocksdb")
     monkeypatch.setenv("RAY_gcs_storage_path", str(tmp_path / "gcs"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with local_cluster({"num_cpus": 4, "gcs_server_port": port}, {"num_cpus": 4}) as local:
+    with local_cluster({"num_cpus": 4, "gcs_server_port": free_port()}, {"num_cpus": 4}) as local:
         pg = ready_group([CPU, CPU], strategy="SPREAD")
         actors = [started(pg, index) for index in range(2)]
         (waiting,) = pg.add_bundles([{"disk": 1}])

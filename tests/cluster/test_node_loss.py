@@ -31,7 +31,12 @@ def lose(cluster, nodes, pg, node_id):
 
 @pytest.mark.parametrize(
     ("strategy", "count", "per_node"),
-    [("PACK", 5, [4, 1]), ("SPREAD", 4, [2, 2]), ("STRICT_PACK", 3, [3]), ("STRICT_SPREAD", 2, [1, 1])],
+    [
+        ("PACK", 5, [4, 1]),
+        ("SPREAD", 4, [2, 2]),
+        ("STRICT_PACK", 3, [3]),
+        ("STRICT_SPREAD", 2, [1, 1]),
+    ],
 )
 def test_bundles_and_restartable_actors_return(cluster, nodes, strategy, count, per_node):
     pg = ready_group([CPU] * count, strategy=strategy)

@@ -1,4 +1,4 @@
-"""Each strategy holds over the whole group as it grows, and batches hold nothing while they wait."""
+"""Each strategy holds over the whole group as it grows, and a waiting batch holds nothing."""
 
 from collections import Counter
 

@@ -40,7 +40,13 @@ def test_every_kind_of_waiting_task_fails(removal, submitter, tmp_path):
 
         pair = call.options(**within(pg, 0, num_returns=2)).remote(lambda: (1, 2))
         kept.append(stream.remote())
-        return [running, inside.remote(int), inside.remote(int, argument), pair[1], kept[0].completed()]
+        return [
+            running,
+            inside.remote(int),
+            inside.remote(int, argument),
+            pair[1],
+            kept[0].completed(),
+        ]
 
     kept = []
     owner = Worker.options(num_cpus=0).remote()
@@ -115,7 +121,9 @@ def test_a_lost_result_of_a_removed_bundle_raises(cluster):
         yield numpy.ones(1 << 20)
 
     direct = inside.remote(numpy.ones, 1 << 20)
-    second = call.options(**within(pg, 0, num_returns=2)).remote(lambda: (1, numpy.ones(1 << 20)))[1]
+    second = call.options(**within(pg, 0, num_returns=2)).remote(lambda: (1, numpy.ones(1 << 20)))[
+        1
+    ]
     (streamed,) = stream.remote()
     # Only its lineage refers to the result that came from the bundle.
     near_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.node_id, True)

@@ -134,7 +134,12 @@ def test_waiting_for_what_is_removed_raises():
     remove_placement_group(pg)
     with pytest.raises(rpg.GroupRemovedError):
         ray.get(for_more, timeout=30)
-    for use in (pg.wait, lambda: pg.add_bundles([CPU]), lambda: started(pg, 0), lambda: started(pg)):
+    for use in (
+        pg.wait,
+        lambda: pg.add_bundles([CPU]),
+        lambda: started(pg, 0),
+        lambda: started(pg),
+    ):
         with pytest.raises(rpg.GroupRemovedError):
             use()
     assert pg.bundles() == []

@@ -1,4 +1,3 @@
-import socket
 import sys
 
 import pytest
@@ -40,11 +39,6 @@ def run(deployment, app="app", label="", **options):
     return rserve.run(
         deployment.bind(label), name=app, route_prefix=None, external_scaler_enabled=True, **options
     )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def controller():

@@ -26,7 +26,10 @@ class Broken(App):
         (plain, {"ray_actor_options": {"label_selector": {"zone": "x"}}}, "zone", "label zone: x"),
         (
             elastic,
-            {"placement_group_bundles": [{"CPU": 3}] * 2, "placement_group_strategy": "STRICT_PACK"},
+            {
+                "placement_group_bundles": [{"CPU": 3}] * 2,
+                "placement_group_strategy": "STRICT_PACK",
+            },
             "CPU",
             r"needs \{'CPU': 6.0\}",
         ),
@@ -66,7 +69,9 @@ def test_it_waits_while_a_busy_node_could_free_up_or_if_asked_to(capsys):
 def test_a_failing_constructor_is_reported_with_its_traceback_beside_a_healthy_app(make, capsys):
     targets = [
         rserve.RunTarget(elastic().bind(), "good", None),
-        rserve.RunTarget(make("Model", cls=Broken, max_constructor_retry_count=2).bind(""), "bad", None),
+        rserve.RunTarget(
+            make("Model", cls=Broken, max_constructor_retry_count=2).bind(""), "bad", None
+        ),
     ]
     with pytest.raises(rserve.FailedDeployment) as raised:
         rserve.run_many(targets, timeout_s=90)
@@ -86,7 +91,10 @@ def with_variables(**variables):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: with_variables(RAY_PG_RESIZE_STRATEGY="tight"), "one of PACK, SPREAD, STRICT_PACK"),
+        (
+            lambda: with_variables(RAY_PG_RESIZE_STRATEGY="tight"),
+            "one of PACK, SPREAD, STRICT_PACK",
+        ),
         (lambda: elastic(max_replicas_per_node=2), "max_replicas_per_node works .* only with"),
         (
             lambda: elastic(strategy="STRICT_SPREAD", placement_group_bundles=[CPU, CPU]),
@@ -104,8 +112,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(make, words):
 def test_deleting_shows_and_unknown_names_are_errors(capsys):
     run(elastic(graceful_shutdown_wait_loop_s=3))
     serve.delete("app", _blocking=False)
-    rserve.print_app_status()
-    assert "app  DELETING" in capsys.readouterr().out
+    until(lambda: rserve.print_app_status() or "app  DELETING" in capsys.readouterr().out)
     with pytest.raises(rserve.DeploymentException, match="is being deleted"):
         rserve.wait_for_deployment("app")
     with pytest.raises(rserve.DeploymentException, match="no application 'other'"):
@@ -117,9 +124,9 @@ def test_deleting_shows_and_unknown_names_are_errors(capsys):
 def test_a_controller_without_the_integration_is_pointed_out(capsys):
     serve.shutdown()
     rserve.print_app_status()
-    assert capsys.readouterr().out == "Serve is not running.\n"
+    assert "Serve is not running." in capsys.readouterr().out.splitlines()
     serve.start(proxy_location="Disabled")
-    with pytest.raises(rserve.DeploymentException, match="without ray-pg-resize.*serve.shutdown"):
+    with pytest.raises(rserve.DeploymentException, match=r"without ray-pg-resize.*serve.shutdown"):
         run(elastic())
     rserve.print_app_status()
     assert "without ray-pg-resize" in capsys.readouterr().out

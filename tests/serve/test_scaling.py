@@ -55,7 +55,9 @@ def test_under_load_that_rises_and_falls_no_request_fails(serving):
 
 def test_it_scales_to_zero_and_back():
     config = {"min_replicas": 0, "max_replicas": 2, **QUICK}
-    handle = rserve.run(elastic(autoscaling_config=config).bind("up"), name="app", route_prefix=None)
+    handle = rserve.run(
+        elastic(autoscaling_config=config).bind("up"), name="app", route_prefix=None
+    )
     for _ in range(2):
         pg = settle(0)
         assert handle.remote().result(timeout_s=60) == "up"
@@ -89,7 +91,9 @@ def test_strict_spread_holds_at_every_size_and_through_an_update_on_a_full_clust
 
     before = pids()
     scale(4)
-    until_equal(lambda: sorted(states(rserve.placement_group_of("App", "app")).values())[0], "PENDING")
+    until_equal(
+        lambda: sorted(states(rserve.placement_group_of("App", "app")).values())[0], "PENDING"
+    )
     scale(3)
     settle(3)
     assert pids() == before
@@ -119,10 +123,16 @@ def test_deployments_that_share_a_strict_pack_group_stay_on_one_node():
     assert pg == rserve.placement_group_of("B", "two")
     for a, b in ((3, 1), (1, 2)):
         scale(a, "A", "one"), scale(b, "B", "two")
-        until_equal(lambda: (len(pids("A", "one")), len(pids("B", "two")), len(pg.bundles())), (a, b, a + b), 60)
+        until_equal(
+            lambda: (len(pids("A", "one")), len(pids("B", "two")), len(pg.bundles())),
+            (a, b, a + b),
+            60,
+        )
         assert len({*replica_nodes("A", "one"), *replica_nodes("B", "two")}) == 1
 
-    with pytest.raises(rserve.FailedDeployment, match="Conflicting strategies for group 'together'"):
+    with pytest.raises(
+        rserve.FailedDeployment, match="Conflicting strategies for group 'together'"
+    ):
         run(elastic("C", strategy="SPREAD", group="Together"), "three")
     kept = pids("B", "two")
     serve.delete("one")
@@ -149,7 +159,10 @@ def test_replicas_with_their_own_bundles_keep_their_children():
         until(lambda: found.update([handle.describe.remote().result()]) or len(found) == count)
         return found
 
-    bundles = {"placement_group_bundles": [{"CPU": 0.5}, CPU, CPU], "placement_group_strategy": "STRICT_PACK"}
+    bundles = {
+        "placement_group_bundles": [{"CPU": 0.5}, CPU, CPU],
+        "placement_group_strategy": "STRICT_PACK",
+    }
     handle = run(elastic(cls=Parallel, strategy="STRICT_SPREAD", headroom=1, cpus=0.5, **bundles))
     pg = settle(1, spares=1)
     assert [bundle.resources for bundle in pg.bundles()] == [{"CPU": 2.5}] * 2

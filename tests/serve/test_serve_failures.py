@@ -78,7 +78,11 @@ def test_deleting_one_application_frees_its_group_only_even_if_the_controller_di
     run(elastic(), "two")
     kept, kept_pids = settle(1, app="two"), pids(app="two")
     serve.delete("one", _blocking=False)
-    until(lambda: replicas(app="one", state="RUNNING") == [] if "one" in compat.applications() else True)
+    until(
+        lambda: (
+            replicas(app="one", state="RUNNING") == [] if "one" in compat.applications() else True
+        )
+    )
     kill_controller()
     until_equal(rpg.list_placement_groups, [kept], 60)
     until_equal(lambda: pids(app="two"), kept_pids)

@@ -41,7 +41,9 @@ def rest(dashboard, method, body=None):
     with requests.Session() as http:
         http.trust_env = False
         headers = {"Authorization": f"Bearer {token}"}
-        reply = http.request(method, f"{dashboard}/api/serve/applications/", json=body, headers=headers)
+        reply = http.request(
+            method, f"{dashboard}/api/serve/applications/", json=body, headers=headers
+        )
     assert reply.ok, reply.text
     return reply.text
 
@@ -75,7 +77,9 @@ def test_the_rest_api(dashboard, config):
     rest(dashboard, "PUT", settings)
     assert_both_are_served(settings)
     described = json.loads(rest(dashboard, "GET"))["applications"]
-    assert {name: app["status"] for name, app in described.items()} == dict.fromkeys(described, "RUNNING")
+    assert {name: app["status"] for name, app in described.items()} == dict.fromkeys(
+        described, "RUNNING"
+    )
 
     before = pids("Tokenizer", "tokenizer")
     del settings["applications"][0]

@@ -62,7 +62,9 @@ def find_group(name_or_id: str, namespace: str | None) -> service_pb2.GroupSumma
             f"There is no resizable placement group {name_or_id!r}{where}. See: ray-pg-resize list"
         )
     if len(found) > 1:
-        choices = ", ".join(f"{g.group.id[:12]} in {g.group.settings.ray_namespace!r}" for g in found)
+        choices = ", ".join(
+            f"{g.group.id[:12]} in {g.group.settings.ray_namespace!r}" for g in found
+        )
         raise click.ClickException(
             f"{name_or_id!r} could be any of {choices}. Give --namespace, or the id."
         )

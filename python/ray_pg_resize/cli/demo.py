@@ -26,7 +26,9 @@ class _Demo:
 
         self._console = render.console()
         self._worker: Any = ray.remote(num_cpus=1)(Worker)
-        nodes = sorted((n["Labels"]["name"], n["NodeID"]) for n in ray.nodes() if "name" in n["Labels"])
+        nodes = sorted(
+            (n["Labels"]["name"], n["NodeID"]) for n in ray.nodes() if "name" in n["Labels"]
+        )
         self.nodes = {node_id: f"node {name} (2 CPUs)" for name, node_id in nodes}
         self.pg = rpg.placement_group([{"CPU": 1}] * 2, strategy="SPREAD", name="workers")
         self.actors: dict[int, Any] = {}

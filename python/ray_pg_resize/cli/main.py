@@ -37,10 +37,14 @@ def main() -> None:
 def on_cluster(command: Command) -> Command:
     """Adds the options that Ray's own commands have, connects, and makes errors one line."""
 
-    @click.option("--address", envvar="RAY_ADDRESS", help="The GCS. By default, the local cluster's.")
+    @click.option(
+        "--address", envvar="RAY_ADDRESS", help="The GCS. By default, the local cluster's."
+    )
     @click.option("--namespace", help="Look only in this namespace.")
     @click.option(
-        "--format", type=click.Choice(["table", "json", "yaml"], case_sensitive=False), default="table"
+        "--format",
+        type=click.Choice(["table", "json", "yaml"], case_sensitive=False),
+        default="table",
     )
     @functools.wraps(command)
     def run(address: str | None, namespace: str | None, **options: Any) -> None:
@@ -62,7 +66,10 @@ def on_cluster(command: Command) -> Command:
 def waits(command: Command) -> Command:
     wait = click.option("--wait", is_flag=True, help="Show progress until the change is complete.")
     timeout = click.option(
-        "--timeout", type=Parsed(parsing.duration), default="inf", help="Fail if --wait takes longer."
+        "--timeout",
+        type=Parsed(parsing.duration),
+        default="inf",
+        help="Fail if --wait takes longer.",
     )
     return wait(timeout(command))
 
@@ -73,7 +80,9 @@ def shrinks(command: Command) -> Command:
         type=Parsed(parsing.duration),
         help="Let work finish for up to this long, such as 90s or inf.",
     )
-    return drain(click.option("--yes", "-y", is_flag=True, help="Kill work without asking.")(command))
+    return drain(
+        click.option("--yes", "-y", is_flag=True, help="Kill work without asking.")(command)
+    )
 
 
 selects = click.option(
@@ -140,7 +149,9 @@ def show(summary: service_pb2.GroupSummary, format: str) -> None:
 
 @main.command()
 @click.argument("group")
-@click.argument("bundles", metavar="BUNDLE...", type=Parsed(parsing.bundle), nargs=-1, required=True)
+@click.argument(
+    "bundles", metavar="BUNDLE...", type=Parsed(parsing.bundle), nargs=-1, required=True
+)
 @click.option("--count", "-n", type=click.IntRange(1, 10_000), default=1, help="Of each bundle.")
 @selects
 @waits
@@ -212,9 +223,13 @@ def resize(
     shape = bundle and {name: amount for name, amount in bundle.items() if amount}
     working = [each for each in pg.bundles() if each.state != "DRAINING"]
     busy = sum(not each.idle and shape in (None, each.resources) for each in working)
-    at_risk = f"There is work in {busy} bundles, and only {count} will stay." if busy > count >= 0 else ""
+    at_risk = (
+        f"There is work in {busy} bundles, and only {count} will stay." if busy > count >= 0 else ""
+    )
     drain = _agreed_drain(at_risk, drain, yes)
-    _conclude(pg, pg.resize(count, bundle, label_selector=selector, drain_timeout_s=drain), **output)
+    _conclude(
+        pg, pg.resize(count, bundle, label_selector=selector, drain_timeout_s=drain), **output
+    )
 
 
 @main.command()
@@ -230,7 +245,9 @@ def explain(summary: service_pb2.GroupSummary, format: str) -> None:
 
 @main.command()
 @click.argument("group")
-@click.option("--timeout", type=Parsed(parsing.duration), default="inf", help="Stop after this long.")
+@click.option(
+    "--timeout", type=Parsed(parsing.duration), default="inf", help="Stop after this long."
+)
 @on_cluster
 def watch(summary: service_pb2.GroupSummary, timeout: float, format: str) -> None:
     """Keep the picture of `show` live. In a pipe, or as JSON or YAML, print each event."""
@@ -278,7 +295,9 @@ def restart_service(namespace: str | None, format: str) -> None:
     elif endpoint is None:
         click.echo("The service is not running. It starts when it is first used.")
     else:
-        click.echo(f"The service now runs release {endpoint.package_version}, as pid {endpoint.pid}.")
+        click.echo(
+            f"The service now runs release {endpoint.package_version}, as pid {endpoint.pid}."
+        )
 
 
 @main.command()

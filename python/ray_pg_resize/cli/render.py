@@ -1,4 +1,4 @@
-"""Draws groups for people, and describes them for programs. Names go in as text, never as markup."""
+"""Draws groups for people, and describes them for programs. Names are text, never markup."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
         "state": records_pb2.GroupRecord.State.Name(group.state),
         "manager": group.settings.manager or None,
         "bundles_by_state": {
-            state.value: count for state, count in zip(STATES, summary.bundles_by_state, strict=False)
+            state.value: count
+            for state, count in zip(STATES, summary.bundles_by_state, strict=False)
         },
     }
 
@@ -78,8 +79,16 @@ def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
     for summary in summaries:
         data = group_data(summary)
         # A job that names no namespace gets a long random one.
-        namespace = data["namespace"] if len(data["namespace"]) < 36 else data["namespace"][:8] + "…"
-        cells = data["id"][:12], data["name"] or "-", namespace, data["strategy"], state_counts(summary)
+        namespace = (
+            data["namespace"] if len(data["namespace"]) < 36 else data["namespace"][:8] + "…"
+        )
+        cells = (
+            data["id"][:12],
+            data["name"] or "-",
+            namespace,
+            data["strategy"],
+            state_counts(summary),
+        )
         table.add_row(*(Text(printable(cell)) for cell in cells))
     return table
 
@@ -88,14 +97,22 @@ def _rows(bundles: Sequence[Bundle], notes: Mapping[int, str], with_idle: bool) 
     alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
     for bundle in bundles:
         idle = "idle" if with_idle and bundle.idle and bundle.node_id else ""
-        alike[bundle.state.value, shape(bundle.resources), notes.get(bundle.index, idle)].append(bundle.index)
+        alike[bundle.state.value, shape(bundle.resources), notes.get(bundle.index, idle)].append(
+            bundle.index
+        )
     rows = Table.grid(padding=(0, 2))
     for width in (_MOST_BLOCKS + 1, 8, 12, 8, 0):
         rows.add_column(min_width=width, overflow="fold")
     for (state, resources, note), indexes in alike.items():
         blocks = "■" * min(len(indexes), _MOST_BLOCKS) + "…" * (len(indexes) > _MOST_BLOCKS)
         colour = COLOURS[state]
-        cells = (blocks, colour), (ranges(indexes), ""), (state, colour), (resources, ""), (note, "")
+        cells = (
+            (blocks, colour),
+            (ranges(indexes), ""),
+            (state, colour),
+            (resources, ""),
+            (note, ""),
+        )
         rows.add_row(*(Text(*cell) for cell in cells))
     return rows
 
@@ -108,7 +125,7 @@ def picture(
     *,
     with_idle: bool = True,
 ) -> RenderableType:
-    """A box for each of ``nodes``, by id, with its title, and one for the bundles that have none."""
+    """A box for each node, titled as ``nodes`` says, and one for the bundles that wait."""
     by_node: dict[str | None, list[Bundle]] = {node_id: [] for node_id in nodes}
     for bundle in sorted(bundles, key=lambda each: each.node_id is None):
         by_node.setdefault(bundle.node_id, []).append(bundle)

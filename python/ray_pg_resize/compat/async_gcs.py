@@ -178,7 +178,9 @@ class AsyncGcs:
 
     async def _group_data(self, group_id: str) -> Any:
         request = messages.GetPlacementGroupRequest(placement_group_id=bytes.fromhex(group_id))
-        return (await self._call(self._groups.GetPlacementGroup, request)).placement_group_table_data
+        return (
+            await self._call(self._groups.GetPlacementGroup, request)
+        ).placement_group_table_data
 
     async def read_group(self, group_id: str) -> Native:
         data = await self._group_data(group_id)
@@ -190,7 +192,9 @@ class AsyncGcs:
             state = NativeState.PARKED
         else:
             state = NativeState.PLACING
-        node_ids = [bundle.node_id.hex() for bundle in data.bundles if bundle.node_id.strip(b"\xff")]
+        node_ids = [
+            bundle.node_id.hex() for bundle in data.bundles if bundle.node_id.strip(b"\xff")
+        ]
         attempts = data.stats.scheduling_attempt
         return Native(state, node_ids, attempts, data.creator_job_id.hex(), data.ray_namespace)
 
@@ -215,7 +219,10 @@ class AsyncGcs:
     async def waiting_groups(self) -> list[str]:
         request = messages.GetAllResourceUsageRequest()
         usage = (await self._call(self._resources.GetAllResourceUsage, request)).resource_usage_data
-        return [data.placement_group_id.hex() for data in usage.placement_group_load.placement_group_data]
+        return [
+            data.placement_group_id.hex()
+            for data in usage.placement_group_load.placement_group_data
+        ]
 
     # Nodes.
 
@@ -237,7 +244,9 @@ class AsyncGcs:
         """The live nodes as the GCS's scheduler sees them, and the groups that they hold."""
         resources = self._resources
         available, draining = await asyncio.gather(
-            self._call(resources.GetAllAvailableResources, messages.GetAllAvailableResourcesRequest()),
+            self._call(
+                resources.GetAllAvailableResources, messages.GetAllAvailableResourcesRequest()
+            ),
             self._call(resources.GetDrainingNodes, messages.GetDrainingNodesRequest()),
         )
         free = {each.node_id: each.resources_available for each in available.resources_list}

@@ -76,7 +76,9 @@ class Autoscaler(NamedTuple):
 
 
 def _has_version_1_autoscaler() -> bool:
-    status = json.loads(worker.gcs_client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
+    status = json.loads(
+        worker.gcs_client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}"
+    )
     # On a fixed cluster it only watches, and makes up a type named "node_<id>" for each node.
     types = (status.get("autoscaler_report") or {}).get("active_nodes") or {}
     return any(not name.startswith("node_") for name in types)
@@ -114,7 +116,7 @@ class Gcs:
         lifetime: dict[str, Any] = {"is_detached": detached, "creator_actor_dead": not actor_id}
         if actor_id:
             lifetime["creator_actor_id"] = bytes.fromhex(actor_id)
-            # Ray removes a group once both its creators are dead. A detached actor outlives its job.
+            # A group goes once both its creators are dead. A detached actor outlives its job.
             lifetime["creator_job_dead"] = self._actor(actor_id).is_detached
         part = {"resources": {HEAD_RESOURCE: 0.0001}, "label_selector": {}}
         self._call(

@@ -68,7 +68,9 @@ class Controller:
 
     def deployments(self) -> dict[Any, tuple[Any, bool]]:
         """Each one's DeploymentInfo, and whether it is being deleted."""
-        targets = {id: state._target_state for id, state in self._manager._deployment_states.items()}
+        targets = {
+            id: state._target_state for id, state in self._manager._deployment_states.items()
+        }
         return {id: (each.info, each.deleting) for id, each in targets.items() if each.info}
 
     def record_failure(self, deployment_id: Any, message: str) -> None:
@@ -125,7 +127,9 @@ def _subclass(base: Any) -> Any:
             first = set(self.policy.unplaced(deployment_id)[::-1][:count])
             if len(first) == count:
                 return first
-            return first | set(super()._get_replicas_to_stop(deployment_id, count - len(first), **gangs))
+            return first | set(
+                super()._get_replicas_to_stop(deployment_id, count - len(first), **gangs)
+            )
 
         def on_replica_stopping(self, replica_id: Any) -> None:
             super().on_replica_stopping(replica_id)

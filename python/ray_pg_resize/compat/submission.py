@@ -72,7 +72,9 @@ def captures_by_default() -> bool:
 
 def is_remote_function(target: Any) -> bool:
     """Also true of what ``.options()`` returns."""
-    return isinstance(target, RemoteFunction) or type(target).__module__ == RemoteFunction.__module__
+    return (
+        isinstance(target, RemoteFunction) or type(target).__module__ == RemoteFunction.__module__
+    )
 
 
 def body_of(function: Any) -> Any:

@@ -143,7 +143,7 @@ class Dispatcher:
                 when = value.add_done_callback if isinstance(value, TaskFuture) else None
                 watch = when or functools.partial(process.on_ready, value)
                 watch(lambda _: self._send(self._unblock, job))
-        job.future.add_done_callback(lambda done: done.cancelled() and self._send(self._drop, job))
+        job.future.add_done_callback(lambda _: self._send(self._drop, job))
         self._unblock(job)
 
     def _unblock(self, job: Job) -> None:
@@ -247,10 +247,9 @@ class Dispatcher:
         own_fault = isinstance(error, RayTaskError) and not isinstance(
             error.cause, ray.exceptions.TaskCancelledError | KeyboardInterrupt
         )
-        if error is not None and not own_fault and job.retries_left != 0:
-            if self._lost_its_bundle(job, error):
-                job.retries_left -= job.retries_left > 0
-                return self._queue_of(job).appendleft(job)
+        if error and not own_fault and job.retries_left and self._lost_its_bundle(job, error):
+            job.retries_left -= job.retries_left > 0
+            return self._queue_of(job).appendleft(job)
         job.future.finish(job.submitted, error)
         # The future's callback refers to the job for as long as the user keeps the future.
         job.args, job.kwargs = (), {}

@@ -109,7 +109,8 @@ class Sizer:
         idle = [each for each in self._group.bundles(idle=True) if each.index in indexes]
         self._idle_since = {
             each.index: max(
-                self._idle_since.get(each.index, now), min(dispatcher.last_used.get(each.index, 0), now)
+                self._idle_since.get(each.index, now),
+                min(dispatcher.last_used.get(each.index, 0), now),
             )
             for each in idle
         }

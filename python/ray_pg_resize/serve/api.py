@@ -54,7 +54,9 @@ def elastic(
         options = copy.deepcopy(deployment.ray_actor_options or {})
         runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
         others = (runtime_env.get("env_vars") or {}).items()
-        runtime_env["env_vars"] = {k: v for k, v in others if not settings.is_setting(k)} | variables
+        runtime_env["env_vars"] = {
+            k: v for k, v in others if not settings.is_setting(k)
+        } | variables
         return deployment.options(ray_actor_options=options)
 
     return decorate
@@ -84,7 +86,7 @@ def run_many(
     timeout_s: float | None = None,
     fail_fast: bool = True,
     controller_options: Any = None,
-) -> list[DeploymentHandle]:
+) -> list[DeploymentHandle[Any]]:
     """Starts the applications in parallel, waits for them, and returns a handle to each.
 
     ``timeout_s`` and ``fail_fast`` are those of ``wait_for_deployment``, whose errors this raises.
@@ -112,7 +114,7 @@ def run(
     timeout_s: float | None = None,
     fail_fast: bool = True,
     controller_options: Any = None,
-) -> DeploymentHandle:
+) -> DeploymentHandle[Any]:
     """``serve.run``, with the integration on and with errors that say what to do."""
     (handle,) = run_many(
         [serve.RunTarget(target, name, route_prefix, logging_config, external_scaler_enabled)],
@@ -125,7 +127,7 @@ def run(
 
 
 def placement_group_of(deployment: str, app: str = "default") -> ResizablePlacementGroup:
-    """The group of an elastic deployment. Anyone may read it, and only the controller changes it."""
+    """The group of an elastic deployment. Anyone may read it. Only Serve may change it."""
     process.connect()
     if controller.lacks_integration():
         raise DeploymentException(controller.NOT_ENABLED)
@@ -136,7 +138,9 @@ def placement_group_of(deployment: str, app: str = "default") -> ResizablePlacem
             raise ValueError(f"There is no application {app!r}. Serve has {sorted(applications)}.")
         deployments = applications[app]["deployments"]
         if deployment not in deployments:
-            raise ValueError(f"{app!r} has no deployment {deployment!r}, only {sorted(deployments)}.")
+            raise ValueError(
+                f"{app!r} has no deployment {deployment!r}, only {sorted(deployments)}."
+            )
         name = controller.group_name(app, deployments[deployment])
         if summary := controller.groups().get(name or ""):
             return ResizablePlacementGroup.from_hex(summary.group.id)

@@ -38,7 +38,9 @@ def shortage(app: str, deployment: str) -> InsufficientResources | None:
     spec = settings.replica_spec(wishes)
     # With a fallback, Serve may place it without its selectors.
     picky = not any(option.endswith("fallback_strategy") for option in wishes.placement_options)
-    parts = [(dict(sorted(p.resources.items())), [dict(p.label_selector)] * picky) for p in spec.parts]
+    parts = [
+        (dict(sorted(p.resources.items())), [dict(p.label_selector)] * picky) for p in spec.parts
+    ]
     pieces = parts
     if spec.strategy == records_pb2.STRICT_PACK:
         pieces = [(resources_of(spec), [each for _, selectors in parts for each in selectors])]

@@ -28,7 +28,13 @@ class InsufficientResources(DeploymentException):
         self._why = why
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.application, self.deployment, self.request, self.resource, self._why)
+        return type(self), (
+            self.application,
+            self.deployment,
+            self.request,
+            self.resource,
+            self._why,
+        )
 
 
 class FailedDeployment(DeploymentException):

@@ -65,7 +65,10 @@ class Keeper:
         except Exception as error:
             expected = isinstance(error, RaySystemError | ValueError)
             logger.warning(
-                "ray-pg-resize could not %s, and will try again: %s", what, error, exc_info=not expected
+                "ray-pg-resize could not %s, and will try again: %s",
+                what,
+                error,
+                exc_info=not expected,
             )
             time.sleep(_ROUND_EVERY_S)
 

@@ -60,7 +60,9 @@ class Pool:
     def ready_for(self, shape: Shape) -> list[int]:
         """The free bundles in which a replica of this shape would start at once."""
         bundles = (self._bundle(index) for index, each in self.free.items() if each == shape)
-        return [b.index for b in bundles if b and b.state == BundleState.READY and not b.node_draining]
+        return [
+            b.index for b in bundles if b and b.state == BundleState.READY and not b.node_draining
+        ]
 
     def release(self, replica_id: Any) -> None:
         holding = self.held.pop(replica_id)

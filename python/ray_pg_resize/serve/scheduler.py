@@ -177,13 +177,16 @@ class Scheduler:
 
         def on_scheduled(actor: Any, **others: Any) -> None:
             # So that the bundle does not read as idle.
-            birth = {"actor_id": submission.actor_id_of(actor), "resources": held.amounts}
-            membership.note_birth(service_pb2.Birth(index=index, **birth), held)
+            actor_id = submission.actor_id_of(actor)
+            birth = service_pb2.Birth(actor_id=actor_id, index=index, resources=held.amounts)
+            membership.note_birth(birth, held)
             request.on_scheduled(actor, **others)
 
         carrier = membership.carrier(index, held)
         strategy = PlacementGroupSchedulingStrategy(carrier, 0, elastic.captures)
-        if not self._controller.launch(dataclasses.replace(request, on_scheduled=on_scheduled), strategy):
+        if not self._controller.launch(
+            dataclasses.replace(request, on_scheduled=on_scheduled), strategy
+        ):
             return False
         del pool.free[index]
         pool.held[request.replica_id] = Holding(index, captures=elastic.captures)

@@ -43,7 +43,9 @@ def read(variables: Mapping[str, str]) -> Settings | None:
             continue
         name = variable.strip().upper()
         if name not in (STRATEGY, HEADROOM, GROUP):
-            raise ValueError(f"Unknown setting {variable!r}. Use {STRATEGY}, {HEADROOM} or {GROUP}.")
+            raise ValueError(
+                f"Unknown setting {variable!r}. Use {STRATEGY}, {HEADROOM} or {GROUP}."
+            )
         if given.setdefault(name, value.strip().lower()) != value.strip().lower():
             raise ValueError(f"{name} is set twice, to different values.")
     if not given:
@@ -95,7 +97,9 @@ def check(settings: Settings, wishes: Wishes) -> None:
         if option == "max_replicas_per_node" and not one_per_node:
             why = "works in an elastic deployment only with STRICT_SPREAD, which allows one"
         elif option == "max_surge_percent" and one_per_node:
-            why = "cannot be used with STRICT_SPREAD: the update would wait for ever for a spare node"
+            why = (
+                "cannot be used with STRICT_SPREAD: the update would wait for ever for a spare node"
+            )
         elif option not in ("max_replicas_per_node", "max_surge_percent"):
             why = "cannot be used in an elastic deployment"
         else:
@@ -104,5 +108,9 @@ def check(settings: Settings, wishes: Wishes) -> None:
     strategy = arguments.strategy_number(settings.strategy)
     group = records_pb2.GroupSettings(strategy=strategy, manager="Ray Serve")
     if why := _core.check_group(group, [replica_spec(wishes)]):
-        named = "placement_group_bundles and placement_group_strategy" if wishes.bundles else "resources"
+        named = (
+            "placement_group_bundles and placement_group_strategy"
+            if wishes.bundles
+            else "resources"
+        )
         raise ValueError(f"The replica's {named} cannot be a bundle: {why.partition(': ')[2]}")

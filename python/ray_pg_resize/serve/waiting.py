@@ -42,7 +42,11 @@ class _Display:
     def show(self, name: str, app: dict[str, Any]) -> None:
         for deployment in app["deployments"].values():
             label = printable(f"{name}/{deployment['name']}")
-            now = running_replicas(deployment), deployment["target_num_replicas"], status_of(deployment)
+            now = (
+                running_replicas(deployment),
+                deployment["target_num_replicas"],
+                status_of(deployment),
+            )
             task, before = self._rows.get(label) or (self.bars.add_task(label, status=""), None)
             self._rows[label] = task, now
             self.bars.update(task, completed=now[0], total=now[1], status=now[2])
@@ -66,7 +70,10 @@ def _unplaced(apps: dict[str, Any]) -> list[tuple[str, str]]:
         (name, deployment["name"])
         for name, app in apps.items()
         for deployment in app["deployments"].values()
-        if any(status_of(r, "state") == "STARTING" and not r.get("node_id") for r in deployment["replicas"])
+        if any(
+            status_of(r, "state") == "STARTING" and not r.get("node_id")
+            for r in deployment["replicas"]
+        )
     ]
 
 
@@ -110,7 +117,9 @@ def wait_for_deployment(
             apps = serve.applications()
             for name in wanted:
                 if name not in apps:
-                    raise DeploymentException(f"There is no application {name!r}, only {sorted(apps)}.")
+                    raise DeploymentException(
+                        f"There is no application {name!r}, only {sorted(apps)}."
+                    )
                 display.show(name, apps[name])
                 _raise_if_failed(name, apps[name])
             waiting = {name: apps[name] for name in wanted if status_of(apps[name]) != "RUNNING"}
@@ -118,7 +127,9 @@ def wait_for_deployment(
                 return serve.wait_for_proxies()
             if fail_fast and time.monotonic() >= next_check:
                 next_check = time.monotonic() + 1
-                found = {key: error for key in _unplaced(waiting) if (error := capacity.shortage(*key))}
+                found = {
+                    key: error for key in _unplaced(waiting) if (error := capacity.shortage(*key))
+                }
                 sightings = {key: sightings.get(key, 0) + 1 for key in found}
                 for key, error in found.items():
                     if sightings[key] == _SHORTAGE_SIGHTINGS:

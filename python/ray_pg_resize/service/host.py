@@ -75,7 +75,8 @@ class Host:
     async def request(self, kind: str, body: Any) -> dict[str, Any]:
         """The core's Reply, once everything that it rests on is stored."""
         call = next(self._calls)
-        reply = self._replies[call] = self._loop.create_future()
+        reply: asyncio.Future[dict[str, Any]] = self._loop.create_future()
+        self._replies[call] = reply
         try:
             self._take(self._core.request(self._now_ms(), call, kind, body))
             return await reply

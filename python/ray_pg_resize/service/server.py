@@ -95,7 +95,9 @@ class Server:
                 if worker_id is None:
                     worker_id = request.worker_id
                     resumed = request.resumed
-                    self._host.tell("Presence", worker_id=worker_id, connected=True, resumed=resumed)
+                    self._host.tell(
+                        "Presence", worker_id=worker_id, connected=True, resumed=resumed
+                    )
                 for group_id, since in request.groups.items():
                     subscriber.cursors[group_id] = service_pb2.GetGroupRequest(
                         group_id=group_id, since=since, with_loads=True

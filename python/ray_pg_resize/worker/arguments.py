@@ -31,7 +31,9 @@ def _shown(value: object) -> str:
 
 def _users_stack_level() -> int:
     level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("ray_pg_resize.", "ray.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("ray_pg_resize.", "ray.")
+    ):
         level, frame = level + 1, frame.f_back
     return level
 
@@ -119,12 +121,14 @@ def bundle_specs(bundles: Any, selectors: Any) -> list[records_pb2.BundleSpec]:
 def indexes(bundles: Any) -> list[int]:
     if isinstance(bundles, str | bytes | Mapping) or not isinstance(bundles, Iterable):
         raise TypeError(f"bundles must be a list of indexes or Bundles, not {_shown(bundles)}.")
-    result = []
+    result: list[int] = []
     for each in bundles:
         if len(result) == 100 * MOST_BUNDLES:
             raise ValueError("Too many bundles: one call names at most 1,000,000.")
         try:
-            result.append(each.index if isinstance(each, Bundle) else integer(each, "A bundle index"))
+            result.append(
+                each.index if isinstance(each, Bundle) else integer(each, "A bundle index")
+            )
         except ValueError:
             raise InvalidBundleIndexError("Invalid bundle index: it is far too large.") from None
     return result

@@ -113,7 +113,7 @@ class Client:
         self._refuse_if_closed()
         if start:
             endpoint = launch.start(timeout_s)
-            return endpoint and self._adopt(endpoint)
+            return None if endpoint is None else self._adopt(endpoint)
         try:
             stored = process.kv_get(protos.ENDPOINT_KEY, protos.NAMESPACE, min(timeout_s, 1))
         except (RayError, TimeoutError):

@@ -65,7 +65,9 @@ def _target(options: Options) -> tuple[str, Any] | None:
     if not isinstance(group, str):
         group_id = group_id_of(group)
         return None if group_id is None else (group_id, index)
-    if not process.in_worker() or not (submission.captures_by_default() if capture is None else capture):
+    if not process.in_worker() or not (
+        submission.captures_by_default() if capture is None else capture
+    ):
         return None
     parent = current_bundle()
     return parent and (parent[0], index)

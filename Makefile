@@ -1,0 +1,50 @@
+# Each target makes the virtualenv that it needs. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+BUILT_FROM := pyproject.toml setup.py $(wildcard protos/*/*/*.proto python/*/*/*.pyx) \
+	$(wildcard $(foreach part,bindings core model view,src/cpp/$(part)/*.cc src/cpp/$(part)/*.h))
+CPP_FILES = $(shell find src/cpp -name '*.cc' -o -name '*.h')
+BIN := .venv/bin
+
+.PHONY: demo test test-cpp lint format stress bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/ray-pg-resize demo
+
+test: .venv/installed
+	$(BIN)/python -m pytest $(TESTS)
+
+test-cpp:
+	bazel/run test //src/cpp/...
+	bazel/run test --config=sanitize //src/cpp/...
+
+lint: .venv/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+format: .venv/tools
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CPP_FILES)
+
+stress: .venv/installed
+	$(BIN)/python -m tests.stress $(STRESS)
+
+bench: .venv/tools
+	$(BIN)/python -m benchmarks $(SECTIONS)
+
+.venv-demo/installed: $(BUILT_FROM) $(shell find python -name '*.py' -not -name '*_pb2.py')
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install --quiet .
+	touch $@
+
+.venv/installed: $(BUILT_FROM)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	touch $@
+
+.venv/tools: .venv/installed
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --group dev
+	touch $@

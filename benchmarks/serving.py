@@ -1,0 +1,96 @@
+"""An elastic deployment beside a plain one."""
+
+from __future__ import annotations
+
+import http.client
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from ray import serve
+
+import ray_pg_resize.serve as rserve
+from benchmarks.harness import Result, alternate, cluster, ms, wait_for
+from tests.autoscaling import autoscaling_cluster, worker_nodes
+from tests.serve import support
+
+
+def latencies(port: int, path: str, count: int) -> list[float]:
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+
+    def get() -> None:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        assert (response.read(), response.status) == (b"", 200)
+
+    return [ms(get) for _ in range(count)]
+
+
+def throughput(port: int, path: str) -> float:
+    with ThreadPoolExecutor(4) as threads:
+        return (
+            400
+            / ms(lambda: list(threads.map(lambda _: latencies(port, path, 100), range(4))))
+            * 1000
+        )
+
+
+def scale_up(app: str) -> float:
+    """From the decision until the new replica runs. Then it is taken away again."""
+    took = ms(
+        lambda: (support.scale(2, app=app), wait_for(lambda: len(support.pids(app=app)) == 2, 0.02))
+    )
+    support.scale(1, app=app)
+    wait_for(lambda: len(support.replicas(app=app, state=None)) == 1, 0.1)
+    return took
+
+
+def requests() -> Iterator[Result]:
+    port = support.free_port()
+    with cluster({"num_cpus": 4}):
+        rserve.start(http_options={"host": "127.0.0.1", "port": port, "location": "HeadOnly"})
+        quiet = {"logging_config": {"enable_access_log": False}}
+        for name in ("elastic", "plain"):
+            deployment = getattr(support, name)(**quiet).bind()
+            rserve.run(deployment, name=name, route_prefix=f"/{name}", external_scaler_enabled=True)
+        samples = alternate(
+            lambda: throughput(port, "/elastic"), lambda: throughput(port, "/plain"), 20
+        )
+        yield Result("Serve: request throughput", "requests/s", *samples, at_least=0.97)
+        samples = alternate(
+            lambda: statistics.median(latencies(port, "/elastic", 50)),
+            lambda: statistics.median(latencies(port, "/plain", 50)),
+            40,
+        )
+        yield Result("Serve: request latency", "ms", *samples, at_most=1.03)
+        samples = alternate(lambda: scale_up("elastic"), lambda: scale_up("plain"), 9)
+        yield Result("Serve: scale-up on a cluster with room", "ms", *samples, at_most=1.1)
+        serve.shutdown()
+
+
+def headroom() -> Iterator[Result]:
+    def needing_a_node(deployment: serve.Deployment, nodes: int) -> list[float]:
+        support.run(deployment)
+        samples = []
+        for _ in range(3):
+            wait_for(lambda: len(worker_nodes()) == nodes, 0.2)
+            time.sleep(6)  # A node that has just been emptied goes meanwhile.
+            wait_for(lambda: len(worker_nodes()) == nodes, 0.2)
+            samples.append(scale_up("app"))
+        serve.delete("app")
+        return samples
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        autoscaling_cluster(folder, {"one": ({"CPU": 1}, 3)}),
+    ):
+        rserve.start(proxy_location="Disabled")
+        plain = needing_a_node(support.plain(), 1)
+        for spares in (0, 1):
+            ours = needing_a_node(support.elastic(headroom=spares), 1 + spares)
+            yield Result(
+                f"Serve: scale-up that needs a new node, headroom {spares}", "ms", ours, plain
+            )
+        serve.shutdown()

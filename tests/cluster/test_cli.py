@@ -1,0 +1,147 @@
+"""The command line, as a user runs it, and the metrics."""
+
+import json
+import re
+import subprocess
+import urllib.request
+
+import pytest
+import ray
+import yaml
+
+import ray_pg_resize as rpg
+from ray_pg_resize.worker import _view, launch
+from tests.support import *
+
+NODES = [{"num_cpus": 4}, {"num_cpus": 4}]
+pytestmark = pytest.mark.usefixtures("clean")
+
+
+@pytest.fixture
+def cli(cluster):
+    def run(*arguments, code=0, answer=""):
+        done = subprocess.run(
+            [*CLI, *arguments],
+            env=os.environ | {"RAY_ADDRESS": cluster.address, "COLUMNS": "80"},
+            input=answer,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done.stdout if code == 0 else done.stderr
+
+    return run
+
+
+def test_reading_starts_nothing(cli):
+    assert cli("list") == "No resizable groups.\n"
+    assert "no resizable placement group 'x'" in cli("show", "x", code=1)
+    assert launch.find_actor() is None
+
+
+def test_with_no_cluster_one_line_says_so(cli):
+    for address in (f"127.0.0.1:{free_port()}", "http://127.0.0.1:8265"):
+        (line,) = cli("list", "--address", address, code=1).splitlines()
+        assert address in line
+
+
+def test_a_group_is_listed_shown_grown_and_explained(cli):
+    name = "[red]x\x1b[2J"
+    pg = ready_group([CPU], name=name, strategy="SPREAD")
+    assert cli("add", name, "CPU=1,memory=64MiB", "-n", "2", "--wait") == "Adding bundles 1-2.\n"
+    assert pg.bundles(state="READY")[2].resources == {"CPU": 1, "memory": 64 << 20}
+    failure = cli("add", pg.id.hex()[:8], '{"CPU": 9}', "--wait", "--timeout", "1s", code=1)
+    assert "Bundle 3 {'CPU': 9} waits: no node is large enough" in failure
+    assert "no node is large enough" in cli("explain", name, "--namespace", "tests")
+
+    listed, shown = cli("list"), cli("show", name)
+    assert "3 ready, 1 pending" in listed
+    assert shown.count("╭─ node ") == 2 and re.search(r"3 +PENDING +CPU=9", shown)
+    for printed in (listed, shown):
+        assert r"[red]x\x1b[2J" in printed and "\x1b" not in printed
+        assert max(map(len, printed.splitlines())) <= 80
+    assert yaml.safe_load(cli("list", "--format", "yaml"))[0]["name"] == name
+    bundles = json.loads(cli("show", name, "--format", "JSON"))["bundles"]
+    assert [bundle["node_id"] for bundle in bundles] == nodes_of(pg)
+
+
+def test_removing_asks_before_it_kills_work(cli):
+    pg = ready_group([CPU] * 6, name="g", strategy="SPREAD")
+    actors = [started(pg, index) for index in (0, 1)]
+    assert "There is work in bundle 0. Kill it?" in cli(
+        "remove", "g", "0", "2", answer="n\n", code=1
+    )
+    assert "Nothing was removed" in cli("resize", "g", "1", code=1)
+    assert "Invalid bundle index 9" in cli("remove", "g", "2", "9", code=1)
+    assert "Say which bundles" in cli("remove", "g", code=2)
+    assert len(pg.bundle_indexes) == 6
+
+    node = nodes_of(pg)[0]
+    cli("remove", "g", "--idle", "--node", node[:8], "--wait")
+    assert [bundle.index for bundle in pg.bundles(node_id=node)] == [0]
+    assert json.loads(cli("resize", "g", "2", "--wait", "--format", "json"))["added"] == []
+    cli("remove", "g", "0", "--drain", "inf")
+    assert states(pg) == {0: "DRAINING", 1: "READY"}
+    assert all(pid_of(actor) == pid for actor, pid in actors)
+    cli("remove", "g", "0", answer="y\n")
+    cli("resize", "g", "0", "--yes")
+    assert pg.bundles() == []
+
+
+def test_watch_prints_events_until_the_group_goes(cluster):
+    pg = ready_group([CPU], name="g")
+    command = [*CLI, "watch", "g", "--format", "json", "--address", cluster.address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watch:
+        try:
+            assert json.loads(watch.stdout.readline())["snapshot"]
+        finally:
+            ray.util.remove_placement_group(pg)
+        assert [json.loads(line)["state"] for line in watch.stdout] == ["REMOVED"]
+    assert watch.returncode == 0
+
+
+def test_the_service_restarts_under_live_groups(cli):
+    pg = ready_group([CPU])
+    (actor, pid), ready, old = started(pg), pg.ready(min_ready=2), endpoint()
+    assert f"release {rpg.__version__}" in cli("restart-service")
+    assert endpoint().pid != old.pid and has_exited(old.pid)
+    pg.resize(2)
+    assert ray.get(ready, timeout=30) == pg
+    assert pid_of(actor) == pid
+
+
+def test_metrics_reach_rays_prometheus_endpoint(cluster):
+    url = f"http://127.0.0.1:{cluster.cluster.head_node.metrics_export_port}/metrics"
+
+    def scraped():
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+            text = reply.read().decode()
+        samples = re.findall(r"^ray_pg_resize_(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE)
+        return {
+            (name, *re.findall(r'(?:State|Of)="(\w+)"', labels)): float(value)
+            for name, labels, value in samples
+            if worker_id in labels
+        }
+
+    pg = ready_group([])
+    kill_service()
+    pg.resize(3, CPU)
+    assert pg.wait(30)
+    pg.add_bundles([{"CPU": 9}])
+    watch = pg.watch(since=list(pg.watch(timeout_s=0))[-1].version)
+    process.remove_native_group(ray.PlacementGroupID.from_hex(_view.carrier_id(pg.id.hex(), 0)))
+    assert [next(watch).state for _ in range(2)] == ["RESCHEDULING", "READY"]
+    worker_id = ray.get(launch.find_actor().__ray_call__.remote(lambda _: process.worker_id()))
+    expected = {
+        ("bundles", "READY"): 3,
+        ("bundles", "PENDING"): 1,
+        ("groups",): 1,
+        ("resizes_total",): 2,
+        ("time_to_ready_seconds_count",): 3,
+        ("recoveries_total", "bundle"): 1,
+        ("recoveries_total", "service"): 1,
+    }
+    until_equal(
+        lambda: {key: value for key, value in scraped().items() if key in expected}, expected, 60
+    )

@@ -1,0 +1,117 @@
+"""The service follows the cluster's authentication and TLS. Each test has a process of its own,
+because Ray reads both settings once."""
+
+import datetime
+import ipaddress
+import socket
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from tests.support import *
+
+WORKS_AND_THEN_A_BARE_CALL = """
+    import grpc
+    ray.init(num_cpus=2, include_dashboard=False)
+    pg = ready_group([CPU])
+    pg.remove_bundles(pg.add_bundles([CPU]))
+    assert started(pg)
+    with grpc.insecure_channel(endpoint().address, [("grpc.enable_http_proxy", 0)]) as channel:
+        for kind, name, request in [
+            (channel.unary_unary, "ListGroups", b""),
+            (channel.stream_stream, "Subscribe", iter([service_pb2.SubscribeRequest(
+                groups={pg.id.hex(): 0}).SerializeToString()])),
+        ]:
+            try:
+                reply = kind(f"/{protos.SERVICE_NAME}/{name}")(request, timeout=20)
+                print("OK" if isinstance(reply, bytes) or next(reply) else "EMPTY")
+            except grpc.RpcError as error:
+                print(error.code().name)
+"""
+
+
+def bare_calls(**environment):
+    return run_script(WORKS_AND_THEN_A_BARE_CALL, **environment).splitlines()[-2:]
+
+
+def test_with_token_authentication_a_call_without_the_token_is_refused():
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a" * 64}
+    assert bare_calls(**token) == ["UNAUTHENTICATED"] * 2
+
+
+def test_with_both_off_anyone_may_call():
+    assert bare_calls(RAY_AUTH_MODE="disabled") == ["OK"] * 2
+
+
+def test_with_tls_a_plaintext_call_is_refused(tmp_path):
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
+    hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    day = datetime.timedelta(days=1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    (tmp_path / "crt").write_bytes(certificate.public_bytes(pem))
+    (tmp_path / "key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    assert (
+        bare_calls(
+            RAY_AUTH_MODE="disabled",
+            RAY_USE_TLS="1",
+            RAY_TLS_SERVER_CERT=str(tmp_path / "crt"),
+            RAY_TLS_CA_CERT=str(tmp_path / "crt"),
+            RAY_TLS_SERVER_KEY=str(tmp_path / "key"),
+        )
+        == ["UNAVAILABLE"] * 2
+    )
+
+
+def test_the_port_is_the_one_asked_for_and_a_bad_one_is_explained():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        output = run_script(
+            f"""
+            ray.init(num_cpus=1, include_dashboard=False)
+            for port in ("eighty", "{taken.getsockname()[1]}"):
+                os.environ["RAY_PG_RESIZE_PORT"] = port
+                try:
+                    rpg.placement_group([CPU], name="first")
+                except rpg.ServiceUnavailableError as error:
+                    print(error)
+            port = os.environ["RAY_PG_RESIZE_PORT"] = str(free_port())
+            pg = ready_group([CPU], name="first")
+            kill_service()
+            pg.remove_bundles([0])
+            assert endpoint().address == "127.0.0.1:" + port
+            """
+        )
+    assert "RAY_PG_RESIZE_PORT is 'eighty', which is not a port" in output
+    assert "Free the port, or set RAY_PG_RESIZE_PORT to another" in output
+
+
+def test_over_ray_client_the_error_says_to_use_ray_jobs():
+    output = run_script(
+        """
+        from ray.util.client.ray_client_helpers import ray_start_client_server
+        from ray._private.client_mode_hook import enable_client_mode
+
+        rpg.install()
+        with ray_start_client_server(num_cpus=1, include_dashboard=False), enable_client_mode():
+            for use in (
+                rpg.install,
+                rpg.list_placement_groups,
+                lambda: rpg.placement_group([CPU]),
+                lambda: ray.util.placement_group([CPU]),
+            ):
+                try:
+                    use()
+                except RuntimeError as error:
+                    print(error)
+        """,
+        RAY_AUTH_MODE="disabled",
+    )
+    assert output.count("Run the script on the cluster with Ray Jobs") == 4

@@ -1,0 +1,123 @@
+"""python -m tests.stress: processes resize shared groups while nodes and the service are killed."""
+
+import argparse
+
+from ray_pg_resize.local import local_cluster
+
+# isort: split
+import random
+
+from ray_pg_resize.worker import _view
+from tests.stress.resizer import Resizer, churn_native_groups
+from tests.support import *
+
+PROCESSES = 8
+ROUNDS = 20
+# Nothing is killed in the last rounds, so that one run of the service can be seen to stay flat.
+CALM_ROUNDS = 8
+MOST_GROWTH = 8 << 20
+NODE = {"resources": {"slot": 24}}
+
+
+def rss(pid):
+    return psutil.Process(pid).memory_info().rss
+
+
+def check_tables(groups, resizers, witnesses):
+    """The tables match what callers were told, and Ray's reservations match the tables."""
+    beliefs = ray.get([each.beliefs.remote() for each in resizers], timeout=120)
+    for pg in groups:
+        first = {0} if pg in witnesses else set()
+        told = first.union(*(each[pg][0] for each in beliefs))
+        assert {b.index for b in pg.bundles() if b.state != "DRAINING"} == told
+        assert pg.bundle_count == len(first) + sum(each[pg][1] for each in beliefs)
+
+    def disagreement():
+        ready = {
+            _view.carrier_id(pg.id.hex(), b.index): b.node_id
+            for pg in groups
+            for b in pg.bundles()
+            if b.node_id
+        }
+        held = {
+            name[-36:]: node_id
+            for node_id, total in ray._private.state.total_resources_per_node().items()
+            for name in total
+            if name.startswith("bundle_group_") and _view.kind_of(name[-36:]) != _view.ANCHOR
+        }
+        return ready.items() ^ held.items()
+
+    until_equal(disagreement, set(), 120)
+    for pg in groups:
+        nodes = [bundle.node_id for bundle in pg.bundles() if bundle.node_id]
+        assert pg.strategy != "STRICT_PACK" or len(set(nodes)) <= 1
+        assert pg.strategy != "STRICT_SPREAD" or len(set(nodes)) == len(nodes)
+
+
+def run(cluster, resizes, seed):
+    chance = random.Random(seed)
+    nodes, killed = [cluster.add_node(**NODE) for _ in range(3)], []
+    groups = [ready_group([{"stable": 1}], strategy=s) for s in ("PACK", "SPREAD", "STRICT_SPREAD")]
+    witnesses = {pg: started(pg, 0, num_cpus=0, resources={"stable": 1}) for pg in groups}
+    groups.append(ready_group([], strategy="STRICT_PACK"))
+    on_head = {"resources": {"stable": 0.01}}
+    resizers = [Resizer.options(**on_head).remote(n, seed, groups) for n in range(PROCESSES)]
+    gcs_pid = cluster.cluster.head_node.all_processes["gcs_server"][0].process.pid
+    share, memory, service_kills = -(-resizes // (PROCESSES * ROUNDS)), [], 0
+
+    start = time.monotonic()
+    for number in range(ROUNDS):
+        runs = [each.run.remote(share) for each in resizers]
+        natives_made = churn_native_groups.options(**on_head).remote(share // 2)
+        if 0 < number < ROUNDS - CALM_ROUNDS and number % 2:
+            ray.wait(runs, timeout=chance.random() * share / 100)
+            if number % 4 == 1:
+                kill_service()
+                service_kills += 1
+            else:
+                killed.append(nodes.pop(chance.randrange(len(nodes))))
+                cluster.kill_node(killed[-1])
+                nodes.append(cluster.add_node(**NODE))
+        client_rss = max(ray.get(runs, timeout=300))
+        ray.get(natives_made, timeout=300)
+        if number > ROUNDS - CALM_ROUNDS:
+            memory.append(
+                (rss(endpoint().pid), client_rss, rss(gcs_pid), len(process.native_table()))
+            )
+    seconds = time.monotonic() - start
+
+    check_tables(groups, resizers, witnesses)
+    for pg in groups:
+        pg.remove_bundles(
+            [b for b in pg.bundles() if "slot" in b.resources and b.state != "DRAINING"]
+        )
+    for unfinished, lost_on in ray.get([each.finish.remote() for each in resizers], timeout=300):
+        assert unfinished == 0, "work hung"
+        assert set(lost_on) <= {node.node_id for node in killed}, "a drain lost work"
+    assert all(pid_of(actor) == pid for actor, pid in witnesses.values())
+    remove_everything()
+    until_equal(lambda: free("slot"), 72)
+
+    service, client, gcs_bytes, records = (
+        last - first for first, last in zip(memory[0], memory[-1], strict=True)
+    )
+    print(
+        f"{share * PROCESSES * ROUNDS} resizes from {PROCESSES} processes in {seconds:.0f} s, "
+        f"with the service killed {service_kills} times and {len(killed)} nodes killed (seed {seed}).\n"
+        f"Over the last {share * PROCESSES * (len(memory) - 1)} resizes the service grew by "
+        f"{service / 1e6:.1f} MB to {memory[-1][0] / 1e6:.0f} MB, and the largest client by "
+        f"{client / 1e6:.1f} MB.\nThe GCS grew by {gcs_bytes / records:.0f} bytes for each of "
+        f"{records} native groups created and removed meanwhile."
+    )
+    assert max(service, client) < MOST_GROWTH, "memory is not flat"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--resizes", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    options = parser.parse_args()
+    print(f"Seed {options.seed}", flush=True)
+    with local_cluster({"resources": {"stable": 10}}, log_to_driver=False) as local:
+        run(local, options.resizes, options.seed)
+    print("All checks passed.")

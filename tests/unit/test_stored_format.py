@@ -1,0 +1,85 @@
+"""Every release opens what earlier ones stored. Add a sample for each format, and change none."""
+
+import base64
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ray_pg_resize import _core
+from ray_pg_resize.protos import service_pb2
+from ray_pg_resize.service import journal
+
+SAMPLE = json.loads(Path(__file__).with_name("format_1.json").read_text())
+VALUES = {int(number): base64.b64decode(value) for number, value in SAMPLE["records"].items()}
+
+
+def ask(core, request):
+    kind = type(request).__name__.removesuffix("Request")
+    (reply,) = (e for k, e in core.request(SAMPLE["now_ms"], 1, kind, request) if k == "Reply")
+    assert not reply["refusal"], reply["message"]
+    return service_pb2.Answer(**reply["answer"])
+
+
+def load(values):
+    core = _core.Core(1)
+    if why := core.load(SAMPLE["now_ms"], journal.read(values)[0]):
+        raise journal.UnreadableStoreError(why)
+    return core
+
+
+def tables(core):
+    found = {}
+    for summary in ask(core, service_pb2.ListGroupsRequest()).groups:
+        request = service_pb2.GetGroupRequest(group_id=summary.group.id, with_removed=True)
+        update = ask(core, request).update
+        found[update.group.settings.name] = update
+    return found
+
+
+def test_format_1_opens_whole():
+    core = load(VALUES)
+    groups = tables(core)
+    assert {name: each.group.State.Name(each.group.state) for name, each in groups.items()} == {
+        "mixed": "CREATED",
+        "waiting": "PENDING",
+        "gone": "REMOVED",
+        "managed": "CREATED",
+    }
+    mixed = groups["mixed"]
+    assert [
+        (each.State.Name(each.state), dict(each.spec.parts[0].resources))
+        for each in mixed.bundles[-4:]
+    ] == [
+        ("READY", {"CPU": 1}),
+        ("DRAINING", {"CPU": 0.5, "memory": 1 << 20}),
+        ("REMOVED", {"CPU": 1}),
+        ("PENDING", {"GPU": 8}),
+    ]
+    assert mixed.bundles[-1].spec.parts[0].label_selector == {"zone": "in(a,b)"}
+    assert mixed.bundles[-3].drain_deadline_ms > SAMPLE["now_ms"]
+    assert (mixed.group.settings.strategy, mixed.group.settings.topology_label) == (1, "rack")
+    (parts,) = groups["managed"].bundles
+    assert (len(parts.spec.parts), len(parts.node_ids)) == (2, 2)
+    retry = service_pb2.AddBundlesRequest(group_id=mixed.group.id, request_id="sample")
+    assert ask(core, retry).added == [mixed.bundles[-1].index]
+
+
+def test_a_missing_record_is_noticed():
+    number = sorted(VALUES)[-2]
+    with pytest.raises(journal.UnreadableStoreError, match=f"record {number} is missing"):
+        load({n: value for n, value in VALUES.items() if n != number})
+
+
+@settings(derandomize=True, database=None, max_examples=200, deadline=None)
+@given(st.sampled_from(sorted(VALUES)), st.floats(0, 1), st.binary(max_size=4), st.integers(0, 8))
+def test_a_damaged_record_is_refused_or_means_the_same(number, where, inserted, dropped):
+    at = int(where * len(VALUES[number]))
+    damaged = VALUES[number][:at] + inserted + VALUES[number][at + dropped :]
+    try:
+        core = load({**VALUES, number: damaged})
+    except journal.UnreadableStoreError:
+        return
+    assert tables(core) == tables(load(VALUES))
