@@ -71,8 +71,8 @@ bool Placer::Seat(uint64_t serial, Batch& batch, Group& group) {
     wants_picture_ = true;
     return false;
   }
+  // The probe's nodes are kept until tried, since a plan may rest on room that is not there.
   if (!plan) plan = FollowProbe(batch, demand);
-  batch.probe_nodes.clear();
   if (!plan) {
     if (handing_over_.erase(serial) != 0) batch.lost_room = true;
     if (!GiveBack(batch, group)) Wait(serial, batch, group, demand);
@@ -90,15 +90,15 @@ bool Placer::Seat(uint64_t serial, Batch& batch, Group& group) {
 }
 
 std::optional<Plan> Placer::FollowProbe(Batch& batch, const Demand& demand) {
-  if (batch.probe_nodes.empty()) return std::nullopt;
+  const std::vector<std::string> nodes = std::exchange(batch.probe_nodes, {});
+  if (nodes.empty()) return std::nullopt;
   const auto probe = MakeProbe(cluster_, demand);
-  if (!probe || !SameDemand(*probe, batch.probe) ||
-      batch.probe_nodes.size() != probe->parts.size() ||
-      !cluster_.HasRoom(FootprintOf(*probe, batch.probe_nodes), &Node::room_soon)) {
+  if (!probe || !SameDemand(*probe, batch.probe) || nodes.size() != probe->parts.size() ||
+      !cluster_.HasRoom(FootprintOf(*probe, nodes), &Node::room_soon)) {
     return std::nullopt;
   }
   Plan plan;
-  auto next = batch.probe_nodes.begin();
+  auto next = nodes.begin();
   for (const Shape* shape : demand.bundles) {
     plan.node_ids.emplace_back(next, next + shape->parts.size());
     next += shape->parts.size();

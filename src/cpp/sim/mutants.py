@@ -99,16 +99,15 @@ def compile_file(root, source):
     subprocess.run(cache + command, cwd=root, check=True)
 
 
-def simulate(root, seeds):
-    """Returns the first failure, or None."""
-    objects = [str(path) for path in root.glob("*/*.o")]
-    subprocess.run(["g++", *objects, "-o", "simulate"], cwd=root, check=True)
-    run = subprocess.run(
-        ["./simulate", "--seeds", str(seeds)], cwd=root, capture_output=True, text=True
-    )
-    if run.returncode == 0:
-        return None
-    return (run.stdout or f"exit code {run.returncode}").splitlines()[0]
+def link(root, program):
+    subprocess.run(["g++", *root.glob("*/*.o"), "-o", root / program], check=True)
+
+
+def simulate(program, first, seeds):
+    """Returns the first failure, as "seed N failed ...", or None."""
+    command = [program, "--first", str(first), "--seeds", str(seeds)]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    return run.stdout.splitlines()[0] if run.returncode else None
 
 
 def try_mutant(root, name, seeds):
@@ -119,15 +118,18 @@ def try_mutant(root, name, seeds):
         sys.exit(f"{name}: {source} no longer has exactly one {old!r}. Update the mutant.")
     path.write_text(text.replace(old, new))
     compile_file(root, source)
-    failure = simulate(root, seeds)
+    link(root, "mutant")
     path.write_text(text)
     compiled.write_bytes(sound)
+    failure = simulate(root / "mutant", 1, seeds)
+    if failure and simulate(root / "sound", failure.split()[1], 1):
+        sys.exit(f"The unchanged code fails too, so this proves nothing: {failure}")
     return failure
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=2000)
+    parser.add_argument("--seeds", type=int, default=30000)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MUTANTS))
     arguments = parser.parse_args()
     for name in set(arguments.names) - set(MUTANTS):
@@ -139,8 +141,7 @@ def main():
             shutil.copytree(SOURCES / folder, root / folder)
         for path in sorted(root.glob("*/*.cc")):
             compile_file(root, str(path.relative_to(root)))
-        if failure := simulate(root, arguments.seeds):
-            sys.exit(f"The unchanged code fails, so a failure would prove nothing: {failure}")
+        link(root, "sound")
         survivors = 0
         for name in arguments.names or MUTANTS:
             failure = try_mutant(root, name, arguments.seeds)
