@@ -13,6 +13,7 @@ import yaml
 from tests.support import free_port, until
 
 HEAD_ID = "f" * 51 + "00000"
+COMMANDS = ["initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"]
 RAY = [sys.executable, "-c", "from ray.scripts.scripts import main; main()"]
 
 
@@ -42,6 +43,8 @@ def autoscaling_cluster(folder, node_types, idle_timeout_s=3):
             "launch_multiple": True,
         },
         "auth": {},
+        "file_mounts": {},
+        **{f"{when}_commands": [] for when in COMMANDS},
     }
     path = Path(folder, "cluster.yaml")
     path.write_text(yaml.safe_dump(config))

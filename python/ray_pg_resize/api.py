@@ -14,7 +14,6 @@ from ray_pg_resize import _core
 from ray_pg_resize.bundle import Bundle
 from ray_pg_resize.compat import process
 from ray_pg_resize.compat.redirect import Redirect
-from ray_pg_resize.errors import ServiceUnavailableError
 from ray_pg_resize.group import ResizablePlacementGroup
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.worker import _view, arguments, hooks, launch, session
@@ -64,7 +63,7 @@ def create_group(
     )
     try:
         here.admit(here.client.call(request).update)
-    except ServiceUnavailableError:
+    except BaseException:
         # The caller gets no handle. If the group was created after all, it goes with its anchor.
         process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
         raise
@@ -75,6 +74,8 @@ def create_group(
 def remove_group(group_id: str, manager: str = "") -> None:
     here = session.current()
     here.client.call(service_pb2.RemoveGroupRequest(group_id=group_id, manager=manager))
+    # The service knows nothing of an anchor whose creator died before it could tell it.
+    process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
     if membership := here.memberships.get(group_id):
         membership.refresh()
 
@@ -123,13 +124,17 @@ def get_current_bundle() -> Bundle | None:
     return membership.bundle(own[1])
 
 
-def summaries() -> list[service_pb2.GroupSummary]:
-    """Of the groups that are not removed. It never starts the service."""
+def summaries(*, with_removed: bool = False) -> list[service_pb2.GroupSummary]:
+    """It never starts the service."""
     process.connect()
     if launch.find_actor() is None:
         return []
     groups = session.current().client.call(service_pb2.ListGroupsRequest()).groups
-    return [each for each in groups if each.group.state != records_pb2.GroupRecord.REMOVED]
+    return [
+        each
+        for each in groups
+        if with_removed or each.group.state != records_pb2.GroupRecord.REMOVED
+    ]
 
 
 def list_placement_groups() -> list[ResizablePlacementGroup]:

@@ -10,7 +10,9 @@ import contextlib
 import logging
 import os
 import shutil
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,26 @@ _QUICK_HEALTH_CHECKS = {
 }
 
 
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Puts off Ctrl-C, because a node that is half started or stopped would be left running."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: arrived.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])
+
+
 class LocalCluster:
     """Real raylets whose resources are only numbers, so each may claim any CPUs and GPUs."""
 
@@ -72,7 +94,8 @@ class LocalCluster:
         node = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, **node}
         if self.cluster.head_node is None:
             node["_system_config"] = {**_QUICK_HEALTH_CHECKS, **node.get("_system_config", {})}
-        return self.cluster.add_node(**node)
+        with _uninterrupted():
+            return self.cluster.add_node(**node)
 
     def kill_node(self, node: Any) -> None:
         self.cluster.remove_node(node, allow_graceful=False)
@@ -90,5 +113,6 @@ def local_cluster(*nodes: Mapping[str, Any], **init: Any) -> Iterator[LocalClust
         ray.init(**{"address": local.address, "logging_level": logging.WARNING, **init})
         yield local
     finally:
-        ray.shutdown()
-        local.cluster.shutdown()
+        with _uninterrupted():
+            ray.shutdown()
+            local.cluster.shutdown()

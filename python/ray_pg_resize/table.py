@@ -6,19 +6,22 @@ from typing import Any
 
 import ray
 
+from ray_pg_resize import api
 from ray_pg_resize.bundle import STATES, resources_of
 from ray_pg_resize.compat import process
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.worker import _view, session
 
 
-def _table(group_id: str, anchor: dict[str, Any]) -> dict[str, Any]:
+def _read(group_id: str) -> records_pb2.Update:
     request = service_pb2.GetGroupRequest(group_id=group_id, with_removed=True)
-    update = session.current().call(request).update
+    return session.current().call(request).update
+
+
+def _table(update: records_pb2.Update, anchor: dict[str, Any]) -> dict[str, Any]:
     group, bundles = update.group, update.bundles
     table = {
         **anchor,
-        "placement_group_id": group_id,
         "bundles": {each.index: resources_of(each.spec) for each in bundles},
         "bundles_to_node_id": {each.index: next(iter(each.node_ids), "") for each in bundles},
         "state": records_pb2.GroupRecord.State.Name(group.state),
@@ -28,7 +31,7 @@ def _table(group_id: str, anchor: dict[str, Any]) -> dict[str, Any]:
             for each in bundles
         },
     }
-    if group.HasField("settings") and group.settings.job_id:
+    if group.settings.job_id:
         table["name"] = group.settings.name
         table["strategy"] = records_pb2.Strategy.Name(group.settings.strategy)
     return table
@@ -37,14 +40,20 @@ def _table(group_id: str, anchor: dict[str, Any]) -> dict[str, Any]:
 def table_of(group_id: str) -> dict[str, Any]:
     process.connect()
     anchor = process.native_table(ray.PlacementGroupID.from_hex(group_id))
-    return _table(group_id, anchor) if anchor else {}
+    return _table(_read(group_id), anchor) if anchor else {}
 
 
 def fold_groups(native: dict[str, Any]) -> dict[str, Any]:
     """Ray's table of all groups, with each resizable one listed once."""
+    known = {each.group.id for each in api.summaries(with_removed=True)}
     tables = {}
     for group_id, table in native.items():
-        kind = _view.kind_of(group_id)
-        if kind in (_view.FOREIGN, _view.ANCHOR):
-            tables[group_id] = _table(group_id, table) if kind == _view.ANCHOR else table
+        if group_id in known:
+            tables[group_id] = _table(_read(group_id), table)
+        elif _view.kind_of(group_id) == _view.ANCHOR:
+            # Long removed, or not yet created.
+            state = "REMOVED" if table["state"] == "REMOVED" else "PENDING"
+            tables[group_id] = _table(records_pb2.Update(group={"state": state}), table)
+        elif _view.kind_of(group_id) == _view.FOREIGN:
+            tables[group_id] = table
     return tables

@@ -110,7 +110,7 @@ class Watch:
         request, connection = self._request(wait=True), self._client.connection
         assert connection is not None
         try:
-            call = connection.method(request).future(request, timeout=poll_s)
+            call = connection.start_call(request, poll_s)
             try:
                 call.add_done_callback(wake)
                 await done.wait()

@@ -189,6 +189,15 @@ def test_resize_takes_pending_bundles_then_idle_ones_then_those_that_free_a_node
     assert all(pid_of(actor) == pid for actor, pid in actors.values())
 
 
+def test_resize_takes_the_bundle_whose_actor_has_died():
+    pg = ready_group([CPU] * 3)
+    actors = [started(pg, index) for index in range(3)]
+    observer = Worker.options(num_cpus=0).remote()
+    ray.kill(actors[0][0])
+    until_equal(lambda: run_in(observer, lambda: [b.index for b in pg.bundles(idle=True)]), [0])
+    assert pg.resize(2).removed == [0]
+
+
 def story(events):
     return [(event.index, event.state, event.snapshot) for event in events]
 

@@ -37,7 +37,9 @@ def test_errors_reach_their_futures_and_no_other():
         assert isinstance(failing.exception(), ValueError)
         assert isinstance(dependent.exception(), ValueError)
         assert isinstance(unpicklable.exception(), TypeError)
-        with pytest.raises(ValueError, match=r"needs \{'CPU': 2\}, which cannot fit into any bundle"):
+        with pytest.raises(
+            ValueError, match=r"needs \{'CPU': 2\}, which cannot fit into any bundle"
+        ):
             too_large.result()
         assert pool.submit(int, "1").result() == 1
 
@@ -126,6 +128,38 @@ def test_shutdown_can_cancel_what_has_not_started(tmp_path):
     gate.open()
     pool.shutdown()
     assert (running.result(), gate.arrivals()) == (0, 1)
+
+
+def test_shutdown_cancels_a_task_that_waits_to_be_resubmitted(tmp_path):
+    pg, gate = ready_group([CPU]), Gate(tmp_path)
+    pool = rpg.ElasticExecutor(pg)
+    future = pool.submit(gate)
+    until(gate.arrivals)
+    pg.resize(0)
+    pool.shutdown(cancel_futures=True)
+    assert isinstance(future.exception(0), concurrent.futures.CancelledError)
+
+
+def test_inside_a_task_it_leaves_out_that_tasks_own_bundle():
+    pg = ready_group([CPU, CPU])
+
+    def parent():
+        with rpg.ElasticExecutor(pg) as pool:
+            return [each.result() for each in [pool.submit(own_index) for _ in range(4)]]
+
+    assert ray.get(call.options(**within(pg, 0)).remote(parent), timeout=60) == [1] * 4
+
+
+def test_sizing_keeps_the_groups_selector_and_ignores_other_shapes(tmp_path):
+    pg, gate = ready_group([CPU], bundle_label_selector=[{"zone": "!a"}]), Gate(tmp_path)
+    with rpg.ElasticExecutor(pg, max_bundles=2) as pool:
+        pg.add_bundles([{"memory": 1}])
+        for _ in range(5):
+            pool.submit(gate)
+        until_equal(gate.arrivals, 2)
+        assert len(pg.bundles()) == 3
+        assert pg.resize(2, CPU, label_selector={"zone": "!a"}) == ([], [])
+        gate.open()
 
 
 def test_a_future_gives_its_ref_without_fetching_and_works_with_asyncio(cluster):

@@ -101,6 +101,15 @@ def test_a_caller_that_dies_in_mid_call_resizes_whole_or_not_at_all(cluster):
     assert pg.bundle_count % 7 == 0
 
 
+def test_an_anchor_whose_creator_died_at_once_is_listed_and_can_be_removed():
+    ready_group([])
+    group_id = _view.make_group_id("cd" * 6, ray.get_runtime_context().get_job_id(), False)
+    session.current().gcs.create_anchor(group_id, "half", detached=True)
+    assert ray.util.placement_group_table()[group_id]["state"] == "PENDING"
+    ray.util.remove_placement_group(rpg.get_placement_group("half"))
+    ready_group([CPU], name="half")
+
+
 def test_a_job_that_ends_while_the_service_is_down_leaves_nothing(cluster):
     job = start_script("ready_group([CPU, CPU]); print('made'); time.sleep(600)", cluster.address)
     assert job.stdout.readline() == "made\n"
@@ -150,7 +159,7 @@ def test_a_service_that_has_been_replaced_cannot_write():
         )
         connection = Connection(where)
         with connection.channel:
-            return list(connection.method(request)(request, timeout=30).added)
+            return list(connection.call(request, 30).added)
 
     assert add(new, "to the new") == [1]
     with pytest.raises(Exception, match="UNAVAILABLE"):

@@ -59,7 +59,9 @@ def test_a_record_says_whether_a_group_is_parked_and_keeps_its_nodes_once_remove
     assert placed.wait(30)
     for resources, verdict in ((CPU, "NO_RESOURCES"), ({"CPU": 5}, "INFEASIBLE")):
         waiting = create_native(fresh_id(), resources)
-        until_equal(lambda w=waiting: process.native_table(w.id)["stats"]["scheduling_state"], verdict)
+        until_equal(
+            lambda w=waiting: process.native_table(w.id)["stats"]["scheduling_state"], verdict
+        )
         remove_placement_group(waiting)
         assert not record_of(waiting.id.hex()).bundles[0].node_id.strip(b"\xff")
     remove_placement_group(placed)

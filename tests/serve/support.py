@@ -53,7 +53,8 @@ def scale(count, name="App", app="app"):
 
 
 def replicas(name="App", app="app", state="RUNNING"):
-    found = compat.applications()[app]["deployments"][name]["replicas"]
+    deployment = compat.applications().get(app, {"deployments": {}})["deployments"].get(name)
+    found = deployment["replicas"] if deployment else []
     return [each for each in found if state in (None, each["state"])]
 
 

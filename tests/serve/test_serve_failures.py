@@ -78,11 +78,7 @@ def test_deleting_one_application_frees_its_group_only_even_if_the_controller_di
     run(elastic(), "two")
     kept, kept_pids = settle(1, app="two"), pids(app="two")
     serve.delete("one", _blocking=False)
-    until(
-        lambda: (
-            replicas(app="one", state="RUNNING") == [] if "one" in compat.applications() else True
-        )
-    )
+    until_equal(lambda: replicas(app="one"), [])
     kill_controller()
     until_equal(rpg.list_placement_groups, [kept], 60)
     until_equal(lambda: pids(app="two"), kept_pids)
@@ -92,7 +88,7 @@ def test_shutdown_leaves_nothing_even_if_the_controller_dies_half_way():
     run(elastic(num_replicas=2, headroom=1, graceful_shutdown_wait_loop_s=3))
     settle(2, spares=1)
     controller().graceful_shutdown.remote(False)
-    until(lambda: replicas(state="STOPPING"))
+    until_equal(replicas, [])
     kill_controller()
     serve.shutdown()
     assert_nothing_reserved()

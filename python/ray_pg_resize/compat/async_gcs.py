@@ -99,7 +99,6 @@ def _actor(data: Any) -> Actor:
 class AsyncGcs:
     def __init__(self, kv_namespace: str) -> None:
         channel = self._channel = transport.open_gcs_channel(aio=True)
-        self._metadata = transport.gcs_metadata()
         self._kv_namespace = kv_namespace.encode()
         self._kv = stubs.InternalKVGcsServiceStub(channel)
         self._groups = stubs.PlacementGroupInfoGcsServiceStub(channel)
@@ -119,7 +118,7 @@ class AsyncGcs:
         self, method: Any, request: Any, timeout: float | None = _DEADLINE_S, allow: int = 0
     ) -> Any:
         try:
-            reply = await method(request, metadata=self._metadata, timeout=timeout)
+            reply = await method(request, metadata=transport.gcs_metadata(), timeout=timeout)
         except grpc.RpcError as error:
             raise GcsError(f"{error.code().name}: {error.details()}") from None
         status = getattr(reply, "status", None)

@@ -77,7 +77,8 @@ class Autoscaler(NamedTuple):
 
 def _has_version_1_autoscaler() -> bool:
     status = json.loads(
-        worker.gcs_client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}"
+        worker.gcs_client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None, timeout=5)
+        or "{}"
     )
     # On a fixed cluster it only watches, and makes up a type named "node_<id>" for each node.
     types = (status.get("autoscaler_report") or {}).get("active_nodes") or {}
@@ -87,7 +88,6 @@ def _has_version_1_autoscaler() -> bool:
 class Gcs:
     def __init__(self) -> None:
         self._channel = transport.open_gcs_channel()
-        self._metadata = transport.gcs_metadata()
         self._groups = gcs_service_pb2_grpc.PlacementGroupInfoGcsServiceStub(self._channel)
 
     def close(self) -> None:
@@ -98,7 +98,9 @@ class Gcs:
         while True:
             left = deadline - time.monotonic()
             try:
-                reply = method(request, metadata=self._metadata, timeout=left, wait_for_ready=True)
+                reply = method(
+                    request, metadata=transport.gcs_metadata(), timeout=left, wait_for_ready=True
+                )
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.UNAVAILABLE or left < 0.1:
                     raise RaySystemError(f"The GCS did not answer: {error.details()}") from None

@@ -120,12 +120,12 @@ class _Waiter:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._callbacks: dict[Any, Callable[[Any], None]] = {}
+        self._callbacks: dict[Any, list[Callable[[Any], None]]] = {}
         self._thread: threading.Thread | None = None
 
     def add(self, ref: Any, callback: Callable[[Any], None]) -> None:
         with self._lock:
-            self._callbacks[ref] = callback
+            self._callbacks.setdefault(ref, []).append(callback)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="rpg-wait", daemon=True)
                 self._thread.start()
@@ -151,8 +151,8 @@ class _Waiter:
         at_once = 1 if len(refs) < 100 else len(refs)
         for ref in ray.wait(refs, num_returns=at_once, timeout=0.02, fetch_local=False)[0]:
             with self._lock:
-                callback = self._callbacks.pop(ref, None)
-            if callback is not None:
+                callbacks = self._callbacks.pop(ref, [])
+            for callback in callbacks:
                 callback(None)
         return True
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import ray
@@ -15,7 +15,7 @@ with ray_names():
     from ray._raylet import node_labels_match_selector  # type: ignore[attr-defined]
     from ray.serve._private import default_impl, deployment_state
     from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
-    from ray.serve.context import _get_global_client
+    from ray.serve.context import _get_global_client, _set_global_client
 
 require(default_impl, "create_deployment_scheduler")
 require(deployment_state.DeploymentState, "record_replica_startup_failure")
@@ -72,6 +72,14 @@ class Controller:
             id: state._target_state for id, state in self._manager._deployment_states.items()
         }
         return {id: (each.info, each.deleting) for id, each in targets.items() if each.info}
+
+    def draining_nodes(self) -> Collection[str]:
+        return dict(self._manager._cluster_node_info_cache.get_draining_nodes())
+
+    def is_launching(self, replica_id: Any) -> bool:
+        """Its actor has been created, and is not running yet."""
+        launching = self._manager._deployment_scheduler._launching_replicas
+        return replica_id in launching.get(replica_id.deployment_id, ())
 
     def record_failure(self, deployment_id: Any, message: str) -> None:
         """After a few of these, Serve marks the deployment DEPLOY_FAILED with the message."""
@@ -188,7 +196,11 @@ def applications() -> dict[str, Any]:
 
 
 def _client() -> Any:
-    return _get_global_client()
+    client: Any = _get_global_client()
+    if client._controller._actor_id.hex() != controller_id():
+        _set_global_client(None)  # Another process has replaced the controller.
+        client = _get_global_client()
+    return client
 
 
 def deployed_wishes(app: str, deployment: str) -> Wishes | None:

@@ -64,7 +64,7 @@ class Dispatcher:
         self._ready: dict[frozenset[tuple[str, float]], deque[Job]] = {}
         self._running: set[Job] = set()
         self._lost: set[Job] = set()
-        self._closing = False
+        self._closing = self._cancelling = self._refreshed = False
         #: For the sizer's thread: how many jobs of each need wait for room, and bundles' last use.
         self.backlog: list[tuple[_view.Need, int]] = []
         self.last_used: dict[int, float] = {}
@@ -101,6 +101,7 @@ class Dispatcher:
                 for job in self._lost:
                     process.cancel(job.refs[0])
                 self._dispatch()
+                self._refreshed = False
         except BaseException as error:
             self._fail_all(error)
             raise
@@ -115,6 +116,7 @@ class Dispatcher:
 
     def _close(self, cancel: bool) -> None:
         self._closing = True
+        self._cancelling |= cancel
         for job in self._waiting() if cancel else ():
             job.future.cancel()
 
@@ -162,8 +164,6 @@ class Dispatcher:
             self._begin(job)
 
     def _dispatch(self) -> None:
-        if process.in_worker():
-            routing.leave_own_share(self._membership)
         for shape, jobs in list(self._ready.items()):
             while jobs and self._place(jobs[0]):
                 jobs.popleft()
@@ -173,15 +173,24 @@ class Dispatcher:
         if self.backlog:
             self._on_backlog()
 
+    def _refresh(self) -> None:
+        """Once a round and briefly, because every other job waits meanwhile."""
+        if not self._refreshed:
+            self._refreshed = True
+            with contextlib.suppress(errors.ServiceUnavailableError):
+                self._membership.refresh(patience_s=1)
+
     def _place(self, job: Job) -> bool:
         """Returns whether the job is done with waiting, one way or another."""
         if job.future.cancelled():
             return not self._begin(job)
+        if self._cancelling:
+            self._fail(job, CancelledError())  # It lost its bundle, and is past cancelling.
+            return True
         membership = self._membership
         outcome, index = membership.view.bind(-1, job.need, True)
         if outcome == _view.TOO_LARGE and not self._may_come(job.need):
-            with contextlib.suppress(errors.ServiceUnavailableError):
-                membership.refresh()
+            self._refresh()
             outcome, index = membership.view.bind(-1, job.need, True)
         if outcome == _view.BOUND:
             self._submit(job, index)
@@ -226,8 +235,7 @@ class Dispatcher:
     def _lost_its_bundle(self, job: Job, error: BaseException) -> bool:
         if not job.lost and not isinstance(error, RayTaskError):
             # The failure can arrive before the event that explains it.
-            with contextlib.suppress(errors.ServiceUnavailableError):
-                self._membership.refresh()
+            self._refresh()
         bundle = self._membership.bundle(job.index)
         return job.lost or bundle is None or bundle.node_id is None
 

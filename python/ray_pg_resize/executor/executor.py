@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from ray_pg_resize import _core
-from ray_pg_resize.compat import submission
+from ray_pg_resize.compat import process, submission
 from ray_pg_resize.executor.dispatcher import Dispatcher, Job
 from ray_pg_resize.executor.future import TaskFuture
 from ray_pg_resize.executor.sizer import Sizer
@@ -68,6 +68,8 @@ class ElasticExecutor(concurrent.futures.Executor):
             raise TypeError(f"group must come from rpg.placement_group(), but is {group!r}.")
         group = hooks.upgraded(group)
         self._membership = routing.join(group_id)
+        if process.in_worker():
+            routing.leave_own_share(self._membership, lends_cpus=False)
         self._sizer = None
         if (min_bundles, max_bundles, bundle) != (None, None, None):
             specs = arguments.bundle_specs([bundle], None) if bundle is not None else []
@@ -116,6 +118,7 @@ class ElasticExecutor(concurrent.futures.Executor):
         for option, unset in (("scheduling_strategy", "DEFAULT"), ("placement_group", "default")):
             if options.pop(option, None) not in (None, unset):
                 raise ValueError(f"{name} has a {option}, but the executor chooses where it runs.")
+        routing.refuse_selector(options)
         options["num_returns"] = options.get("num_returns") or 1
         need, retries = routing.need_of(options), submission.max_retries(options)
         job = Job(TaskFuture(), name, function, args, kwargs, options, need, retries)

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import concurrent.futures
+import time
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 
 T = TypeVar("T")
 
@@ -36,11 +37,16 @@ class TaskFuture(concurrent.futures.Future[T]):
         return self._ref
 
     def _fetch(self, timeout: float | None) -> tuple[Any, BaseException | None]:
+        start = time.monotonic()
         if (error := super().exception(timeout)) is not None:
             return None, error
         if self._fetched is None:
+            # Even with no time left, a value that is at hand is returned.
+            left = None if timeout is None else max(start + timeout - time.monotonic(), 0.1)
             try:
-                self._fetched = ray.get(self._ref), None
+                self._fetched = ray.get(self._ref, timeout=left), None
+            except GetTimeoutError:
+                raise concurrent.futures.TimeoutError from None
             except RayError as lost:
                 self._fetched = None, lost
         return self._fetched

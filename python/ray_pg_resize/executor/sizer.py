@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ray_pg_resize import errors
 from ray_pg_resize.bundle import Bundle, BundleState
+from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.worker import _view
 from ray_pg_resize.worker.membership import Membership
 
@@ -34,14 +35,20 @@ class Sizer:
         idle_timeout_s: float,
     ) -> None:
         self._group, self._membership = group, membership
-        self._bundle, self._sizes, self._idle_timeout_s = bundle, sizes, idle_timeout_s
-        shapes = [bundle] if bundle else [each.resources for each in group.bundles()]
-        if not shapes or any(shape != shapes[0] for shape in shapes):
+        self._sizes, self._idle_timeout_s = sizes, idle_timeout_s
+        parts = list(self._parts().values())
+        if bundle is not None:
+            shape = {name: amount for name, amount in bundle.items() if amount}
+            parts = [each for each in parts if each.resources == shape]
+            parts = parts or [records_pb2.Part(resources=shape)]
+        if not parts or any(each != parts[0] for each in parts):
             raise ValueError(
-                f"The group has {'several shapes' if shapes else 'no bundles'}, so the executor "
-                "cannot tell what to add. Name the shape, as in bundle={'CPU': 1}."
+                f"The group has {'several shapes or selectors' if parts else 'no bundles'}, so the "
+                "executor cannot tell what to add. Name the shape, as in bundle={'CPU': 1}."
             )
-        self._shape = {name: amount for name, amount in shapes[0].items() if amount}
+        self._part, self._shape = parts[0], dict(parts[0].resources)
+        # Whether each bundle has that shape and selector. The view knows no selectors.
+        self._is_own: dict[int, bool] = {}
         self._idle_since: dict[int, float] = {}
         self._woken = threading.Event()
         self._stopped = threading.Event()
@@ -87,9 +94,17 @@ class Sizer:
             self._stopped.wait(_GROW_AT_MOST_EVERY_S)
             self._woken.wait(_ROUND_EVERY_S)
 
+    def _parts(self) -> dict[int, records_pb2.Part]:
+        request = service_pb2.GetGroupRequest(group_id=self._membership.group_id)
+        records = self._membership.session.call(request).update.bundles
+        return {each.index: each.spec.parts[0] for each in records if each.state != each.DRAINING}
+
     def _own(self) -> list[Bundle]:
-        bundles = map(self._membership.bundle, self._membership.view.indexes(False))
-        return [each for each in bundles if each and each.resources == self._shape]
+        indexes = self._membership.view.indexes(False)
+        if not self._is_own.keys() >= set(indexes):
+            self._is_own = {index: part == self._part for index, part in self._parts().items()}
+        bundles = (self._membership.bundle(index) for index in indexes if self._is_own.get(index))
+        return [each for each in bundles if each]
 
     def _adjust(self, dispatcher: Dispatcher, quiet_s: float) -> None:
         own = self._own()
@@ -101,7 +116,10 @@ class Sizer:
         wanted = min(max(wanted, self._sizes.start), self._sizes.stop - 1)
         if wanted > len(own):
             # With a drain, in case someone else has grown the group further meanwhile.
-            self._group.resize(wanted, self._bundle, drain_timeout_s=math.inf)
+            selector = self._part.label_selector
+            self._group.resize(
+                wanted, self._shape, label_selector=selector, drain_timeout_s=math.inf
+            )
         if waiting or len(own) <= self._sizes.start:
             return self._idle_since.clear()
 

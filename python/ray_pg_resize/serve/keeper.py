@@ -39,7 +39,8 @@ class Keeper:
         self.recovering: dict[Any, bool] = {}
         #: Until then, a bundle that looks free may have a replica in it.
         self.recovered = False
-        self._manager = manager_name(ray.get_runtime_context().get_actor_id() or "")
+        self._controller_id = ray.get_runtime_context().get_actor_id() or ""
+        self._manager = manager_name(self._controller_id)
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rpg-keeper", daemon=True)
 
@@ -122,15 +123,17 @@ class Keeper:
             raise
 
     def _open(self, pool: Pool) -> None:
-        # An anchor with this name was left by a controller that died while creating the group.
+        # An anchor with this name was left by an earlier controller, or an interrupted creation.
         leftover = process.group_id_by_name(pool.name, None)
         if leftover and _view.kind_of(leftover) == _view.ANCHOR and _view.is_managed(leftover):
             process.remove_native_group(ray.PlacementGroupID.from_hex(leftover))
         settings = records_pb2.GroupSettings(
-            name=pool.name, strategy=arguments.strategy_number(pool.strategy), manager=self._manager
+            name=pool.name,
+            strategy=arguments.strategy_number(pool.strategy),
+            manager=self._manager,
+            manager_actor_id=self._controller_id,
         )
-        # Not detached: Ray removes it when the controller is killed for good, and no sooner.
-        membership = session.current().membership(api.create_group(settings, [], detached=False))
+        membership = session.current().membership(api.create_group(settings, [], detached=True))
         with self.lock:
             pool.membership = membership
             for index_keyed in (pool.held, pool.free, pool.shapes, pool.leaving):

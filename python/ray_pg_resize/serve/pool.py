@@ -8,6 +8,7 @@ one to be placed, and a spare that cannot be placed delays nobody.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,11 +58,22 @@ class Pool:
     def _bundle(self, index: int) -> Bundle | None:
         return self.membership.bundle(index) if self.membership else None
 
-    def ready_for(self, shape: Shape) -> list[int]:
+    def ready_for(self, shape: Shape, draining_nodes: Collection[str]) -> list[int]:
         """The free bundles in which a replica of this shape would start at once."""
         bundles = (self._bundle(index) for index, each in self.free.items() if each == shape)
         return [
-            b.index for b in bundles if b and b.state == BundleState.READY and not b.node_draining
+            each.index
+            for each in bundles
+            if each and each.state == BundleState.READY
+            if not each.node_draining and each.node_id not in draining_nodes
+        ]
+
+    def on_draining_nodes(self) -> list[Any]:
+        """The replicas there that are not being stopped."""
+        return [
+            replica_id
+            for replica_id, holding in self.held.items()
+            if not holding.stopping and (each := self._bundle(holding.index)) and each.node_draining
         ]
 
     def release(self, replica_id: Any) -> None:

@@ -121,18 +121,22 @@ class Scheduler:
             failed = self._start_replicas(conflicts) if keeper.recovered else {}
             if self._state_needs(conflicts) or not keeper.recovered:
                 keeper.wake()
+            stranded = self._stranded() if self._controller.draining_nodes() else []
         for replica_id, why in failed.items():
             del self._waiting[replica_id]
             self._controller.record_failure(replica_id.deployment_id, why)
-        return list(failed)
+        return [*failed, *stranded]
+
+    def _stranded(self) -> list[Any]:
+        """A draining node starts no actor, and Serve cannot tell where an unstarted one waits."""
+        there = (each for pool in self._keeper.pools.values() for each in pool.on_draining_nodes())
+        return list(filter(self._controller.is_launching, there))
 
     def _conflicts(self) -> dict[Any, str]:
         """In a shared group, the strategy of a deployment that is running in it wins."""
 
-        def has_no_replicas(entry: tuple[Any, _Elastic]) -> bool:
-            pool = self._keeper.pools.get(entry[1].pool_name)
-            return pool is None or not any(each.deployment_id == entry[0] for each in pool.held)
-
+        pools = self._keeper.pools.values()
+        running = {(replica.deployment_id, pool.name) for pool in pools for replica in pool.held}
         sharing = [
             entry
             for entry in self._elastic.items()
@@ -140,7 +144,8 @@ class Scheduler:
         ]
         firsts: dict[str | None, tuple[Any, str]] = {}
         conflicts = {}
-        for deployment_id, elastic in sorted(sharing, key=has_no_replicas):
+        sharing.sort(key=lambda entry: (entry[0], entry[1].pool_name) not in running)
+        for deployment_id, elastic in sharing:
             own = elastic.settings
             first, strategy = firsts.setdefault(own.group, (deployment_id, own.strategy))
             if strategy != own.strategy:
@@ -154,6 +159,8 @@ class Scheduler:
     def _start_replicas(self, conflicts: dict[Any, str]) -> dict[Any, str]:
         """Returns why, for each replica that cannot start."""
         failed = {}
+        # The controller can hear of a drain, and start to migrate, before the views do.
+        draining = self._controller.draining_nodes()
         ready: dict[tuple[str, Shape], list[int]] = {}
         for replica_id, (request, elastic) in list(self._waiting.items()):
             pool = self._keeper.pools.get(elastic.pool_name)
@@ -161,7 +168,9 @@ class Scheduler:
                 failed[replica_id] = why
             elif pool is not None:
                 key = pool.name, elastic.shape
-                indexes = ready[key] = ready[key] if key in ready else pool.ready_for(elastic.shape)
+                indexes = ready[key] = (
+                    ready[key] if key in ready else pool.ready_for(elastic.shape, draining)
+                )
                 if not indexes:
                     continue
                 if self._launch(request, elastic, pool, indexes.pop(0)):

@@ -26,13 +26,6 @@ _REFUSALS: dict[grpc.StatusCode, type[Exception]] = {
     grpc.StatusCode.PERMISSION_DENIED: errors.ResizeError,
     grpc.StatusCode.UNAUTHENTICATED: errors.ServiceUnavailableError,
 }
-_CHANNEL_OPTIONS = (
-    *protos.MESSAGE_LIMITS,
-    # A service that comes back on the same port must not inherit the old one's long back-off.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-)
 
 
 class NoAnswerError(errors.ServiceUnavailableError):
@@ -54,11 +47,20 @@ class Connection:
                 "release on every node, then run: ray-pg-resize restart-service"
             )
         self.endpoint = endpoint
-        self.channel = transport.open_channel(endpoint.address, _CHANNEL_OPTIONS)
+        self.channel = transport.open_channel(endpoint.address)
         self._methods: dict[type, Any] = {}
 
-    def method(self, request: Any) -> Any:
-        """The RPC that takes this request."""
+    def call(self, request: Any, timeout_s: float) -> service_pb2.Answer:
+        """One attempt at the RPC that takes this request."""
+        method = self._method(request)
+        answer: service_pb2.Answer = method(request, timeout_s, transport.metadata())
+        return answer
+
+    def start_call(self, request: Any, timeout_s: float) -> Any:
+        """The same, as a gRPC future."""
+        return self._method(request).future(request, timeout_s, transport.metadata())
+
+    def _method(self, request: Any) -> Any:
         method = self._methods.get(type(request))
         if method is None:
             name = type(request).__name__.removesuffix("Request")
@@ -74,7 +76,7 @@ class Connection:
             f"/{protos.SERVICE_NAME}/Subscribe",
             service_pb2.SubscribeRequest.SerializeToString,
             records_pb2.Update.FromString,
-        )(requests)
+        )(requests, metadata=transport.metadata())
 
 
 class Client:
@@ -130,8 +132,7 @@ class Client:
         while (left := deadline - time.monotonic()) > 0:
             if connection is not None:
                 try:
-                    answer: service_pb2.Answer = connection.method(request)(request, timeout=left)
-                    return answer
+                    return connection.call(request, left)
                 except grpc.RpcError as error:
                     if error.code() in _REFUSALS:
                         raise error_for(error.code(), error.details() or "") from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -77,14 +78,14 @@ class Feed:
         worker_id = self._session.process.worker_id
         request = service_pb2.SubscribeRequest(worker_id=worker_id, resumed=resumed)
         self._news.update(list(self._session.memberships.values()))
-        followed: set[Membership] = set()
+        followed: weakref.WeakSet[Membership] = weakref.WeakSet()
         while not ended.is_set():
             woken.clear()
             for membership in list(self._news):
                 self._news.discard(membership)
                 new = membership not in followed
                 if new:
-                    followed = {each for each in followed if not each.view.removed} | {membership}
+                    followed.add(membership)
                     if resumed:
                         membership.view.forget_loads()
                     request.groups[membership.group_id] = membership.view.version

@@ -16,6 +16,7 @@ from ray_pg_resize import errors
 from ray_pg_resize.bundle import STATES, Bundle, total_of
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.worker import _view
+from ray_pg_resize.worker.client import PATIENCE_S
 
 if TYPE_CHECKING:
     from ray_pg_resize.worker.session import Session
@@ -55,9 +56,9 @@ class Membership:
         for listener in tuple(self.listeners):
             listener(lost)
 
-    def refresh(self) -> None:
+    def refresh(self, patience_s: float = PATIENCE_S) -> None:
         request = service_pb2.GetGroupRequest(group_id=self.group_id, since=self.view.version)
-        self.apply(self.session.client.call(request).update)
+        self.apply(self.session.client.call(request, patience_s).update)
 
     def bundle(self, index: int) -> Bundle | None:
         found = self.view.find(index)
@@ -162,6 +163,8 @@ class Membership:
             if news == self._reported and not births and not always:
                 return None
             self._reported = news
+            for birth in births:
+                birth.sequence = self._sequence + 1
             return self._report(busy, version=version, births=births)
 
     @contextlib.contextmanager

@@ -63,6 +63,15 @@ def _checked_index(index: Any) -> int:
     return int(index)
 
 
+def refuse_selector(options: Options) -> None:
+    """For any-bundle work, which could be bound to a node that its selector rules out."""
+    if options.get("label_selector"):
+        raise ValueError(
+            "label_selector cannot be used for any bundle of a resizable group. Give the bundles "
+            "that selector with bundle_label_selector, or name a bundle's index."
+        )
+
+
 def _aim(options: Options, membership: Membership, index: int, need: _view.Need) -> None:
     carrier = membership.carrier(index, need)
     strategy = options.get("scheduling_strategy")
@@ -77,20 +86,22 @@ def _aim(options: Options, membership: Membership, index: int, need: _view.Need)
     options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(carrier, 0, capture)
 
 
-def leave_own_share(membership: Membership) -> None:
-    """A task that waits for a child lends its CPUs, but nothing else that it holds."""
+def leave_own_share(membership: Membership, *, lends_cpus: bool = True) -> None:
+    """Keeps children out of what this task holds. It lends its CPUs only while in ``ray.get``."""
     context = ray.get_runtime_context()
     if context.get_actor_id() is not None:
         return  # The service counts actors.
     task = context.get_task_id()
-    if task == membership.own_task:
+    if task == membership.own_task and lends_cpus:
         return
     membership.own_task = task
     group_id, index = hooks.current_bundle() or ("", -1)
     if group_id != membership.group_id or task is None:
         return membership.view.set_own_share(-1, _NOTHING)
     held = context.get_assigned_resources()
-    kept = {name: amount for name, amount in held.items() if name not in ("CPU", "bundle")}
+    kept = {name: amount for name, amount in held.items() if name != "bundle"}
+    if lends_cpus:
+        kept.pop("CPU", None)
     membership.view.set_own_share(index, _view.Need(kept))
 
 
@@ -98,8 +109,10 @@ def submit_task(
     function: Any, args: Any, kwargs: Any, options: Options, group_id: str, index: Any
 ) -> Any:
     membership, need = join(group_id), need_of(options)
-    if index == -1 and process.in_worker():
-        leave_own_share(membership)
+    if index == -1:
+        refuse_selector(options)
+        if process.in_worker():
+            leave_own_share(membership)
     index = membership.bind(_checked_index(index), need, lambda: submission.name_of(function))
     return submit_bound(function, args, kwargs, options, membership, index, need)
 
@@ -175,6 +188,7 @@ def create_actor(
     to_start, held = map(_view.Need, submission.actor_resources(options))
     birth = service_pb2.Birth(resources=held.amounts)
     if (index := _checked_index(index)) == -1:
+        refuse_selector(options)
         birth.claim_id = uuid.uuid4().hex
         index = _claim(membership, birth.claim_id, to_start, held, what)
     else:

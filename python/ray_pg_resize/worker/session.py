@@ -28,7 +28,7 @@ class Session:
         self.memberships: dict[str, Membership] = {}
         self.feed = Feed(self)
         self.unfit = UnfitWarnings(self)
-        self.tracker = Tracker(self.unfit.check)
+        self.tracker = Tracker()
         #: Each is called once, when Ray shuts down in this process.
         self.closers: set[Callable[[], None]] = set()
         self._lock = threading.Lock()
@@ -43,6 +43,7 @@ class Session:
         self.client.close()
         for closer in list(self.closers):
             closer()
+        self.unfit.stop()
         self.feed.stop()
         self.tracker.stop()
 

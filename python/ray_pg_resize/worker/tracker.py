@@ -8,6 +8,7 @@ otherwise. After that only its id is kept, so no result is fetched or kept alive
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from ray_pg_resize.worker import _view
 
 if TYPE_CHECKING:
     from ray_pg_resize.worker.membership import Membership
+
+logger = logging.getLogger("ray_pg_resize")
 
 _ROUND_EVERY_S = 0.5
 # Results that are still in use are looked at again this many at a time.
@@ -62,12 +65,11 @@ class Task:
 
 
 class Tracker:
-    def __init__(self, chores: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         self.outstanding: set[Task] = set()
         self.finished: deque[_Result] = deque()
         self.finished_streams: deque[_Result] = deque()
         self._rebuildable: deque[_Result] = deque()
-        self._chores = chores
         self._doomed = False
         self._woken = threading.Event()
         self._stopped = False
@@ -96,11 +98,12 @@ class Tracker:
         while not self._stopped:
             self._woken.wait(_ROUND_EVERY_S)
             self._woken.clear()
-            if not self._stopped:
-                self._cancel_doomed()
-                self._sift_results()
-                self._cancel_rebuilding()
-                self._chores()
+            for chore in (self._cancel_doomed, self._sift_results, self._cancel_rebuilding):
+                try:
+                    if not self._stopped:
+                        chore()
+                except Exception:
+                    logger.exception("ray-pg-resize could not look after its tasks, and goes on.")
 
     def _cancel_doomed(self) -> None:
         if not self._doomed:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ray.exceptions import RaySystemError
+from ray.exceptions import RayError
 
 from ray_pg_resize import explain
 from ray_pg_resize.protos import service_pb2
@@ -25,10 +26,31 @@ class UnfitWarnings:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._added: deque[tuple[float, str, Sequence[int]]] = deque()
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
 
     def note_added(self, group_id: str, indexes: Sequence[int]) -> None:
-        if indexes:
+        if not indexes:
+            return
+        with self._lock:
             self._added.append((time.monotonic() + _AFTER_S, group_id, indexes))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="rpg-unfit", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if thread := self._thread:
+            thread.join()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_AFTER_S / 4):
+            self._check()
+            with self._lock:
+                if not self._added:
+                    self._thread = None
+                    return
 
     def _may_be_waiting(self, group_id: str, index: int) -> bool:
         membership = self._session.memberships.get(group_id)
@@ -37,7 +59,7 @@ class UnfitWarnings:
         bundle = membership.bundle(index)
         return bundle is not None and bundle.node_id is None
 
-    def check(self) -> None:
+    def _check(self) -> None:
         due: dict[str, set[int]] = {}
         while self._added and self._added[0][0] <= time.monotonic():
             _, group_id, indexes = self._added.popleft()
@@ -45,7 +67,6 @@ class UnfitWarnings:
                 due.setdefault(group_id, set()).update(waiting)
         for group_id, added in due.items():
             try:
-                # This thread also ends doomed tasks, so it does not wait long for anything.
                 request = service_pb2.ExplainRequest(group_id=group_id)
                 answer = self._session.client.call(request, 1, start=False)
                 found = [each for each in answer.explanations if not added.isdisjoint(each.indexes)]
@@ -53,7 +74,7 @@ class UnfitWarnings:
                 if not found:
                     continue
                 autoscaler = self._session.gcs.autoscaler()
-            except (RaySystemError, ValueError):
+            except (RayError, ValueError):
                 continue  # The group has gone, or the cluster is in trouble. This is only a hint.
             for reason in found:
                 if explain.can_never_fit(reason, autoscaler):

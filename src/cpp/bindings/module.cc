@@ -10,7 +10,7 @@ RPG_FIELDS(BundleSpec, parts, strategy);
 RPG_FIELDS(BundleRecord, index, spec, state, node_ids, node_draining, version, batch, used,
            drain_deadline_ms, released);
 RPG_FIELDS(GroupSettings, name, ray_namespace, job_id, strategy, topology_label,
-           soft_target_node_id, manager);
+           soft_target_node_id, manager, manager_actor_id);
 RPG_FIELDS(GroupRecord, id, settings, state, version, next_index, next_probe, last_spec);
 RPG_FIELDS(Process, worker_id, node_id);
 RPG_FIELDS(Change, group, bundles, joined, left, probes_started, probes_ended);
@@ -19,7 +19,7 @@ RPG_FIELDS(Entry, snapshot, changes, receipts);
 RPG_FIELDS(ActorLoad, index, actors, resources);
 RPG_FIELDS(Update, group, snapshot, bundles, loads, load_version);
 
-RPG_FIELDS(Birth, actor_id, index, resources, claim_id);
+RPG_FIELDS(Birth, actor_id, index, resources, claim_id, sequence);
 RPG_FIELDS(Report, group_id, worker_id, sequence, version, busy, births);
 RPG_FIELDS(CreateGroup, group_id, settings, bundles, process);
 RPG_FIELDS(AddBundles, group_id, request_id, manager, since, bundles);

@@ -9,6 +9,8 @@ namespace {
 
 // After this long, a picture that disagrees with a correction is right.
 constexpr int64_t kLongestLagMs = 2000;
+// A raylet reports every 100 ms.
+constexpr int64_t kUsualLagMs = 200;
 
 }  // namespace
 
@@ -27,21 +29,34 @@ void Cluster::Replace(const Picture& picture) {
   positions_.clear();
   for (size_t i = 0; i < nodes_.size(); ++i) positions_[nodes_[i].id] = i;
 
-  for (auto* corrections : {&takings_, &releases_}) {
-    const bool taking = corrections == &takings_;
-    for (auto it = corrections->begin(); it != corrections->end();) {
-      Correction& correction = it->second;
-      correction.in_picture = reserved_.count(it->first) != 0;
-      if (correction.done_ms != kNever && NewerThan(correction.done_op) &&
-          (correction.in_picture == taking ||
-           context_.now_ms - correction.done_ms > kLongestLagMs)) {
-        it = corrections->erase(it);
-        continue;
-      }
-      taking ? ApplyTaking(correction, 1) : ApplyRelease(correction, 1);
-      ++it;
+  for (auto it = takings_.begin(); it != takings_.end();) {
+    Correction& taking = it->second;
+    taking.listed = reserved_.count(it->first) != 0;
+    const bool placed_before = taking.done_ms != kNever && NewerThan(taking.done_op);
+    taking.in_picture = taking.listed || placed_before;
+    if (placed_before && (taking.listed || context_.now_ms - taking.done_ms > kLongestLagMs)) {
+      it = takings_.erase(it);
+    } else {
+      ApplyTaking((it++)->second, 1);
     }
   }
+  for (auto it = releases_.begin(); it != releases_.end();) {
+    Correction& release = it->second;
+    release.in_picture = Counts(it->first, release);
+    const bool gone_before = release.done_ms != kNever && NewerThan(release.done_op);
+    if (gone_before && (!release.in_picture || context_.now_ms - release.done_ms > kLongestLagMs)) {
+      it = releases_.erase(it);
+    } else {
+      ApplyRelease((it++)->second, 1);
+    }
+  }
+}
+
+bool Cluster::Counts(const std::string& id, Correction& release) const {
+  if (reserved_.count(id) != 0) return release.listed = true;
+  // A group that came and went between two reports is never listed, so only time can tell.
+  return !release.listed && NewerThan(release.placed_op) &&
+         (release.done_ms == kNever || context_.now_ms - release.done_ms < kUsualLagMs);
 }
 
 const Node* Cluster::Find(const std::string& node_id) const {
@@ -113,9 +128,14 @@ void Cluster::Cancel(const std::string& id) {
 }
 
 void Cluster::Release(const std::string& id, Footprint footprint) {
+  auto taking = takings_.find(id);
+  const bool timed = taking != takings_.end() && taking->second.done_ms != kNever;
+  Correction release{std::move(footprint), true};
+  release.placed_op = timed ? taking->second.done_op : context_.last_op;
+  release.in_picture = Counts(id, release);
   Cancel(id);
   if (auto earlier = releases_.extract(id)) ApplyRelease(earlier.mapped(), -1);
-  ApplyRelease(releases_[id] = Correction{std::move(footprint), true, reserved_.count(id) != 0}, 1);
+  ApplyRelease(releases_[id] = std::move(release), 1);
 }
 
 void Cluster::Gone(const std::string& id) {

@@ -2,7 +2,8 @@
 //
 // The GCS learns that room was given back up to 100 ms late, and refuses groups meanwhile. So
 // each node has two figures: plans count on the room that it will have soon, and a carrier is
-// created only when the GCS can see the room now.
+// created only when the GCS can see the room now. The GCS counts room as taken at once, but lists
+// the group that took it only as late.
 #pragma once
 
 #include <unordered_map>
@@ -50,12 +51,15 @@ class Cluster {
   struct Correction {
     Footprint footprint;
     bool created = false;
-    bool in_picture = false;
+    // Whether the picture counts its room as taken, and whether one has listed its id.
+    bool in_picture = false, listed = false;
+    uint64_t placed_op = 0;  // A release had been placed by then.
     // When Ray finished placing or removing it.
     int64_t done_ms = kNever;
     uint64_t done_op = 0;
   };
 
+  bool Counts(const std::string& id, Correction& release) const;
   void ApplyTaking(const Correction& taking, int sign);
   void ApplyRelease(const Correction& release, int sign);
   void Shift(const Footprint& footprint, Resources Node::* room, int sign);

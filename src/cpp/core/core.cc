@@ -37,7 +37,7 @@ std::string Core::Load(int64_t now_ms, const std::vector<Entry>& journal) {
       removed_groups_.push_back(id);
       natives_.Retire(id);
     } else {
-      natives_.Adopt(id);
+      Anchor(group);
     }
     for (uint32_t index : group.draining()) {
       drain_deadlines_.emplace(group.Find(index)->record.drain_deadline_ms, id, index);
@@ -94,8 +94,31 @@ void Core::On(const NativeSeen& seen) {
   strangers_.On(seen);
 }
 
+void Core::On(const ActorsSeen& seen) {
+  occupancy_.On(seen);
+  for (const ActorSeen& actor : seen.actors) {
+    while (actor.dead && managed_.count(actor.actor_id) != 0) {
+      Dissolve(groups_.at(managed_.find(actor.actor_id)->second));
+    }
+  }
+}
+
+void Core::Anchor(const Group& group) {
+  natives_.Adopt(group.id());
+  const std::string& manager = group.settings().manager_actor_id;
+  if (!manager.empty()) managed_.emplace(manager, group.id());
+}
+
 void Core::On(const Picture& picture) {
   if (!surveyor_.On(picture)) return;
+  if (picture.waiting && !managed_.empty()) {
+    // News of a death can be lost.
+    ReadActors read{context_.NextOp(), {}};
+    for (auto it = managed_.begin(); it != managed_.end(); it = managed_.upper_bound(it->first)) {
+      read.actor_ids.push_back(it->first);
+    }
+    context_.effects.push_back(std::move(read));
+  }
   for (const auto& [id, held] : held_) touched_.insert(id);
   ForgetOldGroups();
 }

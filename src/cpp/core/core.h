@@ -85,10 +85,12 @@ class Core {
   void On(const Picture& picture);
   void On(const Done& done) { natives_.On(done); }
   void On(const NativeSeen& seen);
+  void On(const ActorsSeen& seen);
   template <typename News>
   void On(const News& news) {
     occupancy_.On(news);
   }
+  void Anchor(const Group& group);
   void Settle();
   void EndDrains();
   void ForgetOldGroups();
@@ -107,6 +109,7 @@ class Core {
   std::map<std::string, std::vector<Held>> held_;
   std::set<std::string> touched_;  // Groups whose held requests may now have an answer.
   std::set<std::tuple<int64_t, std::string, uint32_t>> drain_deadlines_;
+  std::multimap<std::string, std::string> managed_;  // Live groups, by their manager's actor.
   std::deque<std::string> removed_groups_;
   // Removed groups that only the journal still has. One created again would make it unreadable.
   std::set<std::string> forgotten_;

@@ -16,6 +16,7 @@ struct Birth {
   uint32_t index = 0;
   Amounts resources;
   std::string claim_id;
+  uint64_t sequence = 0;
 };
 
 struct Report {

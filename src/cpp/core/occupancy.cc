@@ -96,8 +96,14 @@ void Occupancy::OnRemoved(const Bundle& bundle) {
 
 void Occupancy::On(const Report& report) {
   if (KindOf(report.group_id) != IdKind::kAnchor) return;
+  Group* group = FindGroup(groups_, report.group_id);
+  const bool known = group != nullptr && group->submitters().count(report.worker_id) != 0;
+  const uint64_t heard = known ? group->submitters().at(report.worker_id).sequence : 0;
   std::vector<std::string> unseen;
   for (const Birth& birth : report.births) {
+    // The stream got here first, and the actor may have died since.
+    if (birth.sequence != 0 && birth.sequence < report.sequence && birth.sequence <= heard)
+      continue;
     Drop("claim:" + birth.claim_id);
     if (!IsHex(birth.actor_id, 32) || shares_.count(birth.actor_id) != 0) continue;
     Hold(birth.actor_id, {report.group_id, birth.index, Resources::Requested(birth.resources),
@@ -106,11 +112,8 @@ void Occupancy::On(const Report& report) {
   }
   if (!unseen.empty()) context_.effects.push_back(ReadActors{context_.NextOp(), std::move(unseen)});
 
-  Group* group = FindGroup(groups_, report.group_id);
-  if (group == nullptr) return;
-  auto it = group->submitters().find(report.worker_id);
-  if (it == group->submitters().end() || report.sequence <= it->second.sequence) return;
-  Submitter& submitter = it->second;
+  if (!known || report.sequence <= heard) return;
+  Submitter& submitter = group->submitters().at(report.worker_id);
   // Reports travel in requests as well as on the stream. One that was overtaken, or lost, may
   // tell of an actor in a bundle that this one calls idle.
   if (std::exchange(submitter.sequence, report.sequence) + 1 != report.sequence) Doubt(group->id());

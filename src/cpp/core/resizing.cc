@@ -139,6 +139,9 @@ void Core::Dissolve(Group& group) {
   }
   group.SetState(GroupState::kRemoved);
   removed_groups_.push_back(group.id());
+  for (auto [it, end] = managed_.equal_range(group.settings().manager_actor_id); it != end;) {
+    it = it->second == group.id() ? managed_.erase(it) : std::next(it);
+  }
   if (natives_.Tracks(group.id())) natives_.Retire(group.id());
 }
 
@@ -168,7 +171,7 @@ void Core::Handle(uint64_t call, const CreateGroup& request) {
     record.settings = request.settings;
     group = &groups_.try_emplace(id, context_, std::move(record)).first->second;
     group->SetState(request.bundles.empty() ? GroupState::kCreated : GroupState::kPending);
-    natives_.Adopt(id);
+    Anchor(*group);
     AddBatch(*group, request.bundles);
     surveyor_.NoteActivity();
   }

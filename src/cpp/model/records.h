@@ -62,6 +62,7 @@ struct GroupSettings {
   std::string topology_label;
   std::string soft_target_node_id;
   std::string manager;
+  std::string manager_actor_id;
 };
 
 struct GroupRecord {

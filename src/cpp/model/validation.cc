@@ -76,6 +76,9 @@ std::string CheckSettings(const GroupSettings& settings) {
   }
   if (settings.name.size() > kLongestName) return "Invalid name: it is longer than 1024 bytes.";
   if (settings.manager.size() > kLongestName) return "Invalid manager: it is too long.";
+  if (!settings.manager_actor_id.empty() && !IsHex(settings.manager_actor_id, 32)) {
+    return "Invalid manager_actor_id: it must be an actor's id in hex.";
+  }
   if (!settings.topology_label.empty() &&
       (!IsLabelKey(settings.topology_label) || settings.topology_label == kNodeIdLabel)) {
     return "Invalid topology label " + Quoted(settings.topology_label) + ".";

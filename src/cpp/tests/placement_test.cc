@@ -133,6 +133,18 @@ TEST_F(Batches, OneThatDoesNotFitWaitsAsAProbeAndThenTakesItsRoom) {
   EXPECT_EQ(group().record().next_probe, 1u);
 }
 
+TEST_F(Batches, OneThatThePlannerCannotPackGoesWhereRayPutItsProbe) {
+  Begin({{'a', 3}, {'b', 4}}, {});
+  Add({Cpus(3), Cpus(2), Cpus(2)});
+  ASSERT_EQ(Look(), "store; create p0");
+  Done("create p0");
+  Done("await p0");
+  Seen("p0", kPlaced, "abb");
+  Seen("p0", kPlaced, "abb");
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@a 1:READY@b 2:READY@b");
+}
+
 TEST_F(Batches, OneThatNeverFitsHoldsUpNoLaterOne) {
   Begin({{'a', 4}}, {});
   Add({Cpus(9)});
@@ -222,6 +234,35 @@ TEST_F(Recovery, AProbeDoesNotTakeTheIdOfAStray) {
   EXPECT_EQ(Look(), "store; read p0");
   Add({Cpus(9)});
   EXPECT_EQ(Look(), "store; create p1");
+}
+
+TEST_F(Recovery, AGroupGoesWhenItsManagerIsDeadForGood) {
+  settings_.manager_actor_id = ActorId('1');
+  Begin({{'a', 2}}, {Cpus(1)});
+  Restart();
+  Tell(ActorsSeen{0, {{ActorId('1'), false, "", {}}, {ActorId('2'), true, "", {}}}});
+  EXPECT_EQ(Table(), "0:READY@a");
+  Tell(ActorsSeen{0, {{ActorId('1'), true, "", {}}}});
+  EXPECT_TRUE(group().removed());
+}
+
+using Pictures = Story;
+
+TEST_F(Pictures, RoomThatIsTakenButNotYetListedIsCountedOnce) {
+  unlisted_ = {"c0"};
+  Begin({{'a', 2}, {'b', 1}}, {Cpus(1)});
+  EXPECT_TRUE(Has(Add({Cpus(1)}), "create c1 @a"));
+}
+
+TEST_F(Pictures, RoomThatWasNeverListedIsWaitedForWhenItIsGivenBack) {
+  unlisted_ = {"c0"};
+  Begin({{'a', 2}, {'b', 1}}, {Cpus(1), Cpus(1)});
+  Remove({0});
+  EXPECT_FALSE(Has(Add({Cpus(1)}) + Look(), "create"));
+  Obey();
+  Look();
+  Obey();
+  EXPECT_EQ(Table(), "1:READY@a 2:READY@a");
 }
 
 TEST_F(Recovery, RemovesStraysOfOursAndNobodyElses) {

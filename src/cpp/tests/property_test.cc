@@ -64,8 +64,14 @@ class Arbitrary {
     return {Some([&] { return AnyPart(); }), Enumerator<Strategy>(3)};
   }
   GroupSettings Settings(const std::string& id) {
-    return {Text(""), Text(""),   Text(kJob), Enumerator<Strategy>(3), Text(Odd() ? "zone" : ""),
-            Text(""), Manager(id)};
+    return {Text(""),
+            Text(""),
+            Text(kJob),
+            Enumerator<Strategy>(3),
+            Text(Odd() ? "zone" : ""),
+            Text(""),
+            Manager(id),
+            Odd() ? Actor() : ""};
   }
   Report AnyReport() {
     return {Group(), Worker(), Version(), Version(), Some([&] { return Index(); }), Some([&] {

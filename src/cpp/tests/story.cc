@@ -33,7 +33,7 @@ void Story::Begin(const std::map<char, double>& cpus, const std::vector<BundleSp
     nodes_[letter] = {NodeId(letter), {}, {{"CPU", count}}, {{"CPU", count}}};
   }
   Restart();
-  CreateGroup request{kGroup, {}, bundles, {}};
+  CreateGroup request{kGroup, settings_, bundles, {}};
   request.settings.job_id = kJob;
   request.settings.strategy = strategy;
   placed_.insert("anchor");
@@ -153,7 +153,7 @@ std::string Story::Look() {
   Picture picture{TakeOp("survey"), {}, strays_, std::nullopt};
   std::map<char, NodeSeen> nodes = nodes_;
   for (const auto& name : placed_) {
-    picture.reserved.push_back(ids_[name]);
+    if (unlisted_.count(name) == 0) picture.reserved.push_back(ids_[name]);
     if (name[0] != 'c') continue;
     const char letter = PinsOf(specs_.at(name))[0];
     if (nodes.count(letter) == 0) continue;

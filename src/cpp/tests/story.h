@@ -59,9 +59,11 @@ class Story : public testing::Test {
 
   std::map<char, NodeSeen> nodes_;  // What others leave available.
   std::vector<std::string> strays_;
+  std::set<std::string> unlisted_;  // Placed, but not yet in their raylet's report.
   std::vector<Entry> journal_;
   Reply reply_;  // The latest.
   std::map<std::string, NativeSpec> specs_;
+  GroupSettings settings_;  // For Begin.
   uint64_t last_call_ = 0;
   int64_t now_ms_ = 1700000000000;
 
