@@ -13,7 +13,8 @@ import yaml
 from tests.support import free_port, until
 
 HEAD_ID = "f" * 51 + "00000"
-COMMANDS = ["initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"]
+COMMANDS = ["initialization", "setup", "head_setup", "worker_setup"]
+COMMANDS += ["head_start_ray", "worker_start_ray"]
 RAY = [sys.executable, "-c", "from ray.scripts.scripts import main; main()"]
 
 
@@ -44,6 +45,7 @@ def autoscaling_cluster(folder, node_types, idle_timeout_s=3):
         },
         "auth": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
         **{f"{when}_commands": [] for when in COMMANDS},
     }
     path = Path(folder, "cluster.yaml")

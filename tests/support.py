@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import ray
+import requests
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -204,6 +205,15 @@ def remove_everything():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def http(method, url, **options):
+    """With the cluster's token, and never through a proxy."""
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.request(
+            method, url, headers=dict(transport.metadata()), timeout=120, **options
+        )
 
 
 def endpoint():

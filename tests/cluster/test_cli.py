@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import urllib.request
 
 import pytest
 import ray
@@ -115,8 +114,7 @@ def test_metrics_reach_rays_prometheus_endpoint(cluster):
     url = f"http://127.0.0.1:{cluster.cluster.head_node.metrics_export_port}/metrics"
 
     def scraped():
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-            text = reply.read().decode()
+        text = http("GET", url).text
         samples = re.findall(r"^ray_pg_resize_(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE)
         return {
             (name, *re.findall(r'(?:State|Of)="(\w+)"', labels)): float(value)

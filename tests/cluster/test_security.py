@@ -9,6 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from ray_pg_resize.local import local_cluster
 from tests.support import *
 
 WORKS_AND_THEN_A_BARE_CALL = """
@@ -94,13 +95,12 @@ def test_the_port_is_the_one_asked_for_and_a_bad_one_is_explained():
 
 
 def test_over_ray_client_the_error_says_to_use_ray_jobs():
-    output = run_script(
-        """
-        from ray.util.client.ray_client_helpers import ray_start_client_server
-        from ray._private.client_mode_hook import enable_client_mode
-
-        rpg.install()
-        with ray_start_client_server(num_cpus=1, include_dashboard=False), enable_client_mode():
+    port = free_port()
+    with local_cluster({"num_cpus": 1, "ray_client_server_port": port}):
+        output = run_script(
+            f"""
+            rpg.install()
+            ray.init("ray://127.0.0.1:{port}")
             for use in (
                 rpg.install,
                 rpg.list_placement_groups,
@@ -111,7 +111,6 @@ def test_over_ray_client_the_error_says_to_use_ray_jobs():
                     use()
                 except RuntimeError as error:
                     print(error)
-        """,
-        RAY_AUTH_MODE="disabled",
-    )
+            """
+        )
     assert output.count("Run the script on the cluster with Ray Jobs") == 4

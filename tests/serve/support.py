@@ -2,7 +2,6 @@ import sys
 
 import pytest
 import ray
-import requests
 from ray import serve
 
 import ray_pg_resize.serve as rserve
@@ -88,12 +87,6 @@ def kill_controller():
     pid = ray.get(controller().get_pid.remote())
     os.kill(pid, signal.SIGKILL)
     until(lambda: has_exited(pid))
-
-
-def http_get(url, **params):
-    with requests.Session() as http:
-        http.trust_env = False
-        return http.get(url, params=params, timeout=60)
 
 
 @pytest.fixture(scope="module")

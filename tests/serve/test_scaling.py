@@ -37,7 +37,7 @@ def test_under_load_that_rises_and_falls_no_request_fails(serving):
 
     def load(number):
         while number < clients[0]:
-            answers.append(http_get(serving).status_code)
+            answers.append(http("GET", serving).status_code)
 
     with concurrent.futures.ThreadPoolExecutor(16) as threads:
         loads = [threads.submit(load, number) for number in range(16)]

@@ -4,7 +4,6 @@ import json
 import subprocess
 
 import pytest
-import requests
 import yaml
 
 import ray_pg_resize.serve as rserve
@@ -37,13 +36,7 @@ def config(dashboard, tmp_path):
 
 
 def rest(dashboard, method, body=None):
-    token = Path.home().joinpath(".ray", "auth_token").read_text().strip()
-    with requests.Session() as http:
-        http.trust_env = False
-        headers = {"Authorization": f"Bearer {token}"}
-        reply = http.request(
-            method, f"{dashboard}/api/serve/applications/", json=body, headers=headers
-        )
+    reply = http(method, f"{dashboard}/api/serve/applications/", json=body)
     assert reply.ok, reply.text
     return reply.text
 
@@ -54,8 +47,8 @@ def assert_both_are_served(settings):
     assert settle(1, 1, "Model", "model").strategy == "SPREAD"
     assert settle(2, 0, "Tokenizer", "tokenizer").name == "serve/text/STRICT_PACK"
     url = f"http://127.0.0.1:{settings['http_options']['port']}"
-    assert http_get(f"{url}/tokenize", text="a b").json() == ["a", "b"]
-    assert http_get(f"{url}/model").json() == {"node": own_node()[:8]}
+    assert http("GET", f"{url}/tokenize?text=a+b").json() == ["a", "b"]
+    assert http("GET", f"{url}/model").json() == {"node": own_node()[:8]}
 
 
 def test_serve_run(config):

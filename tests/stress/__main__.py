@@ -103,7 +103,7 @@ def run(cluster, resizes, seed):
     )
     print(
         f"{share * PROCESSES * ROUNDS} resizes from {PROCESSES} processes in {seconds:.0f} s, "
-        f"with the service killed {service_kills} times and {len(killed)} nodes killed (seed {seed}).\n"
+        f"with the service killed {service_kills} times and {len(killed)} nodes killed.\n"
         f"Over the last {share * PROCESSES * (len(memory) - 1)} resizes the service grew by "
         f"{service / 1e6:.1f} MB to {memory[-1][0] / 1e6:.0f} MB, and the largest client by "
         f"{client / 1e6:.1f} MB.\nThe GCS grew by {gcs_bytes / records:.0f} bytes for each of "
