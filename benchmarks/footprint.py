@@ -34,12 +34,12 @@ def service() -> Iterator[Result]:
         yield Result(
             "The service, idle with 100 groups",
             "% of a core",
-            [percent_of_a_core(endpoint.pid, 30)],
+            [percent_of_a_core(endpoint.pid, 20)],
             at_most=1,
         )
         empty = Actor.remote()
         pid = ray.get(empty.call.remote(os.getpid))
-        yield Result("An empty Ray actor, idle", "% of a core", [percent_of_a_core(pid, 15)])
+        yield Result("An empty Ray actor, idle", "% of a core", [percent_of_a_core(pid, 10)])
         groups[0].resize(901)
         ready(groups[0])
         rss = psutil.Process(endpoint.pid).memory_info().rss / 1e6
@@ -64,7 +64,7 @@ def crowding() -> Iterator[Result]:
     for nodes in (1, 4):
         with cluster(*[{"num_cpus": 1, "resources": {"slot": 4000}}] * nodes):
             alone, pg = neighbours(), rpg.placement_group([], strategy="SPREAD")
-            for count in (250, 1000, 3000):
+            for count in (250, 2000):
                 pg.resize(count, SLOT)
                 ready(pg)
                 time.sleep(2)

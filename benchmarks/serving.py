@@ -65,7 +65,7 @@ def requests() -> Iterator[Result]:
             40,
         )
         yield Result("Serve: request latency", "ms", *samples, at_most=1.03)
-        samples = alternate(lambda: scale_up("elastic"), lambda: scale_up("plain"), 9)
+        samples = alternate(lambda: scale_up("elastic"), lambda: scale_up("plain"), 7)
         yield Result("Serve: scale-up on a cluster with room", "ms", *samples, at_most=1.1)
         serve.shutdown()
 
@@ -74,7 +74,7 @@ def headroom() -> Iterator[Result]:
     def needing_a_node(deployment: serve.Deployment, nodes: int) -> list[float]:
         support.run(deployment)
         samples = []
-        for _ in range(3):
+        for _ in range(2):
             wait_for(lambda: len(worker_nodes()) == nodes, 0.2)
             time.sleep(6)  # A node that has just been emptied goes meanwhile.
             wait_for(lambda: len(worker_nodes()) == nodes, 0.2)

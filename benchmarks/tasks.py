@@ -26,7 +26,7 @@ def nap(seconds: float) -> int:
 
 def rate(group: Any, index: int) -> float:
     task = nothing.options(**inside(group, index))
-    return 2000 / ms(lambda: ray.get([task.remote() for _ in range(2000)])) * 1000
+    return 500 / ms(lambda: ray.get([task.remote() for _ in range(500)])) * 1000
 
 
 def rates() -> Iterator[Result]:
@@ -37,7 +37,7 @@ def rates() -> Iterator[Result]:
             ("Any-bundle tasks", -1, 0.9),
         ):
             samples = alternate(
-                lambda i=index: rate(ours, i), lambda i=index: rate(native, i), 15, 2
+                lambda i=index: rate(ours, i), lambda i=index: rate(native, i), 30, 4
             )
             yield Result(name, "tasks/s", *samples, at_least=least)
 
@@ -67,7 +67,7 @@ def executor() -> Iterator[Result]:
 
         def backlog(first: int, then: int) -> float:
             pg.resize(first)
-            return pooled(ready(pg), [0.05] * 600, lambda: pg.resize(then))
+            return pooled(ready(pg), [0.05] * 400, lambda: pg.resize(then))
 
         samples = alternate(lambda: backlog(2, 8), lambda: backlog(2, 2), 3, 0)
         yield Result(

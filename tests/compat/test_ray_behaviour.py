@@ -88,10 +88,10 @@ def test_a_tasks_end_and_failure_can_be_told_without_its_value():
         process.on_ready(ref, lambda _: ended.release())
     assert all(ended.acquire(timeout=30) for _ in range(3))
     assert [process.has_failed(ref) for ref in (small, large, failed)] == [False, False, True]
-    assert [process.may_be_rebuilt(ref.binary()) for ref in (small, large)] == [False, True]
+    assert process.may_be_rebuilt([small.binary(), large.binary()]) == {large.binary()}
     object_id = large.binary()
     del large
-    until(lambda: not process.may_be_rebuilt(object_id))
+    until(lambda: not process.may_be_rebuilt([object_id]))
 
 
 @pytest.mark.parametrize(

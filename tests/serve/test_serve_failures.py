@@ -40,7 +40,7 @@ def test_a_silent_service_holds_up_no_other_deployment():
     settle(1)
     with paused(endpoint().pid):
         scale(2)
-        run(plain(), "plain", timeout_s=25)
+        run(plain(), "plain")
         assert handle.remote().result() == "still here"
         kill_service()
     settle(2)

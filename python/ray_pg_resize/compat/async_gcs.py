@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import enum
 import os
+import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import grpc
+from ray.exceptions import RayError
 
-from ray_pg_resize.compat import ray_names, require, transport
+from ray_pg_resize.compat import process, ray_names, require, transport
 from ray_pg_resize.compat.gcs import common, creation_request, messages
 
 with ray_names():
@@ -34,6 +36,9 @@ require(stubs, "ControlPlanePubSubGcsServiceStub")
 
 # Shorter than the core's own timeout, so that it never has two of one call in flight.
 _DEADLINE_S = 10
+# A put may block the event loop for this long. One that would take longer does not block it.
+_QUICK_PUT_S = 0.1
+_QUICK_PUT_BYTES = 1 << 16
 _NOT_FOUND = 17
 _PARKED = (_Stats.NO_RESOURCES, _Stats.INFEASIBLE, _Stats.FAILED_TO_COMMIT_RESOURCES)
 _RESERVATION = "bundle_group_"
@@ -100,6 +105,7 @@ class AsyncGcs:
     def __init__(self, kv_namespace: str) -> None:
         channel = self._channel = transport.open_gcs_channel(aio=True)
         self._kv_namespace = kv_namespace.encode()
+        self._quick_puts_from = 0.0
         self._kv = stubs.InternalKVGcsServiceStub(channel)
         self._groups = stubs.PlacementGroupInfoGcsServiceStub(channel)
         self._resources = stubs.NodeResourceInfoGcsServiceStub(channel)
@@ -130,6 +136,16 @@ class AsyncGcs:
 
     async def put(self, key: bytes, value: bytes, *, overwrite: bool) -> bool:
         """Returns whether the key is new."""
+        if len(value) < _QUICK_PUT_BYTES and time.monotonic() >= self._quick_puts_from:
+            # Ray's own client is done in less time than an asyncio call takes to be sent.
+            try:
+                client = process.worker.gcs_client
+                return bool(
+                    client.internal_kv_put(key, value, overwrite, self._kv_namespace, _QUICK_PUT_S)
+                )
+            except RayError as error:
+                self._quick_puts_from = time.monotonic() + _DEADLINE_S
+                raise GcsError(str(error)) from None
         request = messages.InternalKVPutRequest(
             namespace=self._kv_namespace, key=key, value=value, overwrite=overwrite
         )

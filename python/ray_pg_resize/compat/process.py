@@ -27,9 +27,9 @@ require(
     CoreWorker,
     "cancel_task",
     "get_all_reference_counts",
+    "get_local_object_locations",
     "get_local_ongoing_lineage_reconstruction_tasks",
     "get_objects",
-    "get_owner_address",
     "get_placement_group_id",
     "object_exists",
 )
@@ -176,24 +176,18 @@ def ref_of(object_id: bytes) -> Any:
     return ray.ObjectRef(object_id)
 
 
-def _is_known(ref: Any) -> bool:
-    """Whether anything refers to it, or to something that was made from it."""
-    try:
-        worker.core_worker.get_owner_address(ref)
-    except ValueError:
-        return False
-    return True
-
-
-def may_be_rebuilt(object_id: bytes) -> bool:
-    """Whether Ray might run a finished task again because this result was lost."""
-    ref = ref_of(object_id)
+def may_be_rebuilt(object_ids: Iterable[bytes]) -> set[bytes]:
+    """The results for which Ray might run a finished task again, if they were lost."""
+    core = worker.core_worker
+    # Ray knows a result's size while anything refers to it, or to something made from it.
+    found = core.get_local_object_locations([ref_of(each) for each in object_ids])
+    known = (ref for ref, location in found.items() if (location["object_size"] or 0) > 0)
     # A small result lives in this process, and cannot be lost.
-    return not worker.core_worker.object_exists(ref, True) and _is_known(ref)
+    return {ref.binary() for ref in known if not core.object_exists(ref, True)}
 
 
 def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]:
-    """The ids of what each finished generator yielded, where Ray still knows them.
+    """The ids that each finished generator may have yielded.
 
     An id is its task's and then a number, which starts at 2 for these. Ray lists only the ids in
     scope, so those that only lineage refers to are looked for below and a little above them.
@@ -202,15 +196,12 @@ def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]
     for object_id in map(bytes.fromhex, worker.core_worker.get_all_reference_counts()):
         if (task := object_id[:-4]) in last:
             last[task] = max(last[task], int.from_bytes(object_id[-4:], "little"))
-    results: dict[bytes, list[bytes]] = {}
-    for task, highest in last.items():
-        known = results[task + (1).to_bytes(4, "little")] = []
-        number = 1
-        while (number := number + 1) <= highest + 32:
-            if _is_known(ref_of(object_id := task + number.to_bytes(4, "little"))):
-                known.append(object_id)
-                highest = max(highest, number)
-    return results
+    return {
+        task + (1).to_bytes(4, "little"): [
+            task + n.to_bytes(4, "little") for n in range(2, highest + 64)
+        ]
+        for task, highest in last.items()
+    }
 
 
 def is_rebuilding() -> bool:

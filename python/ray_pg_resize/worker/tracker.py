@@ -122,11 +122,11 @@ class Tracker:
             for generator_id, membership, index in streams:
                 self.finished.extend((each, membership, index) for each in yielded[generator_id])
         rechecks = min(len(self._rebuildable), _RECHECKS_PER_ROUND + 2 * len(self.finished))
-        for source, count in ((self._rebuildable, rechecks), (self.finished, len(self.finished))):
-            for _ in range(count):
-                result = source.popleft()
-                if process.may_be_rebuilt(result[0]):
-                    self._rebuildable.append(result)
+        results = [self._rebuildable.popleft() for _ in range(rechecks)]
+        results += [self.finished.popleft() for _ in range(len(self.finished))]
+        if results:
+            kept = process.may_be_rebuilt(result[0] for result in results)
+            self._rebuildable.extend(result for result in results if result[0] in kept)
 
     def _cancel_rebuilding(self) -> None:
         if self._rebuildable and process.is_rebuilding():
