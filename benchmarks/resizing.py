@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import statistics
 import time
@@ -53,14 +52,10 @@ def add(pg: rpg.ResizablePlacementGroup, count: int, rounds: int, pause_s: float
 
 
 def remove_one(pg: rpg.ResizablePlacementGroup) -> Any:
-    # A raylet reports every 100 ms, which is most of the wait. Both sides start at the same
-    # evenly spaced points in that period.
-    rounds = 40
-    offsets = (number // 2 * 0.1 / rounds for number in itertools.count())
-
     def until_free(remove: Any) -> float:
-        wait_for(lambda: any(name.startswith("scarce_group") for name in ray.available_resources()))
-        time.sleep(next(offsets))
+        wait_for(lambda: "scarce" not in ray.available_resources())
+        # A raylet reports every 100 ms. Start anywhere in that period.
+        time.sleep(int.from_bytes(os.urandom(1), "big") / 2560)
         return ms(lambda: (remove(), wait_for(lambda: "scarce" in ray.available_resources())))
 
     def ours() -> float:
@@ -72,7 +67,7 @@ def remove_one(pg: rpg.ResizablePlacementGroup) -> Any:
         group = ready(placement_group([{"scarce": 1}]))
         return until_free(lambda: remove_placement_group(group))
 
-    return alternate(ours, native, rounds)
+    return alternate(ours, native, 60)
 
 
 def one_more_actor() -> Any:
