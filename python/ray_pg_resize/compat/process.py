@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import threading
 from collections.abc import Callable, Iterable
@@ -193,7 +194,7 @@ def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]
     scope, so those that only lineage refers to are looked for below and a little above them.
     """
     last = {generator_id[:-4]: 1 for generator_id in generator_ids}
-    for object_id in map(bytes.fromhex, worker.core_worker.get_all_reference_counts()):
+    for object_id in map(binascii.unhexlify, worker.core_worker.get_all_reference_counts()):
         if (task := object_id[:-4]) in last:
             last[task] = max(last[task], int.from_bytes(object_id[-4:], "little"))
     return {
