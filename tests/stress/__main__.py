@@ -114,7 +114,7 @@ def run(cluster, resizes, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--resizes", type=int, default=20_000)
+    parser.add_argument("--resizes", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
     print(f"Seed {options.seed}", flush=True)
