@@ -24,7 +24,7 @@ lint: .venv/tools
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 format: .venv/tools
-	$(BIN)/ruff check --fix
+	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CPP_FILES)
 

@@ -50,4 +50,7 @@ if __name__ == "__main__":
             work[index] = run_in(pg, index, checkpoint)
 
         print("Counted to", ray.get(list(work.values())))
-        print("Bundles left on the node:", len(pg.bundles(node_id=node, state="READY")))
+        for _ in pg.watch(timeout_s=30):
+            if not pg.bundles(state="DRAINING"):
+                break
+        print("Bundles left on the node:", len(pg.bundles(node_id=node)))

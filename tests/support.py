@@ -11,8 +11,10 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import ray
 import requests
+from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -115,6 +117,17 @@ class Gate:
 
     def open(self):
         (self.path / "open").touch()
+
+
+def assert_fails_soon(ref):
+    with pytest.raises(RayError) as raised:
+        ray.get(ref, timeout=5)
+    assert not isinstance(raised.value, GetTimeoutError)
+
+
+def hear_ctrl_c():
+    """For preexec_fn. A shell has what it starts in the background ignore SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def has_exited(pid):
@@ -233,6 +246,7 @@ def kill_service():
 def paused(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
+        until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
         yield pid
     finally:
         with contextlib.suppress(ProcessLookupError):

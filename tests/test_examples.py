@@ -40,7 +40,7 @@ def test_the_demo_cleans_up_however_it_ends(interrupt_at):
         env=as_a_new_user() | {"PYTHONUNBUFFERED": "1"},
         stdout=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=hear_ctrl_c,
     )
     output, family = "", set()
     for line in demo.stdout:

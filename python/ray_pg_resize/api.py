@@ -125,9 +125,9 @@ def get_current_bundle() -> Bundle | None:
 
 
 def summaries(*, with_removed: bool = False) -> list[service_pb2.GroupSummary]:
-    """It never starts the service."""
+    """It starts the service only on a cluster that has had one."""
     process.connect()
-    if launch.find_actor() is None:
+    if not launch.has_ever_run():
         return []
     groups = session.current().client.call(service_pb2.ListGroupsRequest()).groups
     return [

@@ -202,8 +202,8 @@ class ResizablePlacementGroup(PlacementGroup):
         True
         """
         request = self._wait_request(bundles, min_ready)
-        deadline = time.monotonic() + arguments.seconds(timeout_seconds, "timeout_seconds")
-        here = session.current()
+        here, heard = session.current(), time.monotonic()
+        deadline = heard + arguments.seconds(timeout_seconds, "timeout_seconds")
         while True:
             left = deadline - time.monotonic()
             try:
@@ -216,9 +216,10 @@ class ResizablePlacementGroup(PlacementGroup):
             try:
                 ready = here.call(request, min(max(left, 1), PATIENCE_S)).ready
             except NoAnswerError:
-                if left >= PATIENCE_S:
+                if time.monotonic() >= heard + PATIENCE_S:
                     raise
                 return False
+            heard = time.monotonic()
             if ready or left <= _SHORTEST_POLL_S:
                 return ready
 

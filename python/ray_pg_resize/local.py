@@ -35,6 +35,9 @@ def keep_ray_local() -> None:
     # Python finds a user's own packages through the home that is about to change.
     os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
     os.environ.pop("RAY_ADDRESS", None)
+    # Ray starts a node by fork and exec. gRPC's fork handlers would start threads in between,
+    # which now and then abort the child when it closes their files (grpc/grpc#43055).
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.update(
         {
             _SCRATCH_VARIABLE: scratch,

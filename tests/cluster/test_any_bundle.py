@@ -41,6 +41,7 @@ def test_an_actor_takes_the_room_of_one_that_was_just_killed(caplog):
 def test_actors_are_still_counted_after_the_service_restarts():
     pg = ready_group([CPU] * 3)
     actors = [started(pg, index)[0] for index in (0, 1)]
+    pg.bundles()  # Or the claim itself would tell the new service of them.
     kill_service()
     actors.append(Worker.options(**within(pg)).remote())
     assert indexes_of(actors) == [0, 1, 2]
@@ -65,12 +66,47 @@ def test_an_actor_that_could_not_be_created_keeps_no_room():
 def test_tasks_avoid_bundles_that_are_full_too_small_or_pending():
     pg = ready_group([CPU, CPU, {"CPU": 0.5}, CPU])
     pg.add_bundles([{"CPU": 64}])
-    mine, _ = started(pg, 0)
     maker = Worker.options(num_cpus=0).remote()
     theirs, _ = run_in(maker, started, pg, 1)
+    until(lambda: not pg.bundles()[1].idle)
+    mine, _ = started(pg, 0)
     tasks = [call.options(**within(pg)).remote(own_index) for _ in range(20)]
     assert set(ray.get(tasks, timeout=60)) == {3}
     assert pid_of(mine) != pid_of(theirs)
+
+
+def where_a_task_runs(pg):
+    return ray.get(call.options(**within(pg)).remote(own_index), timeout=30)
+
+
+def test_a_process_avoids_full_bundles_from_its_very_first_task():
+    pg = ready_group([CPU] * 4)
+    actors = [started(pg, index)[0] for index in (0, 1, 3)]
+    assert [bundle.index for bundle in pg.bundles(idle=True)] == [2]
+    for _ in range(4):
+        assert run_in(Worker.options(num_cpus=0).remote(), where_a_task_runs, pg) == 2
+    assert indexes_of(actors) == [0, 1, 3]
+
+
+def test_tasks_avoid_full_bundles_all_through_a_restart_of_the_service():
+    pg = ready_group([CPU] * 3)
+    actors, old = [started(pg, index)[0] for index in (0, 2)], endpoint().run_id
+    kill_service()
+    tasks = []
+    while endpoint().run_id == old:
+        tasks += [call.options(**within(pg)).remote(own_index) for _ in range(3)]
+        assert where_a_task_runs(pg) == 1
+    assert set(ray.get(tasks, timeout=30)) == {1}
+    assert indexes_of(actors) == [0, 2]
+
+
+def test_a_shrink_that_waited_for_the_service_spares_other_processes_work():
+    pg = ready_group([CPU] * 3)
+    maker = Worker.options(num_cpus=0).remote()
+    actor, pid = run_in(maker, started, pg, 2)
+    kill_service()
+    assert pg.resize(1).removed == [0, 1]
+    assert pid_of(actor) == pid
 
 
 def test_tasks_use_every_bundle(tmp_path):

@@ -6,7 +6,6 @@ import math
 
 import pytest
 import ray
-from ray.exceptions import RayError
 
 import ray_pg_resize as rpg
 from tests.support import *
@@ -96,6 +95,7 @@ def test_a_drain_waits_for_a_process_that_has_not_seen_it_but_not_for_a_dead_one
     with paused(pid):
         pg.remove_bundles([0], drain_timeout_s=math.inf)
         kill_service()
+        assert states(pg) == {0: "DRAINING"}
         assert stays_draining(pg)
         os.kill(pid, signal.SIGKILL)
     until_equal(pg.bundles, [], 10)
@@ -130,7 +130,7 @@ def test_the_deadline_survives_a_restart_and_can_only_be_shortened():
     until(lambda: has_exited(pid))
     assert (states(pg), pid_of(kept)) == ({0: "DRAINING"}, kept_pid)
     pg.remove_bundles([0])
-    with pytest.raises(RayError):
+    with pytest.raises(ray.exceptions.RayActorError):
         until(lambda: pid_of(actors[0][0]) is None)
 
 

@@ -88,6 +88,7 @@ def test_a_backlog_spreads_over_new_bundles_and_survives_a_shrink(tmp_path):
         pg.resize(4)
         until_equal(gate.arrivals, 4)
         pg.remove_bundles([1])
+        until_equal(free, 1)
         pg.remove_bundles([2], drain_timeout_s=60)
         gate.open()
         indexes = [each.result() for each in concurrent.futures.as_completed(futures, timeout=60)]

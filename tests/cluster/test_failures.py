@@ -43,8 +43,9 @@ def test_the_service_dies_in_the_middle_of_an_add_and_of_a_remove():
     assert ray.get(call.options(**within(pg, 0, num_cpus=0)).remote(int), timeout=30) == 0
     assert_ray_matches(pg)
 
+    service = endpoint().pid
     pg.remove_bundles(added)
-    kill_service()
+    os.kill(service, signal.SIGKILL)
     assert len(natives(_view.CARRIER)) > 1
     assert_ray_matches(pg)
     assert (pid_of(actor), pg.bundle_indexes) == (pid, [0])
@@ -205,9 +206,10 @@ def stored():
 
 def test_the_store_stays_small_and_whole_through_many_resizes():
     pg = ready_group([CPU])
+    oldest = max(stored())
     for _ in range(1500):
         pg.remove_bundles(pg.add_bundles([{"CPU": 64}]))
-    assert journal.key_of(1) not in stored()
+    until(lambda: oldest not in stored())
     before = ray.util.placement_group_table(pg)
     kill_service()
     assert ray.util.placement_group_table(pg)["bundles_state"].keys() >= {0, 1500}
@@ -246,12 +248,12 @@ def test_an_unreadable_record_is_reported_and_nothing_is_touched(value, why):
 
 def test_a_silent_service_is_an_error_not_a_hang():
     pg = ready_group([CPU])
-    request = service_pb2.GetGroupRequest(group_id=pg.id.hex())
-    with (
-        paused(endpoint().pid),
-        pytest.raises(rpg.ServiceUnavailableError, match="no answer in 1 s"),
-    ):
-        session.current().call(request, patience_s=1)
+    with paused(endpoint().pid), concurrent.futures.ThreadPoolExecutor() as threads:
+        calls = threads.submit(pg.resize, 1), threads.submit(pg.wait)
+        assert not pg.wait(1)
+        for each in calls:
+            with pytest.raises(rpg.ServiceUnavailableError, match="gave no answer"):
+                each.result(60)
 
 
 def test_a_service_of_another_protocol_is_refused_by_name():

@@ -151,3 +151,10 @@ def test_a_service_that_was_killed_for_good_starts_again_with_its_groups():
     assert pg.add_bundles([CPU]) == [1]
     assert pg.wait(30)
     assert pid_of(actor) == pid
+
+
+def test_a_process_that_holds_a_group_can_start_nodes(capfd):
+    """Ray forks to start one, and gRPC's fork handlers would now and then abort the child."""
+    ready_group([CPU])
+    subprocess.run(["true"], preexec_fn=hear_ctrl_c, check=True)
+    assert "fork" not in capfd.readouterr().err

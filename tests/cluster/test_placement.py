@@ -37,6 +37,11 @@ def grow(pg, bundles, **options):
     assert pg.wait(30, bundles=pg.add_bundles(bundles, **options)), pg.explain()
 
 
+def await_listing(pg):
+    """Of a carrier that its raylet has yet to report, only time can tell when its room is back."""
+    until(lambda: {_view.carrier_id(pg.id.hex(), i) for i in pg.bundle_indexes} <= reservations())
+
+
 def fill(name, cpus=4):
     tenant = native_group([{"CPU": cpus}], bundle_label_selector=[{"name": name}])
     assert tenant.wait(30)
@@ -53,6 +58,7 @@ def test_pack_fills_its_nodes_before_taking_another():
 def test_pack_reuses_room_that_it_has_only_just_given_back():
     pg = ready_group([CPU] * 4, strategy="PACK")
     for _ in range(10):
+        await_listing(pg)
         pg.remove_bundles(pg.bundle_indexes[:1])
         grow(pg, [CPU])
         assert len(set(nodes_of(pg))) == 1
@@ -65,7 +71,9 @@ def test_spread_goes_where_the_group_has_fewest():
         per_node = Counter(where(pg))
         assert len(per_node) == 3
         assert max(per_node.values()) == -(-count // 3)
-    pg.remove_bundles(pg.bundles(node_id=nodes_of(pg)[0]))
+    await_listing(pg)
+    ((fullest, _),) = Counter(nodes_of(pg)).most_common(1)
+    pg.remove_bundles(pg.bundles(node_id=fullest))
     grow(pg, [CPU, CPU])
     assert list(Counter(where(pg)).values()) == [2, 2, 2]
 
@@ -180,15 +188,16 @@ def test_two_batches_do_not_each_take_half_of_the_room():
     remove_placement_group(tenant)
     (winner,) = until(lambda: [pg for pg in groups if pg.wait(0)])
     (loser,) = (pg for pg in groups if pg != winner)
-    assert {_view.group_of(carrier) for carrier in natives(_view.CARRIER)} == {winner.id.hex()}
+    placed = natives(_view.CARRIER, state="CREATED")
+    assert {_view.group_of(carrier) for carrier in placed} == {winner.id.hex()}
     remove_placement_group(winner)
     assert loser.wait(30)
 
 
 def test_explain_names_the_true_reason():
     pg = ready_group([])
-    assert pg.explain() == "No bundle is waiting."
     fill("a"), fill("b"), fill("c", 3)
+    assert pg.explain() == "No bundle is waiting."
     pg.add_bundles([{"CPU": 5}, {"CPU": 5}])
     pg.add_bundles([{"CPU": 2}, CPU])
     lines = pg.explain().splitlines()

@@ -3,7 +3,6 @@
 import numpy
 import pytest
 import ray
-from ray.exceptions import GetTimeoutError, RayError
 
 from tests.support import *
 
@@ -14,12 +13,6 @@ REMOVALS = {
     "bundle": lambda pg, index: pg.remove_bundles([index]),
     "group": lambda pg, index: ray.util.remove_placement_group(pg),
 }
-
-
-def assert_fails_soon(ref):
-    with pytest.raises(RayError) as raised:
-        ray.get(ref, timeout=5)
-    assert not isinstance(raised.value, GetTimeoutError)
 
 
 @pytest.mark.parametrize("removal", REMOVALS)

@@ -91,8 +91,7 @@ def test_removing_a_bundle_ends_its_work_and_no_other(tmp_path):
     pg.remove_bundles([1])
     with pytest.raises(RayActorError):
         until(lambda: pid_of(doomed) is None)
-    with pytest.raises(ray.exceptions.RayError):
-        ray.get(task, timeout=30)
+    assert_fails_soon(task)
     until(lambda: has_exited(doomed_pid))
     until_equal(free, 2)
     assert (pid_of(first), pid_of(last)) == (first_pid, last_pid)

@@ -7,7 +7,7 @@ import pytest
 import ray
 from ray.util import placement_group, remove_placement_group
 
-from ray_pg_resize.compat import gcs, process, submission
+from ray_pg_resize.compat import gcs, process, submission, tasks
 from tests.support import *
 
 pytestmark = pytest.mark.usefixtures("clean")
@@ -49,7 +49,7 @@ def test_a_task_for_a_removed_group_waits_until_it_is_cancelled():
     until_equal(reservations, set())
     task = call.options(**within(group, 0)).remote(int)
     assert ray.wait([task], timeout=1)[0] == []
-    process.cancel(task)
+    tasks.cancel(task)
     with pytest.raises(ray.exceptions.TaskCancelledError):
         ray.get(task, timeout=30)
 
@@ -77,21 +77,21 @@ def test_the_gcs_counts_a_groups_room_as_taken_as_soon_as_it_is_placed():
     until_equal(lambda: room()["CPU"], 4)
     group = placement_group([CPU])
     assert group.wait(30)
-    until(lambda: f"bundle_group_{group.id.hex()}" in room())
     assert room()["CPU"] == 3
+    until(lambda: f"bundle_group_{group.id.hex()}" in room())
 
 
 def test_a_tasks_end_and_failure_can_be_told_without_its_value():
     small, large, failed = call.remote(int), call.remote(numpy.ones, 1 << 20), call.remote(int, "x")
     ended = threading.Semaphore(0)
     for ref in (small, large, failed):
-        process.on_ready(ref, lambda _: ended.release())
+        tasks.on_ready(ref, lambda _: ended.release())
     assert all(ended.acquire(timeout=30) for _ in range(3))
-    assert [process.has_failed(ref) for ref in (small, large, failed)] == [False, False, True]
-    assert process.may_be_rebuilt([small.binary(), large.binary()]) == {large.binary()}
+    assert [tasks.has_failed(ref) for ref in (small, large, failed)] == [False, False, True]
+    assert tasks.may_be_rebuilt([small.binary(), large.binary()]) == {large.binary()}
     object_id = large.binary()
     del large
-    until(lambda: not process.may_be_rebuilt([object_id]))
+    until(lambda: not tasks.may_be_rebuilt([object_id]))
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,9 @@ def test_a_silent_service_holds_up_no_other_deployment():
     with paused(endpoint().pid):
         scale(2)
         run(plain(), "plain")
+        # A call to a silent service takes 30 s, so a loop that made one would be seen here.
+        health = ray.get(controller().get_health_metrics.remote())
+        assert health["loop_duration_s"]["max"] < 25
         assert handle.remote().result() == "still here"
         kill_service()
     settle(2)

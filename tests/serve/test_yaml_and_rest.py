@@ -52,7 +52,7 @@ def assert_both_are_served(settings):
 
 
 def test_serve_run(config):
-    with subprocess.Popen([*SERVE, "run", config[1]]) as process:
+    with subprocess.Popen([*SERVE, "run", config[1]], preexec_fn=hear_ctrl_c) as process:
         try:
             assert_both_are_served(config[0])
         finally:

@@ -46,7 +46,12 @@ def connect(address: str | None) -> None:
 
 def summaries(namespace: str | None) -> list[service_pb2.GroupSummary]:
     from ray_pg_resize import api
+    from ray_pg_resize.worker import launch
 
+    if launch.has_ever_run() and launch.find_actor() is None:
+        raise click.ClickException(
+            "The service has been stopped. Start it with: ray-pg-resize restart-service"
+        )
     groups = [s for s in api.summaries() if namespace in (None, s.group.settings.ray_namespace)]
     return sorted(groups, key=lambda each: (each.group.settings.name, each.group.id))
 

@@ -103,7 +103,7 @@ def _actor(data: Any) -> Actor:
 
 class AsyncGcs:
     def __init__(self, kv_namespace: str) -> None:
-        channel = self._channel = transport.open_gcs_channel(aio=True)
+        channel = transport.open_gcs_channel(aio=True)
         self._kv_namespace = kv_namespace.encode()
         self._quick_puts_from = 0.0
         self._kv = stubs.InternalKVGcsServiceStub(channel)
@@ -116,9 +116,6 @@ class AsyncGcs:
         # The live nodes' entries, and their total resources. Both rarely change.
         self._node_info: dict[bytes, Any] = {}
         self._totals: dict[bytes, dict[str, float]] = {}
-
-    async def close(self) -> None:
-        await self._channel.close()
 
     async def _call(
         self, method: Any, request: Any, timeout: float | None = _DEADLINE_S, allow: int = 0

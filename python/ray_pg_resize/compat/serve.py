@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -13,12 +14,20 @@ from ray_pg_resize.compat import ray_names, require
 
 with ray_names():
     from ray._raylet import node_labels_match_selector  # type: ignore[attr-defined]
-    from ray.serve._private import default_impl, deployment_state
+    from ray.serve._private import common, default_impl, deployment_scheduler, deployment_state
     from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
     from ray.serve.context import _get_global_client, _set_global_client
 
 require(default_impl, "create_deployment_scheduler")
 require(deployment_state.DeploymentState, "record_replica_startup_failure")
+
+# A policy reads these fields itself.
+for _class, _fields in (
+    (deployment_scheduler.ReplicaSchedulingRequest, ("replica_id", "actor_options")),
+    (common.ReplicaID, ("deployment_id",)),
+    (common.DeploymentID, ("name", "app_name")),
+):
+    require(types.SimpleNamespace(**_class.__dataclass_fields__), *_fields)
 
 CALLBACK_VARIABLE = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
 
@@ -37,6 +46,11 @@ class Wishes(NamedTuple):
     max_replicas: int | None
 
 
+def actor_options_of(info: Any) -> dict[str, Any]:
+    """From a DeploymentInfo."""
+    return dict(info.replica_config.ray_actor_options)
+
+
 def wishes_of(info: Any) -> Wishes:
     """From a DeploymentInfo."""
     replica, config = info.replica_config, info.deployment_config
@@ -49,7 +63,7 @@ def wishes_of(info: Any) -> Wishes:
         "ingress_request_router": getattr(info, "ingress_request_router", None),
     }
     return Wishes(
-        replica.ray_actor_options,
+        actor_options_of(info),
         replica.placement_group_bundles,
         replica.placement_group_strategy or "PACK",
         replica.placement_group_bundle_label_selector,
@@ -61,9 +75,12 @@ def wishes_of(info: Any) -> Wishes:
 class Controller:
     """What a policy may ask of the controller. Its ids are Serve's DeploymentID and ReplicaID."""
 
-    def __init__(self, manager: Any, launch: Callable[[Any, Any], bool]) -> None:
+    def __init__(
+        self, manager: Any, launch: Callable[[Any, Any, Callable[[Any], None]], bool]
+    ) -> None:
         self._manager = manager
-        #: Creates the actor for a scheduling request, with a scheduling strategy.
+        #: Creates the actor for a scheduling request, with a scheduling strategy, and calls back
+        #: with its handle.
         self.launch = launch
 
     def deployments(self) -> dict[Any, tuple[Any, bool]]:
@@ -116,13 +133,17 @@ def _subclass(base: Any) -> Any:
                 to_stop.setdefault(replica_id.deployment_id, set()).add(replica_id)
             return to_stop
 
-        def launch(self, request: Any, strategy: Any) -> bool:
+        def launch(self, request: Any, strategy: Any, on_created: Callable[[Any], None]) -> bool:
+            def on_scheduled(actor: Any, **_: Any) -> None:
+                on_created(actor)
+                # If Serve knew of the carrier, it would remove it with the replica.
+                request.on_scheduled(actor, placement_group=None)
+
             plain = dataclasses.replace(
                 request,
                 placement_group_bundles=None,
                 max_replicas_per_node=None,
-                # If Serve knew of the carrier, it would remove it with the replica.
-                on_scheduled=lambda actor, **_: request.on_scheduled(actor, placement_group=None),
+                on_scheduled=on_scheduled,
             )
             pending = self._pending_replicas[request.replica_id.deployment_id]
             pending[request.replica_id] = plain

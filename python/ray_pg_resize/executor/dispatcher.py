@@ -12,13 +12,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from ray_pg_resize import errors
-from ray_pg_resize.compat import process, submission
+from ray_pg_resize.compat import submission, tasks
 from ray_pg_resize.executor.future import TaskFuture
 from ray_pg_resize.worker import _view, routing
 from ray_pg_resize.worker.membership import Membership
@@ -46,6 +46,13 @@ class Job:
         return self.submitted if isinstance(self.submitted, list) else [self.submitted]
 
 
+class Backlog(NamedTuple):
+    #: How many jobs of each need wait for room.
+    needs: list[tuple[_view.Need, int]]
+    #: The version of the view in which they found none.
+    version: int
+
+
 class Dispatcher:
     """``may_come`` says whether to wait for a bundle that fits a need, though none does now."""
 
@@ -65,8 +72,8 @@ class Dispatcher:
         self._running: set[Job] = set()
         self._lost: set[Job] = set()
         self._closing = self._cancelling = self._refreshed = False
-        #: For the sizer's thread: how many jobs of each need wait for room, and bundles' last use.
-        self.backlog: list[tuple[_view.Need, int]] = []
+        #: For the sizer's thread. The second is each bundle's last use.
+        self.backlog = Backlog([], 0)
         self.last_used: dict[int, float] = {}
         self.thread = threading.Thread(target=self._run, name="rpg-executor", daemon=True)
 
@@ -99,14 +106,14 @@ class Dispatcher:
                     for _ in range(self._errands.qsize()):
                         self._errands.get_nowait()()
                 for job in self._lost:
-                    process.cancel(job.refs[0])
+                    tasks.cancel(job.refs[0])
                 self._dispatch()
                 self._refreshed = False
         except BaseException as error:
             self._fail_all(error)
             raise
         finally:
-            self.backlog = []
+            self.backlog = Backlog([], 0)
             self._membership.listeners.remove(self._on_change)
             self._on_exit()
             self._membership.session.closers.discard(self._abort)
@@ -143,9 +150,10 @@ class Dispatcher:
             if isinstance(value, ray.ObjectRef | TaskFuture):
                 job.unready += 1
                 when = value.add_done_callback if isinstance(value, TaskFuture) else None
-                watch = when or functools.partial(process.on_ready, value)
+                watch = when or functools.partial(tasks.on_ready, value)
                 watch(lambda _: self._send(self._unblock, job))
-        job.future.add_done_callback(lambda _: self._send(self._drop, job))
+        if job.unready > 1:
+            job.future.add_done_callback(lambda _: self._send(self._drop, job))
         self._unblock(job)
 
     def _unblock(self, job: Job) -> None:
@@ -164,13 +172,16 @@ class Dispatcher:
             self._begin(job)
 
     def _dispatch(self) -> None:
+        version = self._membership.view.version
         for shape, jobs in list(self._ready.items()):
             while jobs and self._place(jobs[0]):
                 jobs.popleft()
             if not jobs:
                 del self._ready[shape]
-        self.backlog = [(jobs[0].need, len(jobs)) for jobs in self._ready.values()]
-        if self.backlog:
+        self.backlog = Backlog(
+            [(jobs[0].need, len(jobs)) for jobs in self._ready.values()], version
+        )
+        if self._ready:
             self._on_backlog()
 
     def _refresh(self) -> None:
@@ -248,7 +259,7 @@ class Dispatcher:
             self.last_used[job.index] = time.monotonic()
         error = None
         try:
-            if process.has_failed(job.refs[0]):
+            if tasks.has_failed(job.refs[0]):
                 ray.get(job.refs[0])
         except RayError as raised:
             error = raised

@@ -107,9 +107,11 @@ class Sizer:
         return [each for each in bundles if each]
 
     def _adjust(self, dispatcher: Dispatcher, quiet_s: float) -> None:
-        own = self._own()
-        demand = sum((self.share_of_a_bundle(need) or 0) * n for need, n in dispatcher.backlog)
-        waiting = any(self.share_of_a_bundle(need) is not None for need, _ in dispatcher.backlog)
+        own, (needs, version) = self._own(), dispatcher.backlog
+        if needs and version != self._membership.view.version:
+            return  # A bundle may have turned ready since. The dispatcher is about to look again.
+        demand = sum((self.share_of_a_bundle(need) or 0) * n for need, n in needs)
+        waiting = any(self.share_of_a_bundle(need) is not None for need, _ in needs)
         # A task waits only if every ready bundle is full.
         ready = sum(each.state == BundleState.READY for each in own)
         wanted = max(ready + math.ceil(demand - 1e-9), 1) if waiting else 0

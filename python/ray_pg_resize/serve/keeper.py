@@ -15,11 +15,11 @@ from typing import Any
 import ray
 from ray.exceptions import RaySystemError
 
-from ray_pg_resize import api, errors, protos
+from ray_pg_resize import api, errors
 from ray_pg_resize.compat import process, serve
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.serve.pool import Holding, Pool, Shape, shape_of
-from ray_pg_resize.worker import _view, arguments, session
+from ray_pg_resize.worker import _view, arguments, launch, session
 
 logger = logging.getLogger("ray.serve")
 
@@ -75,7 +75,7 @@ class Keeper:
 
     def _recover(self) -> None:
         here, found, placements = session.current(), {}, {}
-        if process.kv_get(protos.ENDPOINT_KEY, protos.NAMESPACE, 30) is not None:
+        if launch.has_ever_run():
             for summary in here.client.call(service_pb2.ListGroupsRequest()).groups:
                 group = summary.group
                 if group.settings.manager == self._manager and group.state != group.REMOVED:

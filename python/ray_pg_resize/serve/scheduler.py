@@ -41,7 +41,7 @@ class _Elastic:
 
 def _read(deployment_id: Any, info: Any) -> _Elastic | None:
     try:
-        settings = serve_settings.of_actor_options(info.replica_config.ray_actor_options)
+        settings = serve_settings.of_actor_options(serve.actor_options_of(info))
         if settings is None:
             return None
         wishes = serve.wishes_of(info)
@@ -184,18 +184,15 @@ class Scheduler:
         assert membership is not None
         held = _view.Need(submission.actor_resources(request.actor_options)[1])
 
-        def on_scheduled(actor: Any, **others: Any) -> None:
+        def on_created(actor: Any) -> None:
             # So that the bundle does not read as idle.
             actor_id = submission.actor_id_of(actor)
             birth = service_pb2.Birth(actor_id=actor_id, index=index, resources=held.amounts)
             membership.note_birth(birth, held)
-            request.on_scheduled(actor, **others)
 
         carrier = membership.carrier(index, held)
         strategy = PlacementGroupSchedulingStrategy(carrier, 0, elastic.captures)
-        if not self._controller.launch(
-            dataclasses.replace(request, on_scheduled=on_scheduled), strategy
-        ):
+        if not self._controller.launch(request, strategy, on_created):
             return False
         del pool.free[index]
         pool.held[request.replica_id] = Holding(index, captures=elastic.captures)

@@ -100,7 +100,10 @@ class Server:
                     )
                 for group_id, since in request.groups.items():
                     subscriber.cursors[group_id] = service_pb2.GetGroupRequest(
-                        group_id=group_id, since=since, with_loads=True
+                        group_id=group_id,
+                        since=since,
+                        with_loads=True,
+                        report=service_pb2.Report(worker_id=worker_id),
                     )
                     self._subscribers[group_id].add(subscriber)
                     subscriber.wake(group_id)

@@ -68,6 +68,8 @@ cdef extern from "view/view.h" namespace "rpg":
         bool snapshot
         vector[BundleRecord] bundles
         vector[ActorLoad] loads
+        bool all_loads
+        uint64_t heard
 
     cdef cppclass Binding:
         Outcome outcome
@@ -76,12 +78,12 @@ cdef extern from "view/view.h" namespace "rpg":
     cdef cppclass CppView "rpg::View":
         CppView(uint32_t)
         vector[uint32_t] Apply(const Update&) except +
+        void ApplyLoads(const Update&) except +
         Binding Bind(int64_t, const Resources&, bool) except +
         void Release(uint32_t, const Resources&) except +
         void MarkUsed(uint32_t) except +
-        void AddActor(uint32_t, const Resources&) except +
+        void AddActor(uint32_t, const Resources&, uint64_t) except +
         void SetOwnShare(int64_t, const Resources&) except +
-        void ForgetLoads() except +
         const GroupRecord& group()
         const BundleRecord* Find(int64_t)
         vector[uint32_t] Indexes(bool) except +
@@ -170,12 +172,19 @@ cdef class View:
             update.bundles.resize(len(message.bundles))
             for i, record in enumerate(message.bundles):
                 read_record(record, update.bundles[i])
+        return self.view.get().Apply(update)
+
+    def apply_loads(self, message):
+        cdef Update update
+        cdef size_t i
+        update.all_loads = message.all_loads
+        update.heard = message.heard
         update.loads.resize(len(message.loads))
         for i, load in enumerate(message.loads):
             update.loads[i].index = load.index
             update.loads[i].actors = load.actors
             update.loads[i].resources = dict(load.resources)
-        return self.view.get().Apply(update)
+        self.view.get().ApplyLoads(update)
 
     def bind(self, int64_t index, Need need not None, bint only_free):
         cdef Binding binding = self.view.get().Bind(index, need.resources, only_free)
@@ -187,14 +196,11 @@ cdef class View:
     def mark_used(self, uint32_t index):
         self.view.get().MarkUsed(index)
 
-    def add_actor(self, uint32_t index, Need held not None):
-        self.view.get().AddActor(index, held.resources)
+    def add_actor(self, uint32_t index, Need held not None, uint64_t sequence):
+        self.view.get().AddActor(index, held.resources, sequence)
 
     def set_own_share(self, int64_t index, Need held not None):
         self.view.get().SetOwnShare(index, held.resources)
-
-    def forget_loads(self):
-        self.view.get().ForgetLoads()
 
     @property
     def version(self):

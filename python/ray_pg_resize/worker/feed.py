@@ -65,7 +65,7 @@ class Feed:
         try:
             for update in connection.subscribe(self._requests(resumed, woken, ended)):
                 if membership := self._session.memberships.get(update.group.id):
-                    membership.apply(update)
+                    membership.apply(update, streamed=True)
         except (grpc.RpcError, ValueError):
             pass  # The service is restarting, or the channel was closed.
         finally:
@@ -86,8 +86,6 @@ class Feed:
                 new = membership not in followed
                 if new:
                     followed.add(membership)
-                    if resumed:
-                        membership.view.forget_loads()
                     request.groups[membership.group_id] = membership.view.version
                 if report := membership.stream_report(always=new):
                     request.reports.append(report)

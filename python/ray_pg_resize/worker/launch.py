@@ -11,6 +11,7 @@ import ray
 from ray.exceptions import RayActorError
 
 from ray_pg_resize import protos
+from ray_pg_resize.compat import process
 from ray_pg_resize.compat.gcs import HEAD_RESOURCE
 from ray_pg_resize.errors import ServiceUnavailableError
 from ray_pg_resize.protos import service_pb2
@@ -22,6 +23,11 @@ def find_actor() -> Any:
         return ray.get_actor(protos.ACTOR_NAME, namespace=protos.NAMESPACE)
     except ValueError:
         return None
+
+
+def has_ever_run() -> bool:
+    """Then there may be groups, even if the service's actor has been killed for good."""
+    return process.kv_get(protos.ENDPOINT_KEY, protos.NAMESPACE, 30) is not None
 
 
 def _create_actor() -> Any:
@@ -67,14 +73,14 @@ def start(timeout_s: float) -> service_pb2.Endpoint | None:
 
 
 def restart(timeout_s: float = 60) -> service_pb2.Endpoint | None:
-    """Returns the new run's endpoint, or None if there was no service to restart."""
-    actor = find_actor()
-    if actor is None:
+    """Returns the new run's endpoint, or None if the cluster has never had a service."""
+    deadline, old = time.monotonic() + timeout_s, None
+    if (actor := find_actor()) is not None:
+        old = start(timeout_s)
+        # Not retried, or the new run would be restarted too.
+        actor.restart.options(max_task_retries=0).remote()
+    elif not has_ever_run():
         return None
-    deadline = time.monotonic() + timeout_s
-    old = start(timeout_s)
-    # Not retried, or the new run would be restarted too.
-    actor.restart.options(max_task_retries=0).remote()
     while (left := deadline - time.monotonic()) > 0:
         new = start(left)
         if new is not None and (old is None or new.run_id != old.run_id):

@@ -30,6 +30,7 @@ class Membership:
         self.settings.CopyFrom(update.group.settings)
         self.view = _view.View(random.SystemRandom().randrange(1, 1 << 32))
         self.view.apply(update)
+        self.view.apply_loads(update)
         #: Called from any thread when room may have changed, with the bundles that went or moved.
         self.listeners: list[Callable[[list[int]], None]] = []
         #: The task whose own resources the view leaves out of its bundle.
@@ -43,8 +44,10 @@ class Membership:
         # A call can overtake the stream, so it repeats the births that may still be on their way.
         self._recent_births: deque[service_pb2.Birth] = deque(maxlen=64)
 
-    def apply(self, update: records_pb2.Update) -> None:
+    def apply(self, update: records_pb2.Update, *, streamed: bool = False) -> None:
         lost = self.view.apply(update)
+        if streamed:  # Only the stream's loads come in order.
+            self.view.apply_loads(update)
         for index in lost:
             self._carriers.pop(index, None)
         if lost:
@@ -133,12 +136,13 @@ class Membership:
             f"({have}). Add a bundle that is large enough, or ask for less."
         )
 
-    def note_birth(self, birth: service_pb2.Birth, held: _view.Need | None) -> None:
+    def note_birth(self, birth: service_pb2.Birth, held: _view.Need, claimed_at: int = 0) -> None:
+        """The service counts a claimed actor from the report that went with the claim."""
         with self._lock:
             self._unsent_births.append(birth)
             self._recent_births.append(birth)
-        if held is not None:
-            self.view.add_actor(birth.index, held)
+            if birth.actor_id:
+                self.view.add_actor(birth.index, held, claimed_at or self._sequence + 1)
         self.session.feed.report_soon(self)
 
     def _report(self, busy: list[int], **fields: Any) -> service_pb2.Report:

@@ -146,8 +146,11 @@ def submit_bound(
 
 def _claim(
     membership: Membership, claim_id: str, to_start: _view.Need, held: _view.Need, what: str
-) -> int:
-    """Has the service choose, because only it sees every process's actors."""
+) -> tuple[int, int]:
+    """Has the service choose, because only it sees every process's actors.
+
+    Returns the index, and the sequence of the report that went with the claim.
+    """
     while True:
         request = service_pb2.ClaimBundleRequest(
             group_id=membership.group_id,
@@ -173,7 +176,7 @@ def _claim(
                 index,
                 membership.group_id,
             )
-        return index
+        return index, request.report.sequence
 
 
 def create_actor(
@@ -186,11 +189,11 @@ def create_actor(
             pass
     membership, what = join(group_id), submission.name_of(cls)
     to_start, held = map(_view.Need, submission.actor_resources(options))
-    birth = service_pb2.Birth(resources=held.amounts)
+    birth, claimed_at = service_pb2.Birth(resources=held.amounts), 0
     if (index := _checked_index(index)) == -1:
         refuse_selector(options)
         birth.claim_id = uuid.uuid4().hex
-        index = _claim(membership, birth.claim_id, to_start, held, what)
+        index, claimed_at = _claim(membership, birth.claim_id, to_start, held, what)
     else:
         membership.bind(index, to_start, lambda: what)
     birth.index = index
@@ -200,6 +203,5 @@ def create_actor(
         birth.actor_id = submission.actor_id_of(actor)
         return actor
     finally:
-        # The service has counted a claimed actor already, and its word may have arrived.
-        membership.note_birth(birth, held if birth.actor_id and not birth.claim_id else None)
+        membership.note_birth(birth, held, claimed_at)
         membership.release(index, to_start)

@@ -51,7 +51,9 @@ class Session:
         """Joins the group on first use. From then on its drains wait for this process's word."""
         membership = self.memberships.get(group_id)
         if membership is None:
-            request = service_pb2.GetGroupRequest(group_id=group_id, process=self.process)
+            request = service_pb2.GetGroupRequest(
+                group_id=group_id, process=self.process, with_loads=True
+            )
             membership = self.admit(self.client.call(request).update)
         return membership
 

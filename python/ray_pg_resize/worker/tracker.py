@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from ray_pg_resize.compat import process
+from ray_pg_resize.compat import tasks
 from ray_pg_resize.worker import _view
 
 if TYPE_CHECKING:
@@ -80,11 +80,11 @@ class Tracker:
         self._stopped = True
         self._woken.set()
         self._thread.join()
-        process.stop_waiting()
+        tasks.stop_waiting()
 
     def track(self, task: Task) -> None:
         self.outstanding.add(task)
-        process.on_ready(task.refs[0], task.end)
+        tasks.on_ready(task.refs[0], task.end)
         if not task.membership.view.is_live(task.index):
             self.wake()
 
@@ -114,22 +114,22 @@ class Tracker:
                 # Again next round: a cancellation can cross with a retry.
                 self._doomed = True
                 for ref in task.refs[:1]:
-                    process.cancel(ref)
+                    tasks.cancel(ref)
 
     def _sift_results(self) -> None:
         if streams := [self.finished_streams.popleft() for _ in range(len(self.finished_streams))]:
-            yielded = process.streamed_results(stream[0] for stream in streams)
+            yielded = tasks.streamed_results(stream[0] for stream in streams)
             for generator_id, membership, index in streams:
                 self.finished.extend((each, membership, index) for each in yielded[generator_id])
         rechecks = min(len(self._rebuildable), _RECHECKS_PER_ROUND + 2 * len(self.finished))
         results = [self._rebuildable.popleft() for _ in range(rechecks)]
         results += [self.finished.popleft() for _ in range(len(self.finished))]
         if results:
-            kept = process.may_be_rebuilt(result[0] for result in results)
+            kept = tasks.may_be_rebuilt(result[0] for result in results)
             self._rebuildable.extend(result for result in results if result[0] in kept)
 
     def _cancel_rebuilding(self) -> None:
-        if self._rebuildable and process.is_rebuilding():
+        if self._rebuildable and tasks.is_rebuilding():
             for object_id, membership, index in self._rebuildable:
                 if not membership.view.is_live(index):
-                    process.cancel(process.ref_of(object_id))
+                    tasks.cancel(tasks.ref_of(object_id))

@@ -17,7 +17,7 @@ RPG_FIELDS(Change, group, bundles, joined, left, probes_started, probes_ended);
 RPG_FIELDS(Receipt, request_id, group_id, at_ms, first_added, added_count, removed);
 RPG_FIELDS(Entry, snapshot, changes, receipts);
 RPG_FIELDS(ActorLoad, index, actors, resources);
-RPG_FIELDS(Update, group, snapshot, bundles, loads, load_version);
+RPG_FIELDS(Update, group, snapshot, bundles, loads, load_version, all_loads, heard);
 
 RPG_FIELDS(Birth, actor_id, index, resources, claim_id, sequence);
 RPG_FIELDS(Report, group_id, worker_id, sequence, version, busy, births);

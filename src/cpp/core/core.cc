@@ -63,23 +63,53 @@ std::vector<Effect> Core::Step(int64_t now_ms, const Input& input) {
 
 int64_t Core::NextWake() const {
   const int64_t drain = drain_deadlines_.empty() ? kNever : std::get<0>(*drain_deadlines_.begin());
-  return std::min({drain, natives_.NextWake(), occupancy_.NextWake(), surveyor_.NextWake(),
+  const auto waits = [this](const Request& request) { return MustWait(request); };
+  const int64_t early =
+      std::all_of(early_.begin(), early_.end(), waits) ? kNever : context_.now_ms + 1;
+  return std::min({drain, early, natives_.NextWake(), occupancy_.NextWake(), surveyor_.NextWake(),
                    strangers_.NextWake()});
 }
 
+bool Core::MustWait(const Request& request) const {
+  const std::string* id = nullptr;
+  if (auto* resize = std::get_if<Resize>(&request.body)) id = &resize->group_id;
+  if (auto* claim = std::get_if<ClaimBundle>(&request.body)) id = &claim->group_id;
+  if (auto* read = std::get_if<GetGroup>(&request.body)) {
+    if (read->with_idle || read->with_loads) id = &read->group_id;
+  }
+  const auto it = id == nullptr ? groups_.end() : groups_.find(*id);
+  return it != groups_.end() && !it->second.removed() && !occupancy_.Informed(it->second);
+}
+
+void Core::On(const Tick&) {
+  // As ever, a step makes at most one resize, so that each is an entry of its own.
+  bool resized = false;
+  for (Request& request : std::exchange(early_, {})) {
+    const bool resizes = std::holds_alternative<Resize>(request.body);
+    if (MustWait(request) || (resizes && std::exchange(resized, true))) {
+      early_.push_back(std::move(request));
+    } else {
+      On(request);
+    }
+  }
+}
+
 void Core::On(const Request& request) {
+  if (MustWait(request)) return early_.push_back(request);
   std::visit([&](const auto& body) { Handle(request.call, body); }, request.body);
 }
 
 void Core::On(const Abandon& abandon) {
+  const auto drop_from = [&](auto& calls) {
+    const auto abandoned = [&](const auto& each) { return each.call == abandon.call; };
+    calls.erase(std::remove_if(calls.begin(), calls.end(), abandoned), calls.end());
+  };
   strangers_.On(abandon);
+  drop_from(early_);
   auto it = held_.find(abandon.group_id);
   if (it == held_.end()) return;
-  auto& held = it->second;
-  held.erase(std::remove_if(held.begin(), held.end(),
-                            [&](const Held& each) { return each.call == abandon.call; }),
-             held.end());
-  if (held.empty()) held_.erase(it);
+  drop_from(it->second);
+  if (it->second.empty()) held_.erase(it);
 }
 
 void Core::On(const Failed& failed) {

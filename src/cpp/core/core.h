@@ -78,7 +78,7 @@ class Core {
   void RefuseIndex(uint64_t call, Group& group, int64_t index);
 
   // The step itself, in core.cc.
-  void On(const Tick&) {}
+  void On(const Tick&);
   void On(const Request& request);
   void On(const Abandon& abandon);
   void On(const Failed& failed);
@@ -90,6 +90,7 @@ class Core {
   void On(const News& news) {
     occupancy_.On(news);
   }
+  bool MustWait(const Request& request) const;
   void Anchor(const Group& group);
   void Settle();
   void EndDrains();
@@ -106,6 +107,8 @@ class Core {
   Surveyor surveyor_{context_, cluster_, natives_, placer_};
   Strangers strangers_{context_};
 
+  // Requests whose answers depend on where work is, while a new service does not know.
+  std::vector<Request> early_;
   std::map<std::string, std::vector<Held>> held_;
   std::set<std::string> touched_;  // Groups whose held requests may now have an answer.
   std::set<std::tuple<int64_t, std::string, uint32_t>> drain_deadlines_;

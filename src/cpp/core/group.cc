@@ -219,8 +219,12 @@ Update Group::UpdateSince(uint64_t since, bool with_removed) const {
   return update;
 }
 
-void Group::AddLoads(Update& update, uint64_t loads_since) const {
+void Group::AddLoads(Update& update, uint64_t loads_since, const std::string& worker_id) const {
   update.load_version = load_version_;
+  update.all_loads = loads_since == 0;
+  if (auto it = submitters_.find(worker_id); it != submitters_.end()) {
+    update.heard = it->second.sequence;
+  }
   for (auto it = load_log_.upper_bound(loads_since); it != load_log_.end(); ++it) {
     const Bundle& bundle = bundles_.at(it->second);
     update.loads.push_back(

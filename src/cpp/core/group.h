@@ -101,7 +101,7 @@ class Group {
 
   // The events after `since`, or a snapshot if the log does not reach back that far.
   Update UpdateSince(uint64_t since, bool with_removed = false) const;
-  void AddLoads(Update& update, uint64_t loads_since) const;
+  void AddLoads(Update& update, uint64_t loads_since, const std::string& worker_id) const;
 
   Change TakeChange();
   Change Snapshot() const;
@@ -133,7 +133,7 @@ class Group {
   std::deque<BundleRecord> log_;
   uint64_t log_since_ = 0;  // The log has every event after this version.
   std::map<uint64_t, uint32_t> load_log_;
-  uint64_t load_version_ = 0;
+  uint64_t load_version_ = 1;  // Zero is for a caller that has no loads yet.
   Change change_;
 };
 

@@ -15,6 +15,8 @@ constexpr int64_t kChoresEveryMs = 1000;
 constexpr int64_t kCensusAtMostEveryMs = 250, kCensusAtLeastEveryMs = 60000;
 // For an actor that was promised or reported, and never shows up in the GCS.
 constexpr int64_t kLongestUnseenMs = 60000;
+// After a restart. A submitter that runs is back within half a second.
+constexpr int64_t kSubmitterPatienceMs = 2000, kCensusPatienceMs = 20000;
 
 }  // namespace
 
@@ -22,7 +24,11 @@ void Occupancy::Join(Group& group, const Process& process) {
   if (!process.worker_id.empty() && !group.removed()) group.Join(process);
 }
 
-void Occupancy::Recover(Group& group) { Doubt(group.id()); }
+void Occupancy::Recover(Group& group) {
+  counted_ = false;
+  recovered_ms_ = context_.now_ms;
+  Doubt(group.id());
+}
 
 void Occupancy::Doubt(const std::string& group_id) {
   doubted_[group_id] = context_.last_op;
@@ -117,6 +123,8 @@ void Occupancy::On(const Report& report) {
   // Reports travel in requests as well as on the stream. One that was overtaken, or lost, may
   // tell of an actor in a bundle that this one calls idle.
   if (std::exchange(submitter.sequence, report.sequence) + 1 != report.sequence) Doubt(group->id());
+  // The submitter counts its own actors until it learns that they have been heard of.
+  if (!report.births.empty()) context_.unpublished.insert(group->id());
   submitter.version = std::min(report.version, group->record().version);
   group->SetBusy(submitter, {report.busy.begin(), report.busy.end()});
   stirred_.insert(group->id());
@@ -188,6 +196,7 @@ void Occupancy::On(const ActorsSeen& seen) {
     it = it->second < seen.op ? doubted_.erase(it) : std::next(it);
   }
   census_op_ = 0;
+  counted_ = true;
   died_during_census_.clear();
 }
 
@@ -250,8 +259,18 @@ int64_t Occupancy::NextWake() const {
   return claimants_.empty() ? census : std::min(census, claimants_.front().deadline_ms);
 }
 
+bool Occupancy::Informed(const Group& group) const {
+  const int64_t waited_ms = context_.now_ms - recovered_ms_;
+  return (counted_ || waited_ms >= kCensusPatienceMs) &&
+         (group.silent_submitters() == 0 || waited_ms >= kSubmitterPatienceMs);
+}
+
+bool Occupancy::HasWork(const Bundle& bundle) {
+  return !bundle.claims.empty() || bundle.busy_submitters != 0;
+}
+
 bool Occupancy::LooksIdle(Group& group, const Bundle& bundle) const {
-  return bundle.claims.empty() && bundle.busy_submitters == 0 && group.silent_submitters() == 0;
+  return !HasWork(bundle) && group.silent_submitters() == 0;
 }
 
 std::vector<uint32_t> Occupancy::Drained(Group& group) const {

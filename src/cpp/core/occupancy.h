@@ -32,7 +32,11 @@ class Occupancy {
   void Advance();
   int64_t NextWake() const;
 
-  // As far as the latest reports go.
+  // A new service knows of no work until it has counted the actors and heard from the submitters.
+  // It waits for them only so long.
+  bool Informed(const Group& group) const;
+  // As far as the latest reports go. A submitter that has not returned may have work anywhere.
+  static bool HasWork(const Bundle& bundle);
   bool LooksIdle(Group& group, const Bundle& bundle) const;
   // The draining bundles that no work is in or can still reach.
   std::vector<uint32_t> Drained(Group& group) const;
@@ -73,9 +77,9 @@ class Occupancy {
   // Groups that may have actors nobody reported, each with the op that a census must follow.
   std::map<std::string, uint64_t> doubted_;
   std::set<std::string> died_during_census_;
-  bool census_wanted_ = false;
+  bool census_wanted_ = false, counted_ = true;
   uint64_t census_op_ = 0;
-  int64_t census_ms_ = 0, chores_ms_ = 0;
+  int64_t census_ms_ = 0, chores_ms_ = 0, recovered_ms_ = 0;
 };
 
 }  // namespace rpg

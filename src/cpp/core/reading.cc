@@ -71,7 +71,9 @@ bool Core::Serve(const Held& held, Group& group, const GetGroup& request) {
   }
   Answer answer;
   answer.update = group.UpdateSince(request.since, request.with_removed);
-  if (request.with_loads) group.AddLoads(*answer.update, request.loads_since);
+  if (request.with_loads) {
+    group.AddLoads(*answer.update, request.loads_since, request.report.worker_id);
+  }
   if (request.with_idle) {
     for (const auto& [index, bundle] : group.bundles()) {
       if (bundle.record.state != BundleState::kRemoved && occupancy_.LooksIdle(group, bundle)) {

@@ -210,21 +210,23 @@ void Core::Handle(uint64_t call, const RemoveBundles& request) {
   Acknowledge(call, *group, std::move(receipt), request.since);
 }
 
-// Unplaced bundles go first, then idle ones, then those on the nodes that are soonest emptied.
+// Pending bundles go first, then idle ones. Among equals: those that lost their node, are about
+// to, or are on the nodes that are soonest emptied.
 std::vector<uint32_t> Core::ChooseSurplus(Group& group, const std::set<uint32_t>& indexes,
                                           size_t count) {
-  using Rank = std::tuple<bool, bool, bool, int, std::string_view, int64_t>;
+  using Rank = std::tuple<bool, bool, bool, bool, int, std::string_view, int64_t>;
   std::vector<Rank> ranks;
   for (uint32_t index : indexes) {
     const Bundle& bundle = *group.Find(index);
     const bool placed = bundle.record.state == BundleState::kReady;
-    ranks.emplace_back(placed, !occupancy_.LooksIdle(group, bundle), !bundle.record.node_draining,
+    ranks.emplace_back(bundle.record.state != BundleState::kPending, Occupancy::HasWork(bundle),
+                       placed, !bundle.record.node_draining,
                        placed ? group.seats.at(bundle.seat[0]) : 0,
                        placed ? std::string_view(bundle.seat[0]) : "", -int64_t{index});
   }
   std::partial_sort(ranks.begin(), ranks.begin() + count, ranks.end());
   std::vector<uint32_t> surplus;
-  for (size_t i = 0; i < count; ++i) surplus.push_back(-std::get<5>(ranks[i]));
+  for (size_t i = 0; i < count; ++i) surplus.push_back(-std::get<6>(ranks[i]));
   std::sort(surplus.begin(), surplus.end());
   return surplus;
 }

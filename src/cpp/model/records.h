@@ -116,6 +116,8 @@ struct Update {
   std::vector<BundleRecord> bundles;
   std::vector<ActorLoad> loads;
   uint64_t load_version = 0;
+  bool all_loads = false;
+  uint64_t heard = 0;
 };
 
 }  // namespace rpg

@@ -114,7 +114,7 @@ void Client::Connect(bool resumed) {
   last_arrival_ms_ = 0;
   host_.Step(Presence{process_.worker_id, true, resumed});
   for (auto& [group_id, followed] : followed_) {
-    followed.view.ForgetLoads();
+    followed.loads_since = 0;
     SendReport(group_id);
     Fetch(group_id);
   }
@@ -146,11 +146,15 @@ void Client::Fetch(const std::string& group_id) {
     request.group_id = group_id;
     request.since = followed.view.group().version;
     request.with_loads = true;
+    request.loads_since = followed.loads_since;
+    request.report.worker_id = process_.worker_id;
     host_.Serve(request, [this, &followed, stream](const Reply* reply) {
       if (reply == nullptr) return;
       After(world_.Latency(), [this, &followed, stream, update = *reply->answer.update] {
         if (stream != stream_) return;
         Apply(update);
+        followed.view.ApplyLoads(update);
+        followed.loads_since = update.load_version;
         followed.fetching = false;
         if (followed.stale) Fetch(update.group.id);
       });
@@ -202,24 +206,25 @@ void Client::SubmitTask(const std::string& group_id, int64_t index, const Amount
 }
 
 void Client::CreateActor(const std::string& group_id, int64_t index, const Amounts& need) {
-  if (index != -1) return StartActor(group_id, index, need, "");
+  if (index != -1) return StartActor(group_id, index, need, {});
   const std::string claim_id = world_.random.Hex(12);
   const uint64_t since = followed_.at(group_id).view.group().version;
-  Call(ClaimBundle{group_id, claim_id, since, need, need, TakeReport(group_id)},
-       [=](const Answer* answer) {
-         if (answer != nullptr) return StartActor(group_id, answer->index, need, claim_id);
-         followed_.at(group_id).births.push_back({"", 0, {}, claim_id});
-         SendReport(group_id);
-       });
+  const Report report = TakeReport(group_id);
+  Call(ClaimBundle{group_id, claim_id, since, need, need, report}, [=](const Answer* answer) {
+    if (answer != nullptr)
+      return StartActor(group_id, answer->index, need, {claim_id, report.sequence});
+    followed_.at(group_id).births.push_back({"", 0, {}, claim_id});
+    SendReport(group_id);
+  });
 }
 
 void Client::StartActor(const std::string& group_id, int64_t index, const Amounts& amounts,
-                        const std::string& claim_id) {
+                        const Claim& claim) {
   const Resources need = Resources::Requested(amounts);
   Bind(group_id, index, need, [=](int64_t bound) {
     Followed& followed = followed_.at(group_id);
     if (bound < 0) {
-      followed.births.push_back({"", 0, {}, claim_id});
+      followed.births.push_back({"", 0, {}, claim.id});
       return SendReport(group_id);
     }
     Random& random = world_.random;
@@ -229,8 +234,8 @@ void Client::StartActor(const std::string& group_id, int64_t index, const Amount
     if (random.Chance(0.5)) {
       world_.After(random.Between(1, 5000), [this, actor_id] { host_.EndActor(actor_id); });
     }
-    followed.births.push_back({actor_id, static_cast<uint32_t>(bound), amounts, claim_id});
-    followed.view.AddActor(bound, need);
+    followed.births.push_back({actor_id, static_cast<uint32_t>(bound), amounts, claim.id});
+    followed.view.AddActor(bound, need, claim.id.empty() ? followed.sequence + 1 : claim.sequence);
     Release(group_id, bound, need);
   });
 }

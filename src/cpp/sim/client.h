@@ -32,10 +32,14 @@ class Client {
   void Die();
 
  private:
+  struct Claim {
+    std::string id;
+    uint64_t sequence = 0;  // Of the report that went with it.
+  };
   struct Followed {
     explicit Followed(uint32_t salt) : view(salt) {}
     View view;
-    uint64_t sequence = 0;
+    uint64_t sequence = 0, loads_since = 0;
     std::vector<Birth> births;
     bool fetching = false, stale = false;
   };
@@ -53,7 +57,7 @@ class Client {
             std::function<void(int64_t)> then);
   void Release(const std::string& group_id, uint32_t index, const Resources& need);
   void StartActor(const std::string& group_id, int64_t index, const Amounts& need,
-                  const std::string& claim_id);
+                  const Claim& claim);
 
   World& world_;
   Host& host_;

@@ -62,11 +62,17 @@ void Host::Step(const Input& input, std::shared_ptr<const Request> cause) {
   if (core_ == nullptr) return;
   if (world_.tracing()) world_.Trace("<- " + Describe(input));
   std::vector<Effect> effects = core_->Step(world_.now(), input);
+  // A resize may be put off to a later step, so only its answer shows when it was made.
+  const auto is_resize = [](const Request& each) {
+    return std::holds_alternative<Resize>(each.body);
+  };
+  if (cause && is_resize(*cause)) cause = nullptr;
   for (const Effect& effect : effects) {
     const auto* reply = std::get_if<Reply>(&effect);
-    if (cause && reply && reply->call == cause->call && reply->refusal != Refusal::kNone) {
-      cause = nullptr;
-    }
+    if (reply == nullptr || calls_.count(reply->call) == 0) continue;
+    const auto& request = calls_.at(reply->call).request;
+    if (is_resize(*request)) cause = request;
+    if (request == cause && reply->refusal != Refusal::kNone) cause = nullptr;
   }
   for (Effect& effect : effects) outbox_.push_back({std::move(effect), cause, world_.now()});
   SetAlarm();

@@ -106,12 +106,19 @@ bool SameRecord(const BundleRecord* copy, const BundleRecord& record) {
 }
 
 std::string CheckCopies(const Stage& stage, const Table& table) {
+  std::map<std::string, uint32_t> actors;
+  for (const auto& [id, actor] : stage.work.actors) actors[actor.placement_group_id] += !actor.dead;
   for (const Client& client : stage.clients) {
     const View* view = client.alive() ? client.FindView(table.group.id) : nullptr;
     if (view == nullptr) continue;
     bool same = view->group().state == table.group.state;
     for (const auto& row : table.rows) same &= SameRecord(view->Find(row.record.index), row.record);
     if (!same) return "a view differs from the table";
+    for (uint32_t index : view->Indexes(true)) {
+      if (view->ActorsIn(index) != actors[CarrierId(table.group.id, index)]) {
+        return "a view miscounts the actors of bundle " + std::to_string(index);
+      }
+    }
   }
   const auto group = stage.host.core()->groups().find(table.group.id);
   if (group == stage.host.core()->groups().end()) return "the core has forgotten it";

@@ -116,6 +116,53 @@ TEST_F(Actors, BornIntoARemovedBundleAreKilled) {
   EXPECT_EQ(Tell(ActorsSeen{0, {Actor('7', 1)}}), "store; kill 7");
 }
 
+using Restarted = Occupied;
+
+TEST_F(Restarted, ShrinksOnlyOnceItKnowsWhereActorsAre) {
+  Restart();
+  Tell(Next({}));
+  EXPECT_EQ(ResizeTo(1), "");
+  Census({Actor('7', 1)});
+  EXPECT_EQ(After(1), "store; reply removed 0; remove c0");
+}
+
+TEST_F(Restarted, ShrinksOnlyOnceItKnowsWhereTasksAre) {
+  Restart();
+  Census({});
+  EXPECT_EQ(ResizeTo(1), "");
+  Tell(Next({1}));
+  EXPECT_EQ(After(1), "store; reply removed 0; remove c0");
+}
+
+TEST_F(Restarted, SparesTheActorsThatItKnowsOfIfASubmitterStaysSilent) {
+  Restart();
+  Census({Actor('7', 1)});
+  EXPECT_EQ(ResizeTo(1), "");
+  EXPECT_EQ(After(2000), "store; reply removed 0; remove c0");
+}
+
+TEST_F(Restarted, BindsNoActorAndCallsNothingIdleBeforeItsCensus) {
+  Restart();
+  Tell(Next({}));
+  GetGroup read;
+  read.group_id = kGroup;
+  read.with_idle = true;
+  EXPECT_EQ(Claim("x"), "");
+  EXPECT_EQ(Ask(read), "");
+  Census({Actor('7', 0)});
+  EXPECT_EQ(After(1), "reply; reply");
+  EXPECT_EQ(group().bundles().at(1).claims.size(), 1u);
+}
+
+TEST_F(Restarted, DropsAResizeWhoseCallerGaveUp) {
+  Restart();
+  Tell(Next({}));
+  ResizeTo(1);
+  Tell(Abandon{last_call_, kGroup});
+  Census({});
+  EXPECT_EQ(After(1), "");
+}
+
 using Claims = Occupied;
 
 TEST_F(Claims, GetDifferentBundlesAndARetryTakesNoSecond) {

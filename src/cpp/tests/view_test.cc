@@ -26,6 +26,9 @@ class Viewing : public testing::Test {
     group_.next_index = std::max(group_.next_index, index + 1);
     return {group_, false, {record}, {}, 0};
   }
+  Update Loads(std::vector<ActorLoad> loads, uint64_t heard = 0, bool all = false) {
+    return {group_, false, {}, std::move(loads), 1, all, heard};
+  }
   Binding Bind(int64_t index, bool only_free = false) { return view_.Bind(index, one_, only_free); }
 
   const Resources one_ = Resources::Requested({{"CPU", 1}});
@@ -89,12 +92,23 @@ TEST_F(Viewing, ReportsBundlesThatLostTheirNodeOrAreMissingFromASnapshot) {
 }
 
 TEST_F(Viewing, AvoidsBundlesThatActorsOrTheSubmitterItselfFill) {
-  view_.Apply({group_, false, {}, {{0, 1, {{"CPU", 1}}}}, 1});
+  view_.ApplyLoads(Loads({{0, 1, {{"CPU", 1}}}}));
   view_.SetOwnShare(1, one_);
   EXPECT_EQ(Bind(-1, true).outcome, Outcome::kNoRoom);
-  view_.ForgetLoads();
+  view_.ApplyLoads(Loads({}, 0, /*all=*/true));
   EXPECT_EQ(Bind(-1, true).outcome, Outcome::kBound);
   EXPECT_EQ(view_.Busy(), Indexes{0});
+}
+
+TEST_F(Viewing, CountsItsOwnActorsOnceWhicheverWayTheNewsTravels) {
+  view_.AddActor(0, one_, 1);
+  view_.AddActor(0, one_, 2);
+  view_.ApplyLoads(Loads({{0, 1, {{"CPU", 1}}}}, 1));
+  EXPECT_EQ(view_.ActorsIn(0), 2u);
+  view_.ApplyLoads(Loads({{0, 2, {{"CPU", 2}}}, {1, 1, {{"CPU", 1}}}}, 3));
+  view_.AddActor(1, one_, 3);
+  EXPECT_EQ(view_.ActorsIn(0), 2u);
+  EXPECT_EQ(view_.ActorsIn(1), 1u);
 }
 
 }  // namespace

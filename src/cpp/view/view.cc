@@ -47,6 +47,17 @@ std::vector<uint32_t> View::Apply(const Update& update) {
     }
     group_ = update.group;
   }
+  return lost;
+}
+
+void View::ApplyLoads(const Update& update) {
+  if (update.all_loads) {
+    for (auto& [index, slot] : slots_) {
+      slot.actor_load = {};
+      slot.actors = 0;
+      SetActors(index, slot);
+    }
+  }
   for (const ActorLoad& load : update.loads) {
     auto it = slots_.find(load.index);
     if (it == slots_.end()) continue;
@@ -54,35 +65,43 @@ std::vector<uint32_t> View::Apply(const Update& update) {
     it->second.actors = load.actors;
     SetActors(it->first, it->second);
   }
-  return lost;
+  heard_ = std::max(heard_, update.heard);
+  while (!unheard_.empty() && unheard_.begin()->first <= heard_) {
+    const auto [index, held] = unheard_.extract(unheard_.begin()).mapped();
+    CountUnheard(index, held, -1);
+  }
 }
 
 void View::SetActors(uint32_t index, Slot& slot) {
   Resources held = slot.actor_load;
+  held.Add(slot.unheard_load);
   if (index == own_index_) held.Add(own_share_);
-  chooser_.SetActors(index, held, slot.actors);
+  chooser_.SetActors(index, held, ActorsIn(index));
 }
 
-void View::AddActor(uint32_t index, const Resources& held) {
+void View::CountUnheard(uint32_t index, const Resources& held, int sign) {
   auto it = slots_.find(index);
   if (it == slots_.end()) return;
-  it->second.actor_load.Add(held);
-  ++it->second.actors;
+  it->second.unheard_load.Add(held, sign);
+  it->second.unheard_actors += sign;
   SetActors(index, it->second);
+}
+
+void View::AddActor(uint32_t index, const Resources& held, uint64_t sequence) {
+  if (sequence <= heard_ || Find(index) == nullptr) return;
+  unheard_.emplace(sequence, std::pair(index, held));
+  CountUnheard(index, held, 1);
+}
+
+uint32_t View::ActorsIn(uint32_t index) const {
+  auto it = slots_.find(index);
+  return it == slots_.end() ? 0 : it->second.actors + it->second.unheard_actors;
 }
 
 void View::SetOwnShare(int64_t index, const Resources& held) {
   own_share_ = held;
   for (int64_t changed : {std::exchange(own_index_, index), index}) {
     if (Find(changed) != nullptr) SetActors(changed, slots_.at(changed));
-  }
-}
-
-void View::ForgetLoads() {
-  for (auto& [index, slot] : slots_) {
-    slot.actor_load = {};
-    slot.actors = 0;
-    SetActors(index, slot);
   }
 }
 

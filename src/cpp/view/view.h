@@ -4,6 +4,7 @@
 // event that starts a drain, Busy lists every piece of work that this process will ever send there.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 #include <vector>
 
@@ -33,41 +34,48 @@ class View {
 
   // Updates may repeat or overlap. Returns the bundles that were removed or lost their node.
   std::vector<uint32_t> Apply(const Update& update);
+  // Loads must come in order, each after its update's table.
+  void ApplyLoads(const Update& update);
 
   // An index of -1 means any bundle. With `only_free`, one where the work would start at once.
   Binding Bind(int64_t index, const Resources& need, bool only_free);
   void Release(uint32_t index, const Resources& need);
   // The service knows that this process submits to the bundle.
   void MarkUsed(uint32_t index);
-  // Counts an actor until the service's next word on the bundle's load.
-  void AddActor(uint32_t index, const Resources& held);
+  // Counts an actor until loads arrive that do: those that have heard the report `sequence`.
+  void AddActor(uint32_t index, const Resources& held, uint64_t sequence);
   // What the submitting task itself holds, and keeps while it waits for its children.
   void SetOwnShare(int64_t index, const Resources& held);
-  // A new stream sends every load again.
-  void ForgetLoads();
 
   const GroupRecord& group() const { return group_; }
   // Null unless the bundle is live.
   const BundleRecord* Find(int64_t index) const;
   std::vector<uint32_t> Indexes(bool with_draining) const;
   std::vector<uint32_t> Busy() const;
+  uint32_t ActorsIn(uint32_t index) const;
   bool HasDraining() const { return draining_ > 0; }
   std::string WhyInvalid(int64_t index) const;
 
  private:
   struct Slot {
     BundleRecord record;
-    Resources capacity, actor_load;
-    uint32_t actors = 0;
+    Resources capacity;
+    // As the service counts them, and this process's that it has yet to.
+    Resources actor_load, unheard_load;
+    uint32_t actors = 0, unheard_actors = 0;
   };
 
   void Put(const BundleRecord& record, std::vector<uint32_t>& lost);
+  void CountUnheard(uint32_t index, const Resources& held, int sign);
   void SetActors(uint32_t index, Slot& slot);
 
   GroupRecord group_;
   std::unordered_map<uint32_t, Slot> slots_;
   // Outstanding pieces, in the bundles that have any.
   std::unordered_map<uint32_t, uint64_t> work_;
+  // By the sequence of the report that tells of each.
+  std::multimap<uint64_t, std::pair<uint32_t, Resources>> unheard_;
+  uint64_t heard_ = 0;
   size_t draining_ = 0;
   int64_t own_index_ = -1;
   Resources own_share_;

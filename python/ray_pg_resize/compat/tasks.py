@@ -1,0 +1,125 @@
+"""What Ray knows about the tasks that this process has submitted, and about their results."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import ray
+
+from ray_pg_resize.compat import require
+from ray_pg_resize.compat.process import CoreWorker, worker
+
+require(
+    CoreWorker,
+    "cancel_task",
+    "get_all_reference_counts",
+    "get_local_object_locations",
+    "get_local_ongoing_lineage_reconstruction_tasks",
+    "get_objects",
+    "object_exists",
+)
+
+
+class _Waiter:
+    """Stands in for ObjectRef._on_ready, which Ray 2.59 lacks, with a thread that waits."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._callbacks: dict[Any, list[Callable[[Any], None]]] = {}
+        self._thread: threading.Thread | None = None
+
+    def add(self, ref: Any, callback: Callable[[Any], None]) -> None:
+        with self._lock:
+            self._callbacks.setdefault(ref, []).append(callback)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="rpg-wait", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._callbacks.clear()
+            thread = self._thread
+        if thread is not None:
+            thread.join()
+
+    def _run(self) -> None:
+        while self._wait_once():
+            pass
+
+    def _wait_once(self) -> bool:
+        with self._lock:
+            refs = list(self._callbacks)
+            if not refs:
+                self._thread = None
+                return False
+        # Each wait costs time in proportion to its refs, so long lists are waited for in bulk.
+        at_once = 1 if len(refs) < 100 else len(refs)
+        for ref in ray.wait(refs, num_returns=at_once, timeout=0.02, fetch_local=False)[0]:
+            with self._lock:
+                callbacks = self._callbacks.pop(ref, [])
+            for callback in callbacks:
+                callback(None)
+        return True
+
+
+_waiter = _Waiter()
+stop_waiting = _waiter.stop
+
+#: Calls back, from any thread, when the task behind a ref has ended. It fetches nothing.
+on_ready: Callable[[Any, Callable[[Any], None]], object] = getattr(
+    ray.ObjectRef, "_on_ready", _waiter.add
+)
+
+
+def cancel(ref: Any) -> None:
+    # Ray refuses an id that it has forgotten, and then nobody can be waiting for it.
+    with contextlib.suppress(TypeError, ValueError):
+        worker.core_worker.cancel_task(ref, False, False)
+
+
+def ref_of(object_id: bytes) -> Any:
+    return ray.ObjectRef(object_id)
+
+
+def may_be_rebuilt(object_ids: Iterable[bytes]) -> set[bytes]:
+    """The results for which Ray might run a finished task again, if they were lost."""
+    core = worker.core_worker
+    # Ray knows a result's size while anything refers to it, or to something made from it.
+    found = core.get_local_object_locations([ref_of(each) for each in object_ids])
+    known = (ref for ref, location in found.items() if (location["object_size"] or 0) > 0)
+    # A small result lives in this process, and cannot be lost.
+    return {ref.binary() for ref in known if not core.object_exists(ref, True)}
+
+
+def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]:
+    """The ids that each finished generator may have yielded.
+
+    An id is its task's and then a number, which starts at 2 for these. Ray lists only the ids in
+    scope, so those that only lineage refers to are looked for below and a little above them.
+    """
+    last = {generator_id[:-4]: 1 for generator_id in generator_ids}
+    for object_id in map(binascii.unhexlify, worker.core_worker.get_all_reference_counts()):
+        if (task := object_id[:-4]) in last:
+            last[task] = max(last[task], int.from_bytes(object_id[-4:], "little"))
+    return {
+        task + (1).to_bytes(4, "little"): [
+            task + n.to_bytes(4, "little") for n in range(2, highest + 64)
+        ]
+        for task, highest in last.items()
+    }
+
+
+def is_rebuilding() -> bool:
+    return bool(worker.core_worker.get_local_ongoing_lineage_reconstruction_tasks())
+
+
+def has_failed(ref: Any) -> bool:
+    """Whether a finished task ended in an error. It neither fetches nor deserializes a value."""
+    if not worker.core_worker.object_exists(ref, True):
+        return False
+    # An error's metadata is its number, where a value's names its encoding.
+    return bool(worker.core_worker.get_objects([ref], 0)[0].metadata.split(b",")[0].isdigit())
