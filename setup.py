@@ -1,4 +1,4 @@
-"""Builds the two extension modules and generates the protocol's code."""
+"""Builds the extension modules and generates the protocol's code."""
 
 import os
 from glob import glob
@@ -28,7 +28,7 @@ def sources(*folders: str) -> list[str]:
     return sorted(path for folder in folders for path in glob(f"src/cpp/{folder}/*.cc"))
 
 
-# Both modules compile the model into the same object files, so both use the same flags.
+# These two compile the model into the same object files, so both use the same flags.
 shared = {
     "include_dirs": ["src/cpp"],
     "depends": sorted(glob("src/cpp/*/*.h")),
@@ -43,8 +43,12 @@ view = Extension(
     language="c++",
     **shared,
 )
+task = Extension(
+    "ray_pg_resize.worker._task", ["python/ray_pg_resize/worker/_task.pyx"], extra_compile_args=["-g0"]
+)
+cython_dir = os.path.join("build", "cython")
 
 setup(
-    ext_modules=[core, *cythonize([view], build_dir=os.path.join("build", "cython"), quiet=True)],
+    ext_modules=[core, *cythonize([view, task], build_dir=cython_dir, quiet=True)],
     cmdclass={"build_py": BuildPyWithProtos},
 )

@@ -80,7 +80,7 @@ cdef extern from "view/view.h" namespace "rpg":
         vector[uint32_t] Apply(const Update&) except +
         void ApplyLoads(const Update&) except +
         Binding Bind(int64_t, const Resources&, bool) except +
-        void Release(uint32_t, const Resources&) except +
+        bool Release(uint32_t, const Resources&) except +
         void MarkUsed(uint32_t) except +
         void AddActor(uint32_t, const Resources&, uint64_t) except +
         void SetOwnShare(int64_t, const Resources&) except +
@@ -191,7 +191,7 @@ cdef class View:
         return <int>binding.outcome, binding.index
 
     def release(self, uint32_t index, Need need not None):
-        self.view.get().Release(index, need.resources)
+        return self.view.get().Release(index, need.resources)
 
     def mark_used(self, uint32_t index):
         self.view.get().MarkUsed(index)

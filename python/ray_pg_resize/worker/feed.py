@@ -92,6 +92,6 @@ class Feed:
             if request.ByteSize():
                 yield request
                 request = service_pb2.SubscribeRequest()
-                ended.wait(_REPORT_EVERY_S)
-            if not ended.is_set():
+            # Also after a round with nothing to say, or every task would wake this thread.
+            if not ended.wait(_REPORT_EVERY_S):
                 woken.wait()

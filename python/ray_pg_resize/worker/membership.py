@@ -113,6 +113,9 @@ class Membership:
 
     def release(self, index: int, need: _view.Need) -> None:
         self.view.release(index, need)
+        self.announce_room()
+
+    def announce_room(self) -> None:
         self.session.feed.report_soon(self)
         for listener in tuple(self.listeners):
             listener([])

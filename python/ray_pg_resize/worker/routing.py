@@ -18,7 +18,6 @@ from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.worker import _view, hooks, session
 from ray_pg_resize.worker.membership import Membership
-from ray_pg_resize.worker.tracker import Task
 
 logger = logging.getLogger("ray_pg_resize")
 
@@ -138,8 +137,7 @@ def submit_bound(
     except BaseException:
         membership.release(index, need)
         raise
-    tracker = membership.session.tracker
-    tracker.track(Task(tracker, membership, index, need, submitted, on_end))
+    membership.session.tracker.track(membership, index, need, submitted, on_end)
     membership.session.feed.report_soon(membership)
     return None if silent else submitted
 

@@ -18,6 +18,7 @@ import ray
 
 from ray_pg_resize.compat import tasks
 from ray_pg_resize.worker import _view
+from ray_pg_resize.worker._task import Task
 
 if TYPE_CHECKING:
     from ray_pg_resize.worker.membership import Membership
@@ -32,43 +33,11 @@ _RECHECKS_PER_ROUND = 1000
 _Result = tuple[bytes, "Membership", int]
 
 
-class Task:
-    __slots__ = ("index", "membership", "need", "on_end", "refs", "streams", "tracker")
-
-    def __init__(
-        self,
-        tracker: Tracker,
-        membership: Membership,
-        index: int,
-        need: _view.Need,
-        submitted: Any,
-        on_end: Callable[[], None] | None,
-    ) -> None:
-        self.tracker, self.membership, self.index, self.need = tracker, membership, index, need
-        self.on_end = on_end
-        self.streams = isinstance(submitted, ray.ObjectRefGenerator)
-        if self.streams:
-            self.refs = [submitted.completed()]
-        else:
-            self.refs = list(submitted) if isinstance(submitted, list) else [submitted]
-
-    def end(self, _: object) -> None:
-        """Runs on one of Ray's own threads, so it must not call back into Ray."""
-        refs, self.refs = self.refs, []
-        self.tracker.outstanding.discard(self)
-        self.membership.release(self.index, self.need)
-        finished = self.tracker.finished_streams if self.streams else self.tracker.finished
-        for ref in refs:
-            finished.append((ref.binary(), self.membership, self.index))
-        if self.on_end is not None:
-            self.on_end()
-
-
 class Tracker:
     def __init__(self) -> None:
-        self.outstanding: set[Task] = set()
-        self.finished: deque[_Result] = deque()
-        self.finished_streams: deque[_Result] = deque()
+        self._outstanding: set[Task] = set()
+        self._finished: deque[_Result] = deque()
+        self._finished_streams: deque[_Result] = deque()
         self._rebuildable: deque[_Result] = deque()
         self._doomed = False
         self._woken = threading.Event()
@@ -82,16 +51,32 @@ class Tracker:
         self._thread.join()
         tasks.stop_waiting()
 
-    def track(self, task: Task) -> None:
-        self.outstanding.add(task)
-        tasks.on_ready(task.refs[0], task.end)
-        if not task.membership.view.is_live(task.index):
+    def track(
+        self,
+        membership: Membership,
+        index: int,
+        need: _view.Need,
+        submitted: Any,
+        on_end: Callable[[], None] | None,
+    ) -> None:
+        """Takes what ``.remote()`` returned."""
+        finished = self._finished
+        if isinstance(submitted, ray.ObjectRef):
+            refs = [submitted]
+        elif isinstance(submitted, list):
+            refs = list(submitted)
+        else:
+            refs, finished = [submitted.completed()], self._finished_streams
+        task = Task(membership, index, need, refs, self._outstanding, finished, on_end)
+        self._outstanding.add(task)
+        tasks.on_ready(refs[0], task)
+        if not membership.view.is_live(index):
             self.wake()
 
     def wake(self) -> None:
         """A bundle has gone."""
         self._doomed = True
-        if self.outstanding:
+        if self._outstanding:
             self._woken.set()
 
     def _run(self) -> None:
@@ -109,7 +94,7 @@ class Tracker:
         if not self._doomed:
             return
         self._doomed = False
-        for task in self.outstanding.copy():
+        for task in self._outstanding.copy():
             if not task.membership.view.is_live(task.index):
                 # Again next round: a cancellation can cross with a retry.
                 self._doomed = True
@@ -117,13 +102,13 @@ class Tracker:
                     tasks.cancel(ref)
 
     def _sift_results(self) -> None:
-        if streams := [self.finished_streams.popleft() for _ in range(len(self.finished_streams))]:
+        if streams := [self._finished_streams.popleft() for _ in range(len(self._finished_streams))]:
             yielded = tasks.streamed_results(stream[0] for stream in streams)
             for generator_id, membership, index in streams:
-                self.finished.extend((each, membership, index) for each in yielded[generator_id])
-        rechecks = min(len(self._rebuildable), _RECHECKS_PER_ROUND + 2 * len(self.finished))
+                self._finished.extend((each, membership, index) for each in yielded[generator_id])
+        rechecks = min(len(self._rebuildable), _RECHECKS_PER_ROUND + 2 * len(self._finished))
         results = [self._rebuildable.popleft() for _ in range(rechecks)]
-        results += [self.finished.popleft() for _ in range(len(self.finished))]
+        results += [self._finished.popleft() for _ in range(len(self._finished))]
         if results:
             kept = tasks.may_be_rebuilt(result[0] for result in results)
             self._rebuildable.extend(result for result in results if result[0] in kept)

@@ -123,11 +123,13 @@ Binding View::Bind(int64_t index, const Resources& need, bool only_free) {
   return {untold ? Outcome::kBoundUnplaced : Outcome::kBound, record->index};
 }
 
-void View::Release(uint32_t index, const Resources& need) {
+bool View::Release(uint32_t index, const Resources& need) {
   auto it = work_.find(index);
-  if (it == work_.end()) return;
-  if (--it->second == 0) work_.erase(it);
+  if (it == work_.end()) return false;
   chooser_.AddTasks(index, need, -1);
+  if (--it->second != 0) return false;
+  work_.erase(it);
+  return true;
 }
 
 void View::MarkUsed(uint32_t index) {

@@ -39,7 +39,8 @@ class View {
 
   // An index of -1 means any bundle. With `only_free`, one where the work would start at once.
   Binding Bind(int64_t index, const Resources& need, bool only_free);
-  void Release(uint32_t index, const Resources& need);
+  // Returns whether that was this process's last work in the bundle.
+  bool Release(uint32_t index, const Resources& need);
   // The service knows that this process submits to the bundle.
   void MarkUsed(uint32_t index);
   // Counts an actor until loads arrive that do: those that have heard the report `sequence`.
