@@ -44,7 +44,9 @@ view = Extension(
     **shared,
 )
 task = Extension(
-    "ray_pg_resize.worker._task", ["python/ray_pg_resize/worker/_task.pyx"], extra_compile_args=["-g0"]
+    "ray_pg_resize.worker._task",
+    ["python/ray_pg_resize/worker/_task.pyx"],
+    extra_compile_args=["-g0"],
 )
 cython_dir = os.path.join("build", "cython")
 

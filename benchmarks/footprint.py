@@ -16,34 +16,30 @@ from benchmarks.tasks import nothing
 from ray_pg_resize.worker import launch
 
 
-def percent_of_a_core(pid: int, seconds: float) -> float:
-    def used() -> float:
-        return sum(psutil.Process(pid).cpu_times()[:2])
+def percents_of_a_core(pids: list[int], seconds: float) -> list[float]:
+    def used() -> list[float]:
+        return [sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids]
 
     before = used()
     time.sleep(seconds)
-    return (used() - before) / seconds * 100
+    return [(after - each) / seconds * 100 for each, after in zip(before, used(), strict=True)]
 
 
 def service() -> Iterator[Result]:
     with cluster({"num_cpus": 1, "resources": {"slot": 2000}}):
-        endpoint = launch.start(30)
+        endpoint, empty = launch.start(30), Actor.remote()
         assert endpoint is not None
+        pids = [endpoint.pid, ray.get(empty.call.remote(os.getpid))]
         groups = [ready(rpg.placement_group([SLOT])) for _ in range(100)]
         time.sleep(12)
-        yield Result(
-            "The service, idle with 100 groups",
-            "% of a core",
-            [percent_of_a_core(endpoint.pid, 20)],
-            at_most=1,
-        )
-        empty = Actor.remote()
-        pid = ray.get(empty.call.remote(os.getpid))
-        yield Result("An empty Ray actor, idle", "% of a core", [percent_of_a_core(pid, 10)])
+        ours, least = percents_of_a_core(pids, 40)
+        yield Result("The service, idle with 100 groups", "% of a core", [ours], at_most=1)
+        yield Result("An empty Ray actor, idle", "% of a core", [least])
         groups[0].resize(901)
         ready(groups[0])
-        rss = psutil.Process(endpoint.pid).memory_info().rss / 1e6
-        yield Result("The service with 1,000 bundles", "MB", [rss], at_most=150)
+        ours, least = (psutil.Process(pid).memory_info().rss / 1e6 for pid in pids)
+        yield Result("The service with 1,000 bundles", "MB", [ours], at_most=150)
+        yield Result("An empty Ray actor", "MB", [least])
 
 
 def neighbours() -> tuple[list[float], list[float]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import statistics
 import time
@@ -52,10 +53,12 @@ def add(pg: rpg.ResizablePlacementGroup, count: int, rounds: int, pause_s: float
 
 
 def remove_one(pg: rpg.ResizablePlacementGroup) -> Any:
+    # A raylet reports every 100 ms. Both sides start at the same points, all over that period.
+    offsets = (step * 37 % 100 / 1000 for step in itertools.count() for _ in range(2))
+
     def until_free(remove: Any) -> float:
         wait_for(lambda: "scarce" not in ray.available_resources())
-        # A raylet reports every 100 ms. Start anywhere in that period.
-        time.sleep(int.from_bytes(os.urandom(1), "big") / 2560)
+        time.sleep(next(offsets))
         return ms(lambda: (remove(), wait_for(lambda: "scarce" in ray.available_resources())))
 
     def ours() -> float:
@@ -67,7 +70,7 @@ def remove_one(pg: rpg.ResizablePlacementGroup) -> Any:
         group = ready(placement_group([{"scarce": 1}]))
         return until_free(lambda: remove_placement_group(group))
 
-    return alternate(ours, native, 60)
+    return alternate(ours, native, 100)
 
 
 def one_more_actor() -> Any:

@@ -24,9 +24,10 @@ def nap(seconds: float) -> int:
     return 1
 
 
-def rate(group: Any, index: int) -> float:
-    task = nothing.options(**inside(group, index))
-    return 500 / ms(lambda: ray.get([task.remote() for _ in range(500)])) * 1000
+def rate(group: Any, *indexes: int) -> float:
+    """Of a burst of 1,000 tasks, dealt out over the indexes."""
+    tasks = [nothing.options(**inside(group, index)) for index in indexes] * (1000 // len(indexes))
+    return len(tasks) / ms(lambda: ray.get([task.remote() for task in tasks])) * 1000
 
 
 def rates() -> Iterator[Result]:
@@ -37,9 +38,11 @@ def rates() -> Iterator[Result]:
             ("Any-bundle tasks", -1, 0.9),
         ):
             samples = alternate(
-                lambda i=index: rate(ours, i), lambda i=index: rate(native, i), 30, 4
+                lambda i=index: rate(ours, i), lambda i=index: rate(native, i), 30, 2
             )
             yield Result(name, "tasks/s", *samples, at_least=least)
+        samples = alternate(lambda: rate(native, *range(4)), lambda: rate(native, -1), 20)
+        yield Result("Native tasks dealt out by index (against index -1)", "tasks/s", *samples)
 
 
 def pooled(pg: rpg.ResizablePlacementGroup, naps: list[float], then: Any = None) -> float:

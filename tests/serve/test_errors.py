@@ -97,6 +97,18 @@ def with_variables(**variables):
         ),
         (lambda: elastic(max_replicas_per_node=2), "max_replicas_per_node works .* only with"),
         (
+            lambda: elastic(num_replicas=2, gang_scheduling_config={"gang_size": 2}),
+            "gang_scheduling_config cannot be used",
+        ),
+        (
+            lambda: elastic(ray_actor_options={"fallback_strategy": [{"label_selector": {}}]}),
+            "fallback_strategy cannot be used",
+        ),
+        (
+            lambda: elastic(strategy="STRICT_SPREAD", max_surge_percent=50),
+            "max_surge_percent cannot be used with STRICT_SPREAD",
+        ),
+        (
             lambda: elastic(strategy="STRICT_SPREAD", placement_group_bundles=[CPU, CPU]),
             "placement_group_strategy cannot be a bundle: .*STRICT_PACK",
         ),

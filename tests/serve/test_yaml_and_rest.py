@@ -1,5 +1,6 @@
 """Ray's own ways to deploy, with the example's YAML."""
 
+import concurrent.futures
 import json
 import subprocess
 
@@ -82,3 +83,17 @@ def test_the_rest_api(dashboard, config):
     until_equal(rpg.list_placement_groups, [pg])
     assert before < pids("Tokenizer", "tokenizer")
     rest(dashboard, "DELETE")
+
+
+def test_a_rest_delete_leaves_nothing_even_if_the_controller_dies_half_way(dashboard, config):
+    settings = config[0]
+    del settings["applications"][0]
+    settings["applications"][0]["deployments"][0]["graceful_shutdown_wait_loop_s"] = 3
+    rest(dashboard, "PUT", settings)
+    until(lambda: replicas("Tokenizer", "tokenizer"), 90)
+    settle(2, 0, "Tokenizer", "tokenizer")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        threads.submit(http, "DELETE", f"{dashboard}/api/serve/applications/")
+        until_equal(lambda: replicas("Tokenizer", "tokenizer"), [])
+        assert rpg.list_placement_groups()
+        kill_controller()

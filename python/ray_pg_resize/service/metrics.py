@@ -11,12 +11,13 @@ from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.service.host import Host
 
 # Ray drops a gauge that is not set again between two of its reports, which are 10 s apart.
-_GAUGES_EVERY_S = 5
+_UPDATE_EVERY_S = 5
 
 
 class Metrics:
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._noted: list[tuple[int, float]] = []
         self._bundles = Gauge("pg_resize_bundles", "Bundles, by state.", ("State",))
         self._groups = Gauge("pg_resize_groups", "Resizable placement groups.")
         self._recoveries = Counter(
@@ -36,13 +37,17 @@ class Metrics:
         )
 
     def record(self, metric: int, value: float) -> None:
-        self._recorders[metric](value)
+        """Only notes it, because a resize is waiting for the event loop."""
+        self._noted.append((metric, value))
 
     def record_restart(self) -> None:
         self._recoveries.inc(1, {"Of": "service"})
 
-    async def keep_gauges(self) -> None:
+    async def keep_current(self) -> None:
         while True:
+            while self._noted:
+                metric, value = self._noted.pop()
+                self._recorders[metric](value)
             reply = await self._host.request("ListGroups", service_pb2.ListGroupsRequest())
             groups = [
                 summary["bundles_by_state"]
@@ -52,4 +57,4 @@ class Metrics:
             self._groups.set(len(groups))
             for number, state in enumerate(STATES[:-1]):
                 self._bundles.set(sum(counts[number] for counts in groups), {"State": state.value})
-            await asyncio.sleep(_GAUGES_EVERY_S)
+            await asyncio.sleep(_UPDATE_EVERY_S)

@@ -76,7 +76,7 @@ class Service:
         await self._grpc_server.start()
         endpoint = self.endpoint.SerializeToString()
         await persistently(lambda: self._gcs.put(protos.ENDPOINT_KEY, endpoint, overwrite=True))
-        host.spawn(metrics.keep_gauges())
+        host.spawn(metrics.keep_current())
         if host.had_predecessor:
             metrics.record_restart()
 

@@ -102,7 +102,9 @@ class Tracker:
                     tasks.cancel(ref)
 
     def _sift_results(self) -> None:
-        if streams := [self._finished_streams.popleft() for _ in range(len(self._finished_streams))]:
+        if streams := [
+            self._finished_streams.popleft() for _ in range(len(self._finished_streams))
+        ]:
             yielded = tasks.streamed_results(stream[0] for stream in streams)
             for generator_id, membership, index in streams:
                 self._finished.extend((each, membership, index) for each in yielded[generator_id])

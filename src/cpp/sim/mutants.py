@@ -35,6 +35,11 @@ MUTANTS = {
         "native.node_ids = seen.node_ids;"
         "return Schedule(id, native, Step::kMend);",
     ),
+    "count-own-actors-twice": (
+        "view/view.cc",
+        "CountUnheard(index, held, -1);",
+        "",
+    ),
     "never-mend": (
         "core/natives.cc",
         "} else if (native.node_ids.empty()) {",
