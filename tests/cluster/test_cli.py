@@ -28,6 +28,7 @@ def cli(cluster):
             timeout=120,
         )
         assert done.returncode == code, done.stdout + done.stderr
+        assert "logging.cc" not in done.stdout + done.stderr
         return done.stdout if code == 0 else done.stderr
 
     return run

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ray_pg_resize.cli.quiet import starting_ray
+
 if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
 
@@ -23,8 +25,6 @@ def connect(address: str | None) -> None:
             f"The address must be a GCS's, such as 10.0.0.1:6379, not {address!r}. From outside "
             "the cluster, use Ray Jobs: ray job submit -- ray-pg-resize list"
         )
-    # Ray's C++ side logs to standard output, where it would spoil the JSON.
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")
     import ray
 
@@ -38,7 +38,8 @@ def connect(address: str | None) -> None:
         # Ray itself would keep trying for minutes.
         host, _, port = gcs.rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address=gcs, logging_level=logging.CRITICAL, log_to_driver=False)
+        with starting_ray():
+            ray.init(address=gcs, logging_level=logging.CRITICAL, log_to_driver=False)
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         why = str(error).strip().partition("\n")[0]
         raise click.ClickException(f"Cannot reach a Ray cluster at {address!r}: {why}") from None

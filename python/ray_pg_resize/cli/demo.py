@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 from ray_pg_resize.cli import render
+from ray_pg_resize.cli.quiet import starting_ray
 from ray_pg_resize.local import local_cluster
 
 
@@ -85,13 +87,13 @@ class _Demo:
 
 
 def run_demo() -> None:
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "error")
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.echo("Starting a Ray cluster of a head and three nodes on this machine...")
     nodes = [{"num_cpus": 2, "labels": {"name": name}} for name in "ABC"]
     try:
-        with local_cluster({}, *nodes, log_to_driver=False):
+        with contextlib.ExitStack() as stack:
+            with starting_ray():
+                stack.enter_context(local_cluster({}, *nodes, log_to_driver=False))
             _Demo().run()
     except KeyboardInterrupt:
         click.echo("\nInterrupted. The cluster has been stopped.", err=True)

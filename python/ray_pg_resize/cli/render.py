@@ -93,15 +93,15 @@ def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
     return table
 
 
-def _rows(bundles: Sequence[Bundle], notes: Mapping[int, str], with_idle: bool) -> Table:
+def _rows(bundles: Sequence[Bundle], notes: Mapping[int, str], shape_width: int) -> Table:
     alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
     for bundle in bundles:
-        idle = "idle" if with_idle and bundle.idle and bundle.node_id else ""
+        idle = "idle" if bundle.idle and bundle.node_id else ""
         alike[bundle.state.value, shape(bundle.resources), notes.get(bundle.index, idle)].append(
             bundle.index
         )
     rows = Table.grid(padding=(0, 2))
-    for width in (_MOST_BLOCKS + 1, 8, 12, 8, 0):
+    for width in (_MOST_BLOCKS + 1, 8, 12, shape_width, 0):
         rows.add_column(min_width=width, overflow="fold")
     for (state, resources, note), indexes in alike.items():
         blocks = "■" * min(len(indexes), _MOST_BLOCKS) + "…" * (len(indexes) > _MOST_BLOCKS)
@@ -122,18 +122,18 @@ def picture(
     bundles: Sequence[Bundle],
     nodes: Mapping[str, str],
     notes: Mapping[int, str] | None = None,
-    *,
-    with_idle: bool = True,
 ) -> RenderableType:
     """A box for each node, titled as ``nodes`` says, and one for the bundles that wait."""
     by_node: dict[str | None, list[Bundle]] = {node_id: [] for node_id in nodes}
     for bundle in sorted(bundles, key=lambda each: each.node_id is None):
         by_node.setdefault(bundle.node_id, []).append(bundle)
+    # The same in every box, so that the columns line up.
+    shape_width = min(max((len(shape(each.resources)) for each in bundles), default=0), 30)
     boxes: list[RenderableType] = [Text(printable(heading), "bold")]
     for node_id, own in by_node.items():
         title = nodes.get(node_id, f"node {node_id[:8]}") if node_id else "waiting for room"
         title += " (draining)" * any(bundle.node_draining for bundle in own)
-        body = _rows(own, notes or {}, with_idle) if own else Text("no bundles", "dim")
+        body = _rows(own, notes or {}, shape_width) if own else Text("no bundles", "dim")
         frame = box.ROUNDED if node_id else box.ASCII
         boxes.append(Panel(body, frame, title=Text(printable(title)), title_align="left"))
     return Group(*boxes, *([] if by_node else [Text("no bundles", "dim")]))
