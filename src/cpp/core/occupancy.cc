@@ -122,9 +122,10 @@ void Occupancy::On(const Report& report) {
   Submitter& submitter = group->submitters().at(report.worker_id);
   // Reports travel in requests as well as on the stream. One that was overtaken, or lost, may
   // tell of an actor in a bundle that this one calls idle.
-  if (std::exchange(submitter.sequence, report.sequence) + 1 != report.sequence) Doubt(group->id());
+  const bool gap = std::exchange(submitter.sequence, report.sequence) + 1 != report.sequence;
+  if (gap) Doubt(group->id());
   // The submitter counts its own actors until it learns that they have been heard of.
-  if (!report.births.empty()) context_.unpublished.insert(group->id());
+  if (gap || !report.births.empty()) context_.unpublished.insert(group->id());
   submitter.version = std::min(report.version, group->record().version);
   group->SetBusy(submitter, {report.busy.begin(), report.busy.end()});
   stirred_.insert(group->id());
