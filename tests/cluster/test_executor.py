@@ -95,6 +95,14 @@ def test_a_backlog_spreads_over_new_bundles_and_survives_a_shrink(tmp_path):
     assert (len(indexes), indexes.count(1), indexes.count(2)) == (8, 0, 1)
 
 
+def test_cancelling_a_task_that_waits_for_room_tells_those_who_wait_for_it():
+    with rpg.ElasticExecutor(ready_group([])) as pool:
+        future = pool.submit(int)
+        assert not concurrent.futures.wait([future], timeout=1).done
+        assert future.cancel()
+        assert concurrent.futures.wait([future], timeout=30).done
+
+
 def test_a_task_is_resubmitted_only_within_its_max_retries(tmp_path):
     pg, gate = ready_group([CPU]), Gate(tmp_path)
     with rpg.ElasticExecutor(pg) as pool:

@@ -152,8 +152,7 @@ class Dispatcher:
                 when = value.add_done_callback if isinstance(value, TaskFuture) else None
                 watch = when or functools.partial(tasks.on_ready, value)
                 watch(lambda _: self._send(self._unblock, job))
-        if job.unready > 1:
-            job.future.add_done_callback(lambda _: self._send(self._drop, job))
+        job.future.add_done_callback(lambda _: self._send(self._drop, job))
         self._unblock(job)
 
     def _unblock(self, job: Job) -> None:
@@ -166,7 +165,7 @@ class Dispatcher:
         return self._ready.setdefault(frozenset(job.need.amounts.items()), deque())
 
     def _drop(self, job: Job) -> None:
-        """Forgets a cancelled job. One in a queue goes when it reaches the front."""
+        """Forgets a cancelled job. One in a queue goes at the front, perhaps in this very round."""
         if job in self._blocked:
             self._blocked.remove(job)
             self._begin(job)

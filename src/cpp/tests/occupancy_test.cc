@@ -154,6 +154,19 @@ TEST_F(Restarted, BindsNoActorAndCallsNothingIdleBeforeItsCensus) {
   EXPECT_EQ(group().bundles().at(1).claims.size(), 1u);
 }
 
+TEST_F(Restarted, LeavesViewsTheirLoadsUntilItHasItsOwn) {
+  Restart();
+  Tell(Next({}));
+  GetGroup read;
+  read.group_id = kGroup;
+  read.with_loads = true;
+  EXPECT_EQ(Ask(read), "");
+  Census({Actor('7', 0)});
+  EXPECT_EQ(After(1), "reply");
+  EXPECT_TRUE(reply_.answer.update->all_loads);
+  EXPECT_EQ(reply_.answer.update->loads.at(0).actors, 1u);
+}
+
 TEST_F(Restarted, DropsAResizeWhoseCallerGaveUp) {
   Restart();
   Tell(Next({}));
