@@ -82,8 +82,8 @@ MUTANTS = {
     ),
     "ignore-gaps-in-reports": (
         "core/occupancy.cc",
-        "+ 1 != report.sequence)",
-        "> report.sequence)",
+        "+ 1 != report.sequence;",
+        "> report.sequence;",
     ),
     "never-take-a-census": (
         "core/occupancy.cc",
