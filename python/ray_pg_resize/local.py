@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 _SCRATCH_VARIABLE = "RPG_SCRATCH_HOME"
+_FORK_VARIABLE = "GRPC_ENABLE_FORK_SUPPORT"
 
 
 def keep_ray_local() -> None:
@@ -35,9 +36,6 @@ def keep_ray_local() -> None:
     # Python finds a user's own packages through the home that is about to change.
     os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
     os.environ.pop("RAY_ADDRESS", None)
-    # Ray starts a node by fork and exec. gRPC's fork handlers would start threads in between,
-    # which now and then abort the child when it closes their files (grpc/grpc#43055).
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.update(
         {
             _SCRATCH_VARIABLE: scratch,
@@ -50,7 +48,26 @@ def keep_ray_local() -> None:
     )
 
 
+def _start_grpc_without_fork_handlers() -> None:
+    """Only in this process: the cluster's run as they would anywhere else.
+
+    Ray starts a node by fork and exec. The handlers would start threads in between, which now
+    and then abort the child when it closes their files (grpc/grpc#43055).
+    """
+    if _FORK_VARIABLE in os.environ:
+        return
+    os.environ[_FORK_VARIABLE] = "0"
+    try:
+        import grpc
+
+        # gRPC reads its settings once, for the first channel. This one never connects.
+        grpc.insecure_channel("127.0.0.1:0").close()
+    finally:
+        del os.environ[_FORK_VARIABLE]
+
+
 keep_ray_local()
+_start_grpc_without_fork_handlers()
 
 # Ray takes about 15 s to notice a dead node. These settings make it about 3.
 _QUICK_HEALTH_CHECKS = {
