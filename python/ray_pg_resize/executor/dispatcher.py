@@ -72,7 +72,7 @@ class Dispatcher:
         self._running: set[Job] = set()
         self._lost: set[Job] = set()
         self._closing = self._cancelling = self._refreshed = False
-        #: For the sizer's thread. The second is each bundle's last use.
+        #: For the sizer's thread, as is each bundle's last use.
         self.backlog = Backlog([], 0)
         self.last_used: dict[int, float] = {}
         self.thread = threading.Thread(target=self._run, name="rpg-executor", daemon=True)

@@ -35,8 +35,9 @@ class Occupancy {
   // A new service knows of no work until it has counted the actors and heard from the submitters.
   // It waits for them only so long.
   bool Informed(const Group& group) const;
-  // As far as the latest reports go. A submitter that has not returned may have work anywhere.
+  // As far as the latest reports go.
   static bool HasWork(const Bundle& bundle);
+  // Also false while a submitter has not returned, because it may have work anywhere.
   bool LooksIdle(Group& group, const Bundle& bundle) const;
   // The draining bundles that no work is in or can still reach.
   std::vector<uint32_t> Drained(Group& group) const;
