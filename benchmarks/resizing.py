@@ -5,8 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import ray
@@ -50,6 +53,14 @@ def add(pg: rpg.ResizablePlacementGroup, count: int, rounds: int, pause_s: float
         return took
 
     return alternate(ours, native, rounds, warm_up=3)
+
+
+def add_on_a_busy_head(pg: rpg.ResizablePlacementGroup) -> Any:
+    with ExitStack() as stack:
+        for _ in range(4 * len(os.sched_getaffinity(0))):
+            busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(busy.kill)
+        return add(pg, 1, 50, 0.1)
 
 
 def remove_one(pg: rpg.ResizablePlacementGroup) -> Any:
@@ -163,6 +174,7 @@ def adding() -> Iterator[Result]:
         yield Result("Add one bundle, until ready", "ms", *add(pg, 1, 200, 0.02), at_most=2)
         yield Result("Add 64 (against 64 native groups)", "ms", *add(pg, 64, 15, 0.4), at_most=1.3)
         yield Result("Remove one, until its resources are free", "ms", *remove_one(pg), at_most=1.5)
+        yield Result("Add one beside 4 busy processes a core", "ms", *add_on_a_busy_head(pg))
 
 
 def history() -> Iterator[Result]:

@@ -137,6 +137,15 @@ def has_exited(pid):
         return True
 
 
+def niceness(pid):
+    """Of each of its threads, because Linux keeps one for each."""
+    found = set()
+    for thread in psutil.Process(pid).threads():
+        with contextlib.suppress(ProcessLookupError):
+            found.add(os.getpriority(os.PRIO_PROCESS, thread.id))
+    return found
+
+
 def actor_state(actor):
     return ray._private.state.actors(actor._actor_id.hex())["State"]
 

@@ -246,6 +246,26 @@ def test_an_unreadable_record_is_reported_and_nothing_is_touched(value, why):
     assert pg.add_bundles([CPU]) == [1]
 
 
+def test_the_service_has_the_priority_of_the_gcs_even_after_a_restart(cluster):
+    pg = ready_group([CPU])
+    gcs_pid = cluster.cluster.head_node.all_processes["gcs_server"][0].process.pid
+    assert niceness(endpoint().pid) == niceness(gcs_pid)
+    kill_service()
+    _, worker_pid = started(pg, *pg.add_bundles([CPU]))
+    assert niceness(endpoint().pid) == niceness(gcs_pid) != niceness(worker_pid)
+
+
+def test_the_service_inherits_its_starters_environment_but_not_its_priority():
+    ready_group([])
+    old = endpoint().pid
+    ray.kill(launch.find_actor())
+    until(lambda: has_exited(old))
+    variables = {"RAY_worker_niceness": "5", "MARK": "inherited"}
+    ray.get(call.options(runtime_env={"env_vars": variables}).remote(ready_group, []), timeout=60)
+    assert niceness(endpoint().pid) == niceness(os.getpid())
+    assert psutil.Process(endpoint().pid).environ()["MARK"] == "inherited"
+
+
 def test_a_silent_service_is_an_error_not_a_hang():
     pg = ready_group([CPU])
     with paused(endpoint().pid), concurrent.futures.ThreadPoolExecutor() as threads:

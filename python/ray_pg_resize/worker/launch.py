@@ -44,6 +44,9 @@ def _create_actor() -> Any:
         # Each unresolved pg.ready() is a call in progress.
         "max_concurrency": 1_000_000,
         "enable_task_events": False,
+        # Ray gives a worker about a thirtieth of the CPU share of the GCS, a raylet or a driver,
+        # so on a busy head they would starve the service. Undoing that takes a privilege.
+        "runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}},
     }
     try:
         actor_class: Any = ray.remote(**options)(ResizeService)
