@@ -16,8 +16,6 @@ from ray_pg_resize.worker import launch
 
 #: How long a call waits for an answer. The service remembers a request for twice as long.
 PATIENCE_S = 30.0
-# A request with an id applies once, so it is sent again rather than staked on one attempt.
-_ATTEMPT_S = 10.0
 
 _REFUSALS: dict[grpc.StatusCode, type[Exception]] = {
     grpc.StatusCode.INVALID_ARGUMENT: ValueError,
@@ -130,12 +128,12 @@ class Client:
         """Sends a request until it is answered. Raises the service's refusal, or NoAnswerError."""
         deadline = time.monotonic() + patience_s
         connection = self._connection or self.locate(patience_s, start=False)
-        attempt_s = _ATTEMPT_S if hasattr(request, "request_id") else patience_s
         trouble, pause_s = "it has not started", 0.0
         while (left := deadline - time.monotonic()) > 0:
             if connection is not None:
                 try:
-                    return connection.call(request, min(left, attempt_s))
+                    # All the time that is left: a slow service would never finish short attempts.
+                    return connection.call(request, left)
                 except grpc.RpcError as error:
                     if error.code() in _REFUSALS:
                         raise error_for(error.code(), error.details() or "") from None
