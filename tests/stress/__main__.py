@@ -6,6 +6,7 @@ from ray_pg_resize.local import local_cluster
 
 # isort: split
 import random
+import statistics
 
 from ray_pg_resize.worker import _view
 from tests.stress.resizer import Resizer, churn_native_groups
@@ -63,7 +64,7 @@ def run(cluster, resizes, seed):
     on_head = {"resources": {"stable": 0.01}}
     resizers = [Resizer.options(**on_head).remote(n, seed, groups) for n in range(PROCESSES)]
     gcs_pid = cluster.cluster.head_node.all_processes["gcs_server"][0].process.pid
-    share, memory, service_kills = -(-resizes // (PROCESSES * ROUNDS)), [], 0
+    share, memory, took, service_kills = -(-resizes // (PROCESSES * ROUNDS)), [], [], 0
 
     start = time.monotonic()
     for number in range(ROUNDS):
@@ -78,7 +79,9 @@ def run(cluster, resizes, seed):
                 killed.append(nodes.pop(chance.randrange(len(nodes))))
                 cluster.kill_node(killed[-1])
                 nodes.append(cluster.add_node(**NODE))
-        client_rss = max(ray.get(runs, timeout=300))
+        sizes, times = zip(*ray.get(runs, timeout=300), strict=True)
+        client_rss = max(sizes)
+        took += [seconds for each in times for seconds in each]
         ray.get(natives_made, timeout=300)
         if number > ROUNDS - CALM_ROUNDS:
             memory.append(
@@ -104,6 +107,8 @@ def run(cluster, resizes, seed):
     print(
         f"{share * PROCESSES * ROUNDS} resizes from {PROCESSES} processes in {seconds:.0f} s, "
         f"with the service killed {service_kills} times and {len(killed)} nodes killed.\n"
+        f"The median resize took {statistics.median(took):.2f} s, and the slowest "
+        f"{max(took):.1f} s.\n"
         f"Over the last {share * PROCESSES * (len(memory) - 1)} resizes the service grew by "
         f"{service / 1e6:.1f} MB to {memory[-1][0] / 1e6:.0f} MB, and the largest client by "
         f"{client / 1e6:.1f} MB.\nThe GCS grew by {gcs_bytes / records:.0f} bytes for each of "

@@ -3,6 +3,7 @@
 import math
 import random
 import sys
+import time
 
 import psutil
 import ray
@@ -33,13 +34,16 @@ class Resizer:
         self.actors = []
 
     def run(self, resizes):
+        """Returns this process's memory, and the seconds that each resize took."""
+        took = []
         for _ in range(resizes):
-            pg = self.random.choice(self.groups)
+            pg, start = self.random.choice(self.groups), time.monotonic()
             self.random.choice([self.add_or_remove, self.add_or_remove, self.resize])(pg)
+            took.append(time.monotonic() - start)
             if self.random.random() < 0.02:
                 self.submit(pg)
         self.collect(0)
-        return psutil.Process().memory_info().rss
+        return psutil.Process().memory_info().rss, took
 
     def drain_timeout(self):
         return self.random.choice([0, 0, 0.2, math.inf])
