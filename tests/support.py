@@ -22,7 +22,7 @@ import ray_pg_resize as rpg
 from ray_pg_resize import protos
 from ray_pg_resize.compat import gcs, process, transport
 from ray_pg_resize.protos import service_pb2
-from ray_pg_resize.worker import _view
+from ray_pg_resize.worker import _view, session
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "ray_pg_resize"]
@@ -178,6 +178,15 @@ def reservations():
     return {name[-36:] for name in ray.cluster_resources() if name.startswith("bundle_group_")}
 
 
+def carriers(group):
+    """The id of each live bundle's carrier, by index."""
+    request = service_pb2.GetGroupRequest(group_id=group.id.hex())
+    return {
+        each.index: _view.carrier_id(group.id.hex(), each.index, each.generation)
+        for each in session.current().client.call(request).update.bundles
+    }
+
+
 def gcs_call(service, method, request):
     with transport.open_gcs_channel() as channel:
         stub = getattr(gcs.gcs_service_pb2_grpc, f"{service}Stub")(channel)
@@ -190,6 +199,20 @@ def create_native(group_id, resources, selector=None):
     request = gcs.creation_request(group_id, "", job_id, [part], is_detached=True)
     gcs_call("PlacementGroupInfoGcsService", "CreatePlacementGroup", request)
     return PlacementGroup(ray.PlacementGroupID.from_hex(group_id), [resources])
+
+
+def record_of(group_id):
+    request = gcs.messages.GetPlacementGroupRequest(placement_group_id=bytes.fromhex(group_id))
+    reply = gcs_call("PlacementGroupInfoGcsService", "GetPlacementGroup", request)
+    return reply.placement_group_table_data
+
+
+def remove_native(group_id):
+    process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
+
+
+def process_of(node, name):
+    return node.all_processes[name][0].process
 
 
 def drain_node(node_id):
@@ -213,7 +236,7 @@ def open_gates():
 
 def remove_native_groups():
     for group_id in natives(_view.FOREIGN):
-        process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
+        remove_native(group_id)
 
 
 def remove_everything():

@@ -9,7 +9,7 @@ import ray
 import yaml
 
 import ray_pg_resize as rpg
-from ray_pg_resize.worker import _view, launch
+from ray_pg_resize.worker import launch
 from tests.support import *
 
 NODES = [{"num_cpus": 4}, {"num_cpus": 4}]
@@ -129,7 +129,7 @@ def test_metrics_reach_rays_prometheus_endpoint(cluster):
     assert pg.wait(30)
     pg.add_bundles([{"CPU": 9}])
     watch = pg.watch(since=list(pg.watch(timeout_s=0))[-1].version)
-    process.remove_native_group(ray.PlacementGroupID.from_hex(_view.carrier_id(pg.id.hex(), 0)))
+    remove_native(carriers(pg)[0])
     assert [next(watch).state for _ in range(2)] == ["RESCHEDULING", "READY"]
     worker_id = ray.get(launch.find_actor().__ray_call__.remote(lambda _: process.worker_id()))
     expected = {

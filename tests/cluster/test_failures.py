@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("clean")
 
 
 def carriers_of(pg):
-    return {_view.carrier_id(pg.id.hex(), index) for index in pg.bundle_indexes}
+    return set(carriers(pg).values())
 
 
 def assert_ray_matches(pg):
@@ -128,7 +128,7 @@ def test_a_carrier_removed_behind_its_back_comes_back_with_its_restartable_actor
         started(pg, index, max_restarts=-1, max_task_retries=-1) for index in range(2)
     )
     watch = pg.watch()
-    process.remove_native_group(ray.PlacementGroupID.from_hex(_view.carrier_id(pg.id.hex(), 0)))
+    remove_native(carriers(pg)[0])
     assert [next(watch).state for _ in range(4)] == ["READY", "READY", "RESCHEDULING", "READY"]
     assert pid_of(actor) != pid
     assert pid_of(other) == other_pid
@@ -220,7 +220,7 @@ def test_the_store_stays_small_and_whole_through_many_resizes():
 @pytest.mark.parametrize(
     ("value", "why"),
     [
-        (records_pb2.StoredRecord(format_version=2).SerializeToString(), "has format 2"),
+        (records_pb2.StoredRecord(format_version=3).SerializeToString(), "has format 3"),
         (journal.encode("w", [{"snapshot": True}])[:-3] + b"xyz", "is damaged"),
         (journal.encode("w", [{"changes": [{"group": {"id": "x"}}]}]), "its id is malformed"),
     ],
@@ -248,7 +248,7 @@ def test_an_unreadable_record_is_reported_and_nothing_is_touched(value, why):
 
 def test_the_service_has_the_priority_of_the_gcs_even_after_a_restart(cluster):
     pg = ready_group([CPU])
-    gcs_pid = cluster.cluster.head_node.all_processes["gcs_server"][0].process.pid
+    gcs_pid = process_of(cluster.cluster.head_node, "gcs_server").pid
     assert niceness(endpoint().pid) == niceness(gcs_pid)
     kill_service()
     _, worker_pid = started(pg, *pg.add_bundles([CPU]))

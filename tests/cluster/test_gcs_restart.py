@@ -5,7 +5,6 @@ import concurrent.futures
 import ray
 
 from ray_pg_resize.local import local_cluster
-from ray_pg_resize.worker import _view
 from tests.support import *
 
 
@@ -33,8 +32,8 @@ def test_groups_work_and_resizes_apply_once_across_a_gcs_restart(tmp_path, monke
         local.add_node(resources={"disk": 1})
         assert pg.wait(60, bundles=[waiting])
         assert [pid_of(actor) for actor, _ in actors] == [pid for _, pid in actors]
-        carriers = {_view.carrier_id(pg.id.hex(), index) for index in (0, 1, waiting, 103)}
-        until_equal(reservations, carriers | {pg.id.hex()})
+        assert list(carriers(pg)) == [0, 1, waiting, 103]
+        until_equal(reservations, {pg.id.hex(), *carriers(pg).values()})
 
         # The service still hears of actors' deaths.
         ray.kill(actors[0][0])

@@ -28,7 +28,8 @@ def where(pg):
     """By Ray's own records of the carriers, which must agree with the table."""
     placed = natives(_view.CARRIER, state="CREATED")
     ready = pg.bundles(state="READY")
-    nodes = [placed[_view.carrier_id(pg.id.hex(), b.index)]["bundles_to_node_id"][0] for b in ready]
+    ids = carriers(pg)
+    nodes = [placed[ids[b.index]]["bundles_to_node_id"][0] for b in ready]
     assert nodes == [bundle.node_id for bundle in ready]
     return [node_names()[node] for node in nodes]
 
@@ -39,7 +40,7 @@ def grow(pg, bundles, **options):
 
 def await_listing(pg):
     """Of a carrier that its raylet has yet to report, only time can tell when its room is back."""
-    until(lambda: {_view.carrier_id(pg.id.hex(), i) for i in pg.bundle_indexes} <= reservations())
+    until(lambda: set(carriers(pg).values()) <= reservations())
 
 
 def fill(name, cpus=4):

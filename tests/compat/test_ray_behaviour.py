@@ -17,12 +17,6 @@ def fresh_id():
     return os.urandom(14).hex() + ray.get_runtime_context().get_job_id()
 
 
-def record_of(group_id):
-    request = gcs.messages.GetPlacementGroupRequest(placement_group_id=bytes.fromhex(group_id))
-    reply = gcs_call("PlacementGroupInfoGcsService", "GetPlacementGroup", request)
-    return reply.placement_group_table_data
-
-
 def test_work_may_be_sent_to_an_id_before_it_is_created_and_creating_twice_is_harmless():
     group_id = fresh_id()
     group = PlacementGroup(ray.PlacementGroupID.from_hex(group_id), [CPU])
@@ -66,6 +60,21 @@ def test_a_record_says_whether_a_group_is_parked_and_keeps_its_nodes_once_remove
         assert not record_of(waiting.id.hex()).bundles[0].node_id.strip(b"\xff")
     remove_placement_group(placed)
     assert record_of(placed.id.hex()).bundles[0].node_id.hex() == own_node()
+
+
+def test_a_removed_record_says_whether_it_was_placed_and_how_long_its_last_pause_was():
+    placed = create_native(fresh_id(), {"CPU": 4})
+    assert placed.wait(30)
+    waiting = create_native(fresh_id(), CPU)
+    pauses = [0]
+    while pauses[-1] < 1000:
+        pause = until(lambda: record_of(waiting.id.hex()).stats.highest_retry_delay_ms)
+        pauses.append(pause)
+    assert set(map(int, pauses)) <= {0, 100, 150, 225, 337, 506, 759, 1000}
+    remove_placement_group(waiting), remove_placement_group(placed)
+    assert record_of(waiting.id.hex()).stats.highest_retry_delay_ms == 1000
+    assert record_of(waiting.id.hex()).stats.end_to_end_creation_latency_us == 0
+    assert record_of(placed.id.hex()).stats.end_to_end_creation_latency_us != 0
 
 
 def test_the_gcs_counts_a_groups_room_as_taken_as_soon_as_it_is_placed():

@@ -6,7 +6,7 @@ from ray import serve
 
 import ray_pg_resize.serve as rserve
 from ray_pg_resize.compat import serve as compat
-from ray_pg_resize.worker import _view, session
+from ray_pg_resize.worker import session
 from tests.support import *
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -77,9 +77,8 @@ def settle(count, spares=0, name="App", app="app", timeout_s=90):
         return [each["state"] for each in replicas(name, app, None)], list(states(pg).values())
 
     until_equal(now, (["RUNNING"] * count, ["READY"] * (count + spares)), timeout_s)
-    carriers = {_view.carrier_id(pg.id.hex(), index) for index in states(pg)}
     used = {carrier_of(each) for each in replicas(name, app)}
-    assert len(used) == count and used <= carriers
+    assert len(used) == count and used <= set(carriers(pg).values())
     return pg
 
 

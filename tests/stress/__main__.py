@@ -6,6 +6,7 @@ from ray_pg_resize.local import local_cluster
 
 # isort: split
 import random
+import re
 import statistics
 
 from ray_pg_resize.worker import _view
@@ -34,11 +35,9 @@ def check_tables(groups, resizers, witnesses):
         assert pg.bundle_count == len(first) + sum(each[pg][1] for each in beliefs)
 
     def disagreement():
+        ids = {pg: carriers(pg) for pg in groups}
         ready = {
-            _view.carrier_id(pg.id.hex(), b.index): b.node_id
-            for pg in groups
-            for b in pg.bundles()
-            if b.node_id
+            ids[pg].get(b.index): b.node_id for pg in groups for b in pg.bundles() if b.node_id
         }
         held = {
             name[-36:]: node_id
@@ -55,6 +54,13 @@ def check_tables(groups, resizers, witnesses):
         assert pg.strategy != "STRICT_SPREAD" or len(set(nodes)) == len(nodes)
 
 
+def check_gcs(head):
+    """Callers see only silence when it crashes."""
+    if process_of(head, "gcs_server").poll() is not None:
+        log = Path(head.get_logs_dir_path(), "gcs_server.out").read_text(errors="replace")
+        raise AssertionError(f"the GCS has died: {re.findall('Check failed.*', log)}")
+
+
 def run(cluster, resizes, seed):
     chance = random.Random(seed)
     nodes, killed = [cluster.add_node(**NODE) for _ in range(3)], []
@@ -63,7 +69,7 @@ def run(cluster, resizes, seed):
     groups.append(ready_group([], strategy="STRICT_PACK"))
     on_head = {"resources": {"stable": 0.01}}
     resizers = [Resizer.options(**on_head).remote(n, seed, groups) for n in range(PROCESSES)]
-    gcs_pid = cluster.cluster.head_node.all_processes["gcs_server"][0].process.pid
+    gcs_pid = process_of(cluster.cluster.head_node, "gcs_server").pid
     share, memory, took, service_kills = -(-resizes // (PROCESSES * ROUNDS)), [], [], 0
 
     start = time.monotonic()
@@ -124,5 +130,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     print(f"Seed {options.seed}", flush=True)
     with local_cluster({"resources": {"stable": 10}}, log_to_driver=False) as local:
-        run(local, options.resizes, options.seed)
+        try:
+            run(local, options.resizes, options.seed)
+        finally:
+            check_gcs(local.cluster.head_node)
     print("All checks passed.")

@@ -63,6 +63,8 @@ class Native(NamedTuple):
     attempts: int
     job_id: str
     namespace: str
+    was_placed: bool
+    retry_ms: int
 
 
 class Node(NamedTuple):
@@ -207,8 +209,15 @@ class AsyncGcs:
         node_ids = [
             bundle.node_id.hex() for bundle in data.bundles if bundle.node_id.strip(b"\xff")
         ]
-        attempts = data.stats.scheduling_attempt
-        return Native(state, node_ids, attempts, data.creator_job_id.hex(), data.ray_namespace)
+        return Native(
+            state,
+            node_ids,
+            data.stats.scheduling_attempt,
+            data.creator_job_id.hex(),
+            data.ray_namespace,
+            was_placed=data.stats.end_to_end_creation_latency_us != 0,
+            retry_ms=int(data.stats.highest_retry_delay_ms),
+        )
 
     async def mend_group(self, group_id: str, node_ids: Iterable[str]) -> None:
         """Has raylets drop what they still hold of a group that the GCS has removed."""

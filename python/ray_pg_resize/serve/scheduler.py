@@ -190,7 +190,7 @@ class Scheduler:
             birth = service_pb2.Birth(actor_id=actor_id, index=index, resources=held.amounts)
             membership.note_birth(birth, held)
 
-        carrier = membership.carrier(index, held)
+        carrier, _ = membership.carrier(index, held)
         strategy = PlacementGroupSchedulingStrategy(carrier, 0, elastic.captures)
         if not self._controller.launch(request, strategy, on_created):
             return False

@@ -20,7 +20,7 @@ from ray_pg_resize.protos import records_pb2
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PREFIX = b"journal/"
 # Old records go by the block: those whose keys differ only in the last two hex digits.
 _BLOCK = 256
@@ -40,10 +40,17 @@ def key_of(number: int) -> bytes:
     return _PREFIX + b"%012x" % number
 
 
+def _oldest_format_for(message: records_pb2.Entries) -> int:
+    """So that a downgrade is refused only if it would misread something."""
+    changes = (change for entry in message.entries for change in entry.changes)
+    return 2 if any(bundle.generation for change in changes for bundle in change.bundles) else 1
+
+
 def encode(writer: str, entries: Sequence[Any], *, seal: bool = False) -> bytes:
-    payload = records_pb2.Entries(entries=entries).SerializeToString()
+    message = records_pb2.Entries(entries=entries)
+    payload = message.SerializeToString()
     return records_pb2.StoredRecord(
-        format_version=FORMAT_VERSION,
+        format_version=_oldest_format_for(message),
         writer=writer,
         payload=payload,
         checksum=zlib.crc32(payload),

@@ -10,16 +10,19 @@ class Task:
         self,
         membership: Membership,
         index: int,
+        generation: int,
         need: Need,
         refs: list[Any],
         outstanding: set[Task],
-        finished: deque[tuple[bytes, Membership, int]],
+        finished: deque[tuple[bytes, Membership, int, int]],
         on_end: Callable[[], None] | None,
     ) -> None: ...
     @property
     def membership(self) -> Membership: ...
     @property
     def index(self) -> int: ...
+    @property
+    def generation(self) -> int: ...
     # Empty once it has ended.
     @property
     def refs(self) -> list[Any]: ...

@@ -7,12 +7,15 @@ maps and unmaps a stack, which costs a tenth of a whole no-op task. Compiled, th
 
 
 cdef class Task:
-    cdef readonly object membership, index
+    cdef readonly object membership, index, generation
     cdef readonly list refs
     cdef object need, outstanding, finished, on_end
 
-    def __init__(self, membership, index, need, list refs, outstanding, finished, on_end):
-        self.membership, self.index, self.need, self.refs = membership, index, need, refs
+    def __init__(
+        self, membership, index, generation, need, list refs, outstanding, finished, on_end
+    ):
+        self.membership, self.index, self.generation = membership, index, generation
+        self.need, self.refs = need, refs
         self.outstanding, self.finished, self.on_end = outstanding, finished, on_end
 
     def __call__(self, _):
@@ -22,6 +25,6 @@ cdef class Task:
         if self.membership.view.release(self.index, self.need) or self.membership.listeners:
             self.membership.announce_room()
         for ref in refs:
-            self.finished.append((ref.binary(), self.membership, self.index))
+            self.finished.append((ref.binary(), self.membership, self.index, self.generation))
         if self.on_end is not None:
             self.on_end()

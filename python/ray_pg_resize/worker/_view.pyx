@@ -18,7 +18,7 @@ cdef extern from "model/ids.h" namespace "rpg":
     IdKind KindOf(const string&)
     string MakeGroupId(const string&, const string&, bool)
     string GroupOf(const string&) except +
-    string CarrierId(const string&, uint32_t) except +
+    string CarrierId(const string&, uint32_t, uint32_t) except +
     uint32_t NumberOf(const string&) except +
     bool IsManaged(const string&)
 
@@ -52,6 +52,7 @@ cdef extern from "view/view.h" namespace "rpg":
         bool node_draining
         uint64_t version
         bool used
+        uint32_t generation
 
     cdef cppclass GroupRecord:
         GroupState state
@@ -114,8 +115,8 @@ def group_of(str id):
     return GroupOf(ours(id))
 
 
-def carrier_id(str group_id, uint32_t index):
-    return CarrierId(ours(group_id), index)
+def carrier_id(str group_id, uint32_t index, uint32_t generation=0):
+    return CarrierId(ours(group_id), index, generation)
 
 
 def number_of(str id):
@@ -152,6 +153,7 @@ cdef void read_record(message, BundleRecord& record) except *:
     record.node_draining = message.node_draining
     record.version = message.version
     record.used = message.used
+    record.generation = message.generation
 
 
 cdef class View:
@@ -220,6 +222,12 @@ cdef class View:
 
     def is_live(self, int64_t index):
         return self.view.get().Find(index) != NULL
+
+    def generation(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        if record == NULL:
+            return None
+        return record.generation
 
     def find(self, int64_t index):
         cdef const BundleRecord* record = self.view.get().Find(index)

@@ -35,7 +35,7 @@ class Membership:
         self.listeners: list[Callable[[list[int]], None]] = []
         #: The task whose own resources the view leaves out of its bundle.
         self.own_task: object = None
-        self._carriers: dict[int, PlacementGroup] = {}
+        self._carriers: dict[int, tuple[PlacementGroup, int]] = {}
         # Orders reports against the births that they must include.
         self._lock = threading.Lock()
         self._sequence = 0
@@ -71,16 +71,19 @@ class Membership:
         node_id = node_ids[0] if node_ids else None
         return Bundle(index, total_of(parts), STATES[state], node_id, draining, idle=False)
 
-    def carrier(self, index: int, need: _view.Need) -> PlacementGroup:
-        carrier = self._carriers.get(index)
-        if carrier is None:
+    def carrier(self, index: int, need: _view.Need) -> tuple[PlacementGroup, int]:
+        """The bundle's carrier, and its generation."""
+        generation = self.view.generation(index) or 0
+        known = self._carriers.get(index)
+        if known is None or known[1] != generation:
             found = self.view.find(index)
-            carrier_id = ray.PlacementGroupID.from_hex(_view.carrier_id(self.group_id, index))
+            native_id = _view.carrier_id(self.group_id, index, generation)
             # If the bundle has just gone, the work is submitted all the same, and then ended.
-            carrier = PlacementGroup(carrier_id, found[0] if found else [need.amounts])
+            parts = found[0] if found else [need.amounts]
+            known = PlacementGroup(ray.PlacementGroupID.from_hex(native_id), parts), generation
             if found:
-                self._carriers[index] = carrier
-        return carrier
+                self._carriers[index] = known
+        return known
 
     def bind(self, index: int, need: _view.Need, what: Callable[[], str]) -> int:
         """Counts a piece of work in the bundle that it names, or for -1 in the best one."""
@@ -101,8 +104,7 @@ class Membership:
 
     def _use(self, index: int, need: _view.Need) -> bool:
         try:
-            request = service_pb2.UseBundleRequest(group_id=self.group_id, index=index)
-            self.session.client.call(request)
+            self.session.call(service_pb2.UseBundleRequest(group_id=self.group_id, index=index))
         except BaseException as error:
             self.release(index, need)
             if isinstance(error, errors.InvalidBundleIndexError):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_pg_resize import errors
@@ -71,8 +72,7 @@ def refuse_selector(options: Options) -> None:
         )
 
 
-def _aim(options: Options, membership: Membership, index: int, need: _view.Need) -> None:
-    carrier = membership.carrier(index, need)
+def _aim(options: Options, carrier: PlacementGroup) -> None:
     strategy = options.get("scheduling_strategy")
     if strategy is None:
         # Ray reads the deprecated options, and warns of them if they were given.
@@ -132,12 +132,13 @@ def submit_bound(
     if silent:
         options["num_returns"] = 1
     try:
-        _aim(options, membership, index, need)
+        carrier, generation = membership.carrier(index, need)
+        _aim(options, carrier)
         submitted = submission.submit_task(_twins.of(function), args, kwargs, **options)
     except BaseException:
         membership.release(index, need)
         raise
-    membership.session.tracker.track(membership, index, need, submitted, on_end)
+    membership.session.tracker.track(membership, index, generation, need, submitted, on_end)
     membership.session.feed.report_soon(membership)
     return None if silent else submitted
 
@@ -196,7 +197,7 @@ def create_actor(
         membership.bind(index, to_start, lambda: what)
     birth.index = index
     try:
-        _aim(options, membership, index, to_start)
+        _aim(options, membership.carrier(index, to_start)[0])
         actor = submission.create_actor(_twins.of(cls), args, kwargs, **options)
         birth.actor_id = submission.actor_id_of(actor)
         return actor

@@ -1,4 +1,4 @@
-"""Ends this process's tasks whose bundle is gone, which Ray would leave waiting for ever.
+"""Ends this process's tasks whose carrier is gone for good, which Ray would leave waiting.
 
 Ray fails only the tasks that are queued in a group at the moment of its removal. One that is
 retried, still waits for its arguments, or is run again to rebuild a lost result waits for the
@@ -29,8 +29,8 @@ _ROUND_EVERY_S = 0.5
 # Results that are still in use are looked at again this many at a time.
 _RECHECKS_PER_ROUND = 1000
 
-# A result's id, and where its task ran.
-_Result = tuple[bytes, "Membership", int]
+# A result's id, and where its task ran: the group, the index and the carrier's generation.
+_Result = tuple[bytes, "Membership", int, int]
 
 
 class Tracker:
@@ -55,6 +55,7 @@ class Tracker:
         self,
         membership: Membership,
         index: int,
+        generation: int,
         need: _view.Need,
         submitted: Any,
         on_end: Callable[[], None] | None,
@@ -67,14 +68,14 @@ class Tracker:
             refs = list(submitted)
         else:
             refs, finished = [submitted.completed()], self._finished_streams
-        task = Task(membership, index, need, refs, self._outstanding, finished, on_end)
+        task = Task(membership, index, generation, need, refs, self._outstanding, finished, on_end)
         self._outstanding.add(task)
         tasks.on_ready(refs[0], task)
-        if not membership.view.is_live(index):
+        if membership.view.generation(index) != generation:
             self.wake()
 
     def wake(self) -> None:
-        """A bundle has gone."""
+        """A carrier has gone."""
         self._doomed = True
         if self._outstanding:
             self._woken.set()
@@ -95,7 +96,7 @@ class Tracker:
             return
         self._doomed = False
         for task in self._outstanding.copy():
-            if not task.membership.view.is_live(task.index):
+            if task.membership.view.generation(task.index) != task.generation:
                 # Again next round: a cancellation can cross with a retry.
                 self._doomed = True
                 for ref in task.refs[:1]:
@@ -106,8 +107,8 @@ class Tracker:
             self._finished_streams.popleft() for _ in range(len(self._finished_streams))
         ]:
             yielded = tasks.streamed_results(stream[0] for stream in streams)
-            for generator_id, membership, index in streams:
-                self._finished.extend((each, membership, index) for each in yielded[generator_id])
+            for stream in streams:
+                self._finished.extend((each, *stream[1:]) for each in yielded[stream[0]])
         rechecks = min(len(self._rebuildable), _RECHECKS_PER_ROUND + 2 * len(self._finished))
         results = [self._rebuildable.popleft() for _ in range(rechecks)]
         results += [self._finished.popleft() for _ in range(len(self._finished))]
@@ -117,6 +118,6 @@ class Tracker:
 
     def _cancel_rebuilding(self) -> None:
         if self._rebuildable and tasks.is_rebuilding():
-            for object_id, membership, index in self._rebuildable:
-                if not membership.view.is_live(index):
+            for object_id, membership, index, generation in self._rebuildable:
+                if membership.view.generation(index) != generation:
                     tasks.cancel(tasks.ref_of(object_id))

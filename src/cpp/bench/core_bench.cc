@@ -101,7 +101,7 @@ class Rig {
         if (auto* await = std::get_if<AwaitNative>(&effect)) inputs.push_back(Done{await->op});
         if (auto* remove = std::get_if<RemoveNative>(&effect)) inputs.push_back(Done{remove->op});
         if (auto* read = std::get_if<ReadNative>(&effect)) {
-          inputs.push_back(NativeSeen{read->op, NativeState::kPlaced, {NodeId(0)}, 1, kJob});
+          inputs.push_back(NativeSeen{read->op, NativeState::kPlaced, {NodeId(0)}, 1, kJob, true});
         }
         if (auto* survey = std::get_if<Survey>(&effect); survey != nullptr && surveys_) {
           picture_.op = survey->op;

@@ -8,7 +8,7 @@ namespace rpg::bindings {
 RPG_FIELDS(Part, resources, label_selector);
 RPG_FIELDS(BundleSpec, parts, strategy);
 RPG_FIELDS(BundleRecord, index, spec, state, node_ids, node_draining, version, batch, used,
-           drain_deadline_ms, released);
+           drain_deadline_ms, released, generation);
 RPG_FIELDS(GroupSettings, name, ray_namespace, job_id, strategy, topology_label,
            soft_target_node_id, manager, manager_actor_id);
 RPG_FIELDS(GroupRecord, id, settings, state, version, next_index, next_probe, last_spec);
@@ -30,7 +30,7 @@ RPG_FIELDS(GetGroup, group_id, since, with_loads, loads_since, with_removed, wit
            wait_for_change, process, report);
 RPG_NO_FIELDS(ListGroups);
 RPG_FIELDS(WaitReady, group_id, since, named, indexes, counted, min_ready, at_once);
-RPG_FIELDS(UseBundle, group_id, index);
+RPG_FIELDS(UseBundle, group_id, index, since);
 RPG_FIELDS(ClaimBundle, group_id, request_id, since, to_start, resources, report);
 RPG_FIELDS(Explain, group_id);
 
@@ -39,7 +39,7 @@ RPG_FIELDS(Abandon, call, group_id);
 RPG_FIELDS(Presence, worker_id, connected, resumed);
 RPG_FIELDS(Failed, op);
 RPG_FIELDS(Done, op);
-RPG_FIELDS(NativeSeen, op, state, node_ids, attempts, job_id);
+RPG_FIELDS(NativeSeen, op, state, node_ids, attempts, job_id, was_placed, retry_ms);
 RPG_FIELDS(NodeSeen, id, labels, total, available, draining);
 RPG_FIELDS(Picture, op, nodes, reserved, waiting);
 RPG_FIELDS(ActorSeen, actor_id, dead, placement_group_id, resources);

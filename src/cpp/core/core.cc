@@ -154,24 +154,26 @@ void Core::On(const Picture& picture) {
 }
 
 void Core::Settle() {
-  for (bool again = true; again;) {
-    occupancy_.Advance();
-    EndDrains();
-    placer_.Advance();
-    natives_.Advance();
-    const auto events = natives_.TakeEvents();
-    again = !events.empty();
-    for (const NativeEvent& event : events) {
+  // Events come first, so that no id is created between its going and the news that it is spoiled.
+  do {
+    for (const NativeEvent& event : natives_.TakeEvents()) {
       touched_.insert(GroupOf(event.id));
       Group* anchored = FindGroup(groups_, event.id);
       if (anchored != nullptr && event.kind == NativeEvent::kGone) Dissolve(*anchored);
       if (KindOf(event.id) != IdKind::kAnchor) placer_.On(event);
     }
-    for (const auto& [id, index] : placer_.TakeLostDrains()) {
+    for (const auto& [id, index] : placer_.TakeForsaken()) {
       Group& group = groups_.at(id);
       if (Bundle* bundle = group.FindLive(index)) RemoveNow(group, *bundle);
+      if (group.record().state == GroupState::kPending && group.LiveCount() == 0) {
+        group.SetState(GroupState::kCreated);
+      }
     }
-  }
+    occupancy_.Advance();
+    EndDrains();
+    placer_.Advance();
+    natives_.Advance();
+  } while (natives_.HasEvents());
   touched_.insert(context_.unpublished.begin(), context_.unpublished.end());
   for (const auto& id : std::exchange(touched_, {})) ServeHeld(id);
   surveyor_.Advance();

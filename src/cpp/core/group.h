@@ -138,7 +138,7 @@ class Group {
 };
 
 inline std::string CarrierOf(const Group& group, const Bundle& bundle) {
-  return CarrierId(group.id(), bundle.record.index);
+  return CarrierId(group.id(), bundle.record.index, bundle.record.generation);
 }
 
 using Groups = std::map<std::string, Group>;

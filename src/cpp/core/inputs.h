@@ -95,6 +95,7 @@ struct WaitReady {
 struct UseBundle {
   std::string group_id;
   uint32_t index = 0;
+  uint64_t since = 0;
 };
 
 struct ClaimBundle {
@@ -161,6 +162,9 @@ struct NativeSeen {
   std::vector<std::string> node_ids;
   uint64_t attempts = 0;
   std::string job_id;
+  // Whether it has ever been placed, and the GCS's latest pause between two attempts.
+  bool was_placed = false;
+  int64_t retry_ms = 0;
 };
 
 struct NodeSeen {

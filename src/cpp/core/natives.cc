@@ -9,6 +9,8 @@ namespace {
 
 constexpr size_t kMostOps = 64, kMostAdmitted = 16;
 constexpr int64_t kFirstLookMs = 15, kLongestPauseMs = 250;
+// The GCS's pause before another attempt starts at 100 ms and grows by half, by default to 1 s.
+constexpr int64_t kShortestRetryMs = 100, kLongestRetryMs = 30000;
 
 }  // namespace
 
@@ -31,7 +33,7 @@ void Natives::AdoptPlaced(const std::string& id, std::vector<std::string> node_i
   native.pinned = native.placed = true;
 }
 
-void Natives::Retire(const std::string& id, bool unless_placed) {
+void Natives::Retire(const std::string& id, bool unless_placed, int64_t patience_ms) {
   context_.must_store = true;
   Native& native = natives_[id];
   const bool unsent = native.step == Step::kCreate && native.op == 0;
@@ -40,7 +42,7 @@ void Natives::Retire(const std::string& id, bool unless_placed) {
   if (native.step != Step::kRest) return;  // The step under way leads on to the goal.
   // Ray never moves a pinned group, so once placed it cannot be in the middle of an attempt.
   const bool safe = native.placed && native.pinned && !unless_placed;
-  Schedule(id, native, safe ? Step::kRemove : Step::kRead);
+  Schedule(id, native, safe ? Step::kRemove : Step::kRead, patience_ms);
 }
 
 void Natives::SetTimer(const std::string& id, Native& native, int64_t due_ms) {
@@ -102,9 +104,11 @@ void Natives::Forget(std::string id) {
   Schedule(id, native, Step::kRest);
   Discharge(native);
   awaits_.erase(native.await_op);
+  const bool spoiled = native.spoiled;
   natives_.erase(id);
   if (id == fence_) EndFence(false);
-  if (KindOf(id) != IdKind::kFence) events_.push_back({NativeEvent::kGone, std::move(id), {}});
+  if (KindOf(id) == IdKind::kFence) return;
+  events_.push_back({NativeEvent::kGone, std::move(id), {}, spoiled});
 }
 
 void Natives::On(const Done& done) {
@@ -176,14 +180,24 @@ void Natives::On(const NativeSeen& seen) {
 }
 
 void Natives::OnRemoved(const std::string& id, Native& native, const NativeSeen& seen) {
-  const bool undisturbed = native.placed && (native.pinned || native.attempts == seen.attempts);
-  // Without nodes nothing was reserved, and only a carrier's id is ever used again.
-  const bool harmless = seen.node_ids.empty() && KindOf(id) != IdKind::kCarrier;
+  const bool undisturbed =
+      native.placed && seen.was_placed && (native.pinned || native.attempts == seen.attempts);
+  // Only a carrier's id is ever used again, and one that was placed gets no further attempt.
+  const bool reused = KindOf(id) == IdKind::kCarrier;
+  if (reused && !seen.was_placed) {
+    native.spoiled = !seen.node_ids.empty();
+    native.linger_ms = 2 * std::clamp(seen.retry_ms, kShortestRetryMs, kLongestRetryMs);
+  }
+  const bool harmless = seen.node_ids.empty() && !reused;
   if (undisturbed || harmless || !IsHex(seen.job_id, 8)) return Forget(id);
   if (id == fence_) EndFence(false);
   Discharge(native);
   native.node_ids = seen.node_ids;
   native.spec.job_id = seen.job_id;
+  AwaitFence(id, native);
+}
+
+void Natives::AwaitFence(const std::string& id, Native& native) {
   Schedule(id, native, Step::kFence);
   need_fence_.push_back(id);
 }
@@ -208,10 +222,12 @@ void Natives::EndFence(bool passed) {
     Native& native = natives_.at(id);
     if (!passed) {
       need_fence_.push_back(id);
-    } else if (native.node_ids.empty()) {
-      Forget(id);
-    } else {
+    } else if (!native.node_ids.empty()) {
       Schedule(id, native, Step::kMend);
+    } else if (native.linger_ms > 0) {
+      Schedule(id, native, Step::kLinger, std::exchange(native.linger_ms, 0));
+    } else {
+      Forget(id);
     }
   }
 }
@@ -253,6 +269,8 @@ void Natives::Advance() {
     Native& native = natives_.at(id);
     if (native.op != 0) {
       Retry(id, native);
+    } else if (native.step == Step::kLinger) {
+      AwaitFence(id, native);
     } else {
       Schedule(id, native, native.step);
     }

@@ -1,11 +1,17 @@
-// Creates, watches and removes native placement groups without tripping Ray's two faults:
-// removing a group while the GCS is placing it can leak its resources, and creating its id again
-// before that attempt has ended crashes the GCS.
+// Creates, watches and removes native placement groups without tripping Ray's faults. Removing a
+// group while the GCS is placing it can do three kinds of harm:
 //
-// A group is removed only once it was seen placed or parked. A parked one can be retried at any
+//   1. The room that the raylets had reserved stays reserved.
+//   2. If room was reserved, the id may be spoiled: creating it again, however much later, crashes
+//      the GCS. Creating it before the attempt has ended always does.
+//   3. The removed group goes back into the queue. If its id exists again when its turn comes, both
+//      are placed.
+//
+// So a group is removed only once it was seen placed or parked. A parked one can be retried at any
 // moment, so its removal is followed by a fence: the GCS places one group at a time, so when a
-// group created after the removal has had its turn, no earlier attempt is still running. Then
-// the raylets that had reserved room are told to drop it, and only then is the id reported gone.
+// group created after the removal has had its turn, no earlier attempt is still running. If room
+// was reserved, the raylets are then told to drop it, and the id is reported spoiled. If not, a
+// carrier's id lingers until the removed group is due again, and then behind a second fence.
 #pragma once
 
 #include <deque>
@@ -24,11 +30,12 @@ struct NativeEvent {
   enum Kind {
     kPlaced,
     kParked,  // It found no room, or lost its node.
-    kGone,    // Whether or not that was asked for. It holds nothing, and its id is free.
+    kGone,    // Whether or not that was asked for. It holds nothing.
   };
   Kind kind;
   std::string id;
   std::vector<std::string> node_ids;
+  bool spoiled = false;  // For kGone: the id must never be created again.
 };
 
 class Natives {
@@ -41,7 +48,8 @@ class Natives {
   void Adopt(const std::string& id);
   void AdoptPlaced(const std::string& id, std::vector<std::string> node_ids);
   // Ends in kGone. With `unless_placed` it may end in kPlaced instead, and the group stays.
-  void Retire(const std::string& id, bool unless_placed = false);
+  // A parked group has `patience_ms` more to be placed.
+  void Retire(const std::string& id, bool unless_placed = false, int64_t patience_ms = 0);
   bool Tracks(const std::string& id) const { return natives_.count(id) != 0; }
 
   // Each ignores an op that it is not waiting for.
@@ -54,11 +62,12 @@ class Natives {
   // Sends whatever is due.
   void Advance();
   int64_t NextWake() const { return timers_.empty() ? kNever : timers_.begin()->first; }
+  bool HasEvents() const { return !events_.empty(); }
   std::vector<NativeEvent> TakeEvents() { return std::exchange(events_, {}); }
 
  private:
   // What is being sent for a group, or will be next.
-  enum class Step { kQueued, kCreate, kRead, kRest, kRemove, kFence, kMend };
+  enum class Step { kQueued, kCreate, kRead, kRest, kRemove, kFence, kLinger, kMend };
   enum class Goal { kKeep, kRetire, kRetireUnlessPlaced };
   struct Native {
     Step step = Step::kRest;
@@ -69,9 +78,10 @@ class Natives {
     bool placed = false;
     bool unconfirmed = false;  // Its create failed, and may not have been applied.
     bool admitted = false;     // It counts against the groups being placed at once.
+    bool spoiled = false;
     uint64_t attempts = 0;     // When it was seen placed.
     uint64_t op = 0, await_op = 0, rested_at_op = 0;
-    int64_t due_ms = kNever, pause_ms = 0;
+    int64_t due_ms = kNever, pause_ms = 0, linger_ms = 0;
   };
 
   void Schedule(const std::string& id, Native& native, Step step, int64_t delay_ms = 0);
@@ -84,6 +94,7 @@ class Natives {
   void Forget(std::string id);
   void Discharge(Native& native);
   void Admit();
+  void AwaitFence(const std::string& id, Native& native);
   void StartFence();
   void EndFence(bool passed);
 

@@ -40,6 +40,11 @@ Bundle* Occupancy::LiveBundleOf(const Share& share) {
   return group == nullptr ? nullptr : group->FindLive(share.index);
 }
 
+bool Occupancy::Stranded(const Share& share) {
+  const Bundle* bundle = LiveBundleOf(share);
+  return bundle == nullptr || share.generation < bundle->record.generation;
+}
+
 void Occupancy::Hold(const std::string& key, Share share) {
   Drop(key);
   share.since_ms = context_.now_ms;
@@ -172,8 +177,8 @@ void Occupancy::On(const ActorsSeen& seen) {
       continue;
     listed.insert(actor.actor_id);
     Share share{GroupOf(carrier), NumberOf(carrier), Resources::Reported(actor.resources), "",
-                Proof::kSeen};
-    if (LiveBundleOf(share) == nullptr) {
+                Proof::kSeen, GenerationOf(carrier)};
+    if (Stranded(share)) {
       const Group* group = FindGroup(groups_, share.group_id);
       if (group != nullptr && share.index >= group->record().next_index) continue;
       context_.must_store = true;
@@ -223,11 +228,9 @@ void Occupancy::DoChores() {
   }
   std::vector<std::string> unsure, expired;
   for (const auto& [key, share] : shares_) {
-    const Bundle* bundle = LiveBundleOf(share);
     if (share.proof != Proof::kSeen && context_.now_ms - share.since_ms > kLongestUnseenMs) {
       expired.push_back(key);
-    } else if (share.proof != Proof::kPromised &&
-               (share.proof == Proof::kReported || bundle == nullptr)) {
+    } else if (share.proof == Proof::kReported || (share.proof == Proof::kSeen && Stranded(share))) {
       unsure.push_back(key);
     }
   }

@@ -1,10 +1,10 @@
 // Knows what lives in each bundle: actors, and which processes have tasks outstanding. From that
 // it binds any-bundle actors, says when a draining bundle is idle, and ends the actors of removed
-// bundles, which Ray would otherwise try to restart for ever.
+// bundles and spoiled carriers, which Ray would otherwise try to start for ever.
 //
 // Only who the submitters are is stored. They tell a new service what they are doing, and the
 // GCS tells it about the actors. A submitter's word that it created an actor is a hint to look:
-// no actor is killed unless the GCS itself places it in the removed bundle.
+// no actor is killed unless the GCS itself places it there.
 #pragma once
 
 #include <utility>
@@ -53,6 +53,7 @@ class Occupancy {
     Resources resources;
     std::string worker_id;
     Proof proof = Proof::kPromised;
+    uint32_t generation = 0;  // Of its carrier, once seen.
     int64_t since_ms = 0;
     uint64_t since_op = 0;
   };
@@ -66,6 +67,8 @@ class Occupancy {
   void Hold(const std::string& key, Share share);
   void Drop(const std::string& key);
   Bundle* LiveBundleOf(const Share& share);
+  // Whether a seen actor's carrier will never exist again.
+  bool Stranded(const Share& share);
   void Doubt(const std::string& group_id);
   void DoChores();
 

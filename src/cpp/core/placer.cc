@@ -7,6 +7,10 @@
 namespace rpg {
 namespace {
 
+// Removing a refused carrier can spoil its id, which ends the work that waits for it. The usual
+// cause of a refusal passes within 100 ms, and the GCS then places the carrier by itself.
+constexpr int64_t kRefusedPatienceMs = 1000;
+
 bool CanSeat(const Shape& shape, const std::vector<std::string>& node_ids) {
   return node_ids.size() == shape.parts.size() &&
          std::all_of(node_ids.begin(), node_ids.end(), [](auto& id) { return IsHex(id, 56); });
@@ -144,7 +148,10 @@ void Placer::On(const NativeEvent& event) {
   Group* group = FindGroup(groups_, GroupOf(event.id));
   if (group == nullptr) return;
   if (KindOf(event.id) == IdKind::kCarrier) {
-    if (Bundle* bundle = group->Find(NumberOf(event.id))) OnCarrier(*group, *bundle, event);
+    Bundle* bundle = group->Find(NumberOf(event.id));
+    if (bundle != nullptr && event.id == CarrierOf(*group, *bundle)) {
+      OnCarrier(*group, *bundle, event);
+    }
     return;
   }
   if (event.kind == NativeEvent::kGone) group->EndProbe(NumberOf(event.id));
@@ -182,13 +189,32 @@ void Placer::Displace(Group& group, Bundle& bundle) {
   Enlist(bundle, serial);
 }
 
+void Placer::Forsake(Group& group, Bundle& bundle) {
+  SetCarrier(group, bundle, Carrier::kLeaving);
+  forsaken_.emplace_back(group.id(), bundle.record.index);
+}
+
+void Placer::RenewId(Group& group, Bundle& bundle) {
+  if (bundle.carrier == Carrier::kPlanned) Vacate(group, bundle);
+  if (bundle.record.generation == kLastGeneration) {
+    group.RememberSpec();
+    return Forsake(group, bundle);
+  }
+  BundleRecord record = bundle.record;
+  ++record.generation;
+  group.Publish(bundle, std::move(record));
+}
+
 void Placer::OnCarrier(Group& group, Bundle& bundle, const NativeEvent& event) {
   if (bundle.record.state == BundleState::kRemoved) {
     if (event.kind == NativeEvent::kGone) group.MarkReleased(bundle);
     return;
   }
   // A stray copy of its carrier, which the reconciler is clearing away.
-  if (bundle.carrier == Carrier::kNone || bundle.carrier == Carrier::kPlanned) return;
+  if (bundle.carrier == Carrier::kNone || bundle.carrier == Carrier::kPlanned) {
+    if (event.spoiled) RenewId(group, bundle);
+    return;
+  }
   if (event.kind == NativeEvent::kPlaced) {
     cluster_.Placed(event.id);
     if (bundle.carrier == Carrier::kHeld) return;
@@ -204,16 +230,19 @@ void Placer::OnCarrier(Group& group, Bundle& bundle, const NativeEvent& event) {
   const bool was_placed = bundle.batch == 0;
   if (was_placed && bundle.record.state == BundleState::kDraining) {
     // Its work went with its carrier, so there is nothing left to wait for.
-    bundle.carrier = Carrier::kLeaving;
-    lost_drains_.emplace_back(group.id(), bundle.record.index);
-    return;
+    return Forsake(group, bundle);
   }
   if (was_placed) Displace(group, bundle);
   Batch& batch = batches_.at(bundle.batch);
   batch.doubt_op = context_.last_op;
-  if (event.kind == NativeEvent::kGone) return SetCarrier(group, bundle, Carrier::kNone);
+  if (event.kind == NativeEvent::kGone) {
+    SetCarrier(group, bundle, Carrier::kNone);
+    if (event.spoiled) RenewId(group, bundle);
+    return;
+  }
 
-  if (bundle.carrier == Carrier::kCreating) {
+  const bool refused = bundle.carrier == Carrier::kCreating;
+  if (refused) {
     batch.lost_room = true;
     for (const auto& node_id : bundle.seat) {
       // Once is a stale picture. More may be something that no picture shows, such as a GPU's
@@ -226,7 +255,8 @@ void Placer::OnCarrier(Group& group, Bundle& bundle, const NativeEvent& event) {
   }
   cluster_.Cancel(event.id);
   // It keeps its seat meanwhile: if Ray places it after all, work may start in it, and it stays.
-  natives_.Retire(event.id, /*unless_placed=*/true);
+  natives_.Retire(event.id, /*unless_placed=*/true,
+ refused && bundle.record.used ? kRefusedPatienceMs : 0);
   if (bundle.carrier != Carrier::kUnknown) SetCarrier(group, bundle, Carrier::kLeaving);
 }
 

@@ -27,9 +27,9 @@ class Placer {
   // Advances the batches that anything has happened to.
   void Advance();
 
-  // Draining bundles that lost their carriers, by group id and index. The caller removes them.
-  std::vector<std::pair<std::string, uint32_t>> TakeLostDrains() {
-    return std::exchange(lost_drains_, {});
+  // Bundles that will get no other carrier, by group id and index. The caller removes them.
+  std::vector<std::pair<std::string, uint32_t>> TakeForsaken() {
+    return std::exchange(forsaken_, {});
   }
 
   // Whether a batch waits for a picture newer than the last, or for room that is on its way.
@@ -74,6 +74,8 @@ class Placer {
   std::vector<Bundle*> Members(const Batch& batch, Group& group, Carrier carrier);
   void Vacate(Group& group, Bundle& bundle);
   void Displace(Group& group, Bundle& bundle);
+  void Forsake(Group& group, Bundle& bundle);
+  void RenewId(Group& group, Bundle& bundle);
   void OnCarrier(Group& group, Bundle& bundle, const NativeEvent& event);
   void OnProbe(Batch& batch, const NativeEvent& event);
 
@@ -95,7 +97,7 @@ class Placer {
   uint64_t last_serial_ = 0;
   std::set<uint64_t> stirred_;
   std::vector<std::string> never_created_;
-  std::vector<std::pair<std::string, uint32_t>> lost_drains_;
+  std::vector<std::pair<std::string, uint32_t>> forsaken_;
   std::map<std::string, uint64_t> probes_;
   // Batches between Ray placing their probe and their carriers taking its room.
   std::set<uint64_t> handing_over_;

@@ -152,10 +152,13 @@ bool Core::Serve(const Held& held, Group& group, const UseBundle& request) {
     RefuseIndex(held.call, group, request.index);
     return true;
   }
-  // Work sent to a carrier that is being given back would die with it.
-  if (bundle->carrier == Carrier::kLeaving && !bundle->record.used) return false;
+  // Work sent to a carrier that is being given back would die with it, or wait on a spoiled id.
+  const bool unsure = bundle->carrier == Carrier::kLeaving || bundle->carrier == Carrier::kUnknown;
+  if (unsure && !bundle->record.used) return false;
   group.MarkUsed(*bundle);
-  context_.Answer(held.call);
+  Answer answer;
+  if (request.since != 0) answer.update = group.UpdateSince(request.since);
+  context_.Answer(held.call, std::move(answer));
   return true;
 }
 

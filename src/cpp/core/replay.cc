@@ -44,6 +44,7 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
   }
   const bool removed = record.state == BundleState::kRemoved;
   if (record.released && !removed) return "it is released but not removed";
+  if (record.generation > kLastGeneration) return "its generation is unknown";
   const bool placed = !record.node_ids.empty();
   if ((placed && record.node_ids.size() != record.spec->parts.size()) ||
       (TakesWork(record.state) && placed != (record.state == BundleState::kReady))) {
@@ -53,6 +54,7 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
     if (!IsHex(node_id, 56)) return "a node id is malformed";
   }
   if (before != nullptr && (!(*before->spec == *record.spec) || before->released ||
+ record.generation < before->generation ||
                             (before->state == BundleState::kRemoved && !removed))) {
     return "it contradicts its earlier record";
   }

@@ -12,7 +12,13 @@ std::string Hex(uint64_t value, size_t digits) {
   return text;
 }
 
-std::string Derive(std::string id, IdKind kind, uint32_t number) {
+uint32_t FlagsOf(const std::string& id) {
+  const char digit = id[kFlagsAt];
+  return digit <= '9' ? digit - '0' : digit - 'a' + 10;
+}
+
+std::string Derive(std::string id, IdKind kind, uint32_t number, uint32_t generation = 0) {
+  id.replace(kFlagsAt, 1, Hex(generation << 1 | IsManaged(id), 1));
   id.replace(kNumberAt, 8, Hex(number, 8));
   id[kKindAt] = static_cast<char>('0' + static_cast<int>(kind));
   return id;
@@ -30,8 +36,9 @@ bool IsHex(const std::string& text, size_t digits) {
 
 IdKind KindOf(const std::string& id) {
   if (!IsHex(id, kDigits) || id.compare(kMarkAt, 6, kMark) != 0) return IdKind::kForeign;
-  if (id[kFlagsAt] > '1' || id[kKindAt] < '1' || id[kKindAt] > '4') return IdKind::kForeign;
+  if (id[kKindAt] < '1' || id[kKindAt] > '4') return IdKind::kForeign;
   const auto kind = static_cast<IdKind>(id[kKindAt] - '0');
+  if (kind != IdKind::kCarrier && GenerationOf(id) != 0) return IdKind::kForeign;
   return kind == IdKind::kAnchor && NumberOf(id) != 0 ? IdKind::kForeign : kind;
 }
 
@@ -45,8 +52,8 @@ std::string MakeFenceId(uint64_t random, const std::string& job) {
 
 std::string GroupOf(const std::string& id) { return Derive(id, IdKind::kAnchor, 0); }
 
-std::string CarrierId(const std::string& group_id, uint32_t index) {
-  return Derive(group_id, IdKind::kCarrier, index);
+std::string CarrierId(const std::string& group_id, uint32_t index, uint32_t generation) {
+  return Derive(group_id, IdKind::kCarrier, index, generation);
 }
 
 std::string ProbeId(const std::string& group_id, uint32_t serial) {
@@ -57,6 +64,8 @@ uint32_t NumberOf(const std::string& id) {
   return static_cast<uint32_t>(std::stoul(id.substr(kNumberAt, 8), nullptr, 16));
 }
 
-bool IsManaged(const std::string& id) { return id[kFlagsAt] == '1'; }
+uint32_t GenerationOf(const std::string& id) { return FlagsOf(id) >> 1; }
+
+bool IsManaged(const std::string& id) { return FlagsOf(id) & 1; }
 
 }  // namespace rpg

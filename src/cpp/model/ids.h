@@ -4,7 +4,8 @@
 //
 //   random (12) | number (8) | mark (6) | flags (1) | kind (1) | job (8)
 //
-// so any process can go from a group to its carriers and back without asking anyone.
+// so any process can go from a carrier to its group and index, and with the bundle's record back.
+// The lowest flag marks a managed group. The other three are a carrier's generation.
 // This layout is part of the stored format.
 #pragma once
 
@@ -15,6 +16,9 @@ namespace rpg {
 
 enum class IdKind { kForeign, kAnchor, kCarrier, kProbe, kFence };
 
+// A bundle's carrier takes the next generation when Ray can no longer create its id.
+constexpr uint32_t kLastGeneration = 7;
+
 // kForeign for anything that is not a well-formed id of ours.
 IdKind KindOf(const std::string& id);
 
@@ -24,9 +28,10 @@ std::string MakeFenceId(uint64_t random, const std::string& job);
 
 // These take an id of ours, of any kind.
 std::string GroupOf(const std::string& id);
-std::string CarrierId(const std::string& group_id, uint32_t index);
+std::string CarrierId(const std::string& group_id, uint32_t index, uint32_t generation = 0);
 std::string ProbeId(const std::string& group_id, uint32_t serial);
 uint32_t NumberOf(const std::string& id);
+uint32_t GenerationOf(const std::string& id);
 // Whether the group belongs to a controller, such as Serve's, that alone may use it.
 bool IsManaged(const std::string& id);
 

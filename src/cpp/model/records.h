@@ -52,6 +52,7 @@ struct BundleRecord {
   bool used = false;
   int64_t drain_deadline_ms = 0;
   bool released = false;
+  uint32_t generation = 0;
 };
 
 struct GroupSettings {

@@ -82,7 +82,13 @@ void Client::Apply(const Update& update) {
   if (it == followed_.end()) return;
   View& view = it->second.view;
   const uint64_t before = view.group().version;
-  view.Apply(update);
+  for (uint32_t index : view.Apply(update)) {
+    for (const auto& [number, task] : tasks_) {
+      const std::string& id = *task.entry;
+      if (GroupOf(id) != update.group.id || NumberOf(id) != index) continue;
+      if (id != Aim(update.group.id, index)) After(1, [this, number = number] { EndTask(number); });
+    }
+  }
   if (view.group().version != before && view.HasDraining()) SendReport(update.group.id);
 }
 
@@ -176,7 +182,7 @@ void Client::Bind(const std::string& group_id, int64_t index, const Resources& n
   const Binding binding = view.Bind(index, need, false);
   if (binding.outcome == Outcome::kBound) return then(binding.index);
   if (binding.outcome != Outcome::kBoundUnplaced) return then(-1);
-  Call(UseBundle{group_id, binding.index}, [=, &view](const Answer* answer) {
+  Call(UseBundle{group_id, binding.index, view.group().version}, [=, &view](const Answer* answer) {
     if (answer == nullptr) {
       Release(group_id, binding.index, need);
       return then(-1);
@@ -184,6 +190,11 @@ void Client::Bind(const std::string& group_id, int64_t index, const Resources& n
     view.MarkUsed(binding.index);
     then(binding.index);
   });
+}
+
+std::string Client::Aim(const std::string& group_id, uint32_t index) const {
+  const BundleRecord* record = FindView(group_id)->Find(index);
+  return record == nullptr ? CarrierId(group_id, index) : CarrierOf(group_id, *record);
 }
 
 void Client::Release(const std::string& group_id, uint32_t index, const Resources& need) {
@@ -196,13 +207,19 @@ void Client::SubmitTask(const std::string& group_id, int64_t index, const Amount
   const Resources need = Resources::Requested(amounts);
   Bind(group_id, index, need, [=](int64_t bound) {
     if (bound < 0) return;
-    const auto task = work_.tasks.at(process_.worker_id).insert(CarrierId(group_id, bound));
+    const uint64_t number = ++last_task_;
+    tasks_[number] = {work_.tasks.at(process_.worker_id).insert(Aim(group_id, bound)), need};
     const int64_t longest = world_.random.Pick<int64_t>({20, 500, 5000, 5000, 10000000});
-    After(world_.random.Between(1, longest), [=] {
-      work_.tasks.at(process_.worker_id).erase(task);
-      Release(group_id, bound, need);
-    });
+    After(world_.random.Between(1, longest), [=] { EndTask(number); });
   });
+}
+
+void Client::EndTask(uint64_t number) {
+  const auto task = tasks_.extract(number);
+  if (!task) return;
+  const std::string carrier_id = *task.mapped().entry;
+  work_.tasks.at(process_.worker_id).erase(task.mapped().entry);
+  Release(GroupOf(carrier_id), NumberOf(carrier_id), task.mapped().need);
 }
 
 void Client::CreateActor(const std::string& group_id, int64_t index, const Amounts& need) {
@@ -229,7 +246,7 @@ void Client::StartActor(const std::string& group_id, int64_t index, const Amount
     }
     Random& random = world_.random;
     const std::string actor_id = random.Hex(32);
-    work_.actors[actor_id] = {actor_id, false, CarrierId(group_id, bound), amounts};
+    work_.actors[actor_id] = {actor_id, false, Aim(group_id, bound), amounts};
     if (random.Chance(0.5)) owned_actors_.push_back(actor_id);
     if (random.Chance(0.5)) {
       world_.After(random.Between(1, 5000), [this, actor_id] { host_.EndActor(actor_id); });

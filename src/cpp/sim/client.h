@@ -36,6 +36,10 @@ class Client {
     std::string id;
     uint64_t sequence = 0;  // Of the report that went with it.
   };
+  struct Task {
+    std::multiset<std::string>::iterator entry;  // In `work_`.
+    Resources need;
+  };
   struct Followed {
     explicit Followed(uint32_t salt) : view(salt) {}
     View view;
@@ -55,7 +59,10 @@ class Client {
   // Calls `then` with the index once work may be sent there, or with -1.
   void Bind(const std::string& group_id, int64_t index, const Resources& need,
             std::function<void(int64_t)> then);
+  // Where work for the bundle is sent.
+  std::string Aim(const std::string& group_id, uint32_t index) const;
   void Release(const std::string& group_id, uint32_t index, const Resources& need);
+  void EndTask(uint64_t number);
   void StartActor(const std::string& group_id, int64_t index, const Amounts& need,
                   const Claim& claim);
 
@@ -64,9 +71,10 @@ class Client {
   Work& work_;
   Process process_;
   std::map<std::string, Followed> followed_;
+  std::map<uint64_t, Task> tasks_;
   std::vector<std::string> owned_actors_;
   bool connected_ = false;
-  uint64_t stream_ = 0, host_run_ = 0;
+  uint64_t stream_ = 0, host_run_ = 0, last_task_ = 0;
   int64_t last_arrival_ms_ = 0;
 };
 

@@ -81,9 +81,10 @@ void CreateStray(Stage& stage) {
   for (const auto& [group_id, table] : stage.ledger.tables()) {
     if (table.rows.empty()) continue;
     const BundleRecord& record = table.rows[random.Next() % table.rows.size()].record;
-    const std::string id = CarrierId(group_id, record.index);
+    const std::string id = CarrierOf(group_id, record);
     const Gcs::Native* old = stage.gcs.Find(id);
-    if (record.released && (old == nullptr || old->spec.name != kStrayName)) ids.push_back(id);
+    const bool fresh = old == nullptr || old->spec.name != kStrayName;
+    if (record.released && fresh && stage.gcs.SafeToCreate(id)) ids.push_back(id);
   }
   const std::string id = random.Pick(ids);
   Part part{{{"CPU", random.Pick<double>({1, 1, 4, 1000})}}, {}};

@@ -9,6 +9,7 @@ namespace rpg::sim {
 namespace {
 
 constexpr int64_t kLongestLagMs = 100;
+constexpr uint64_t kGhostTicket = UINT64_MAX;
 
 void Wake(Gcs::Native& native, bool placed) {
   for (const auto& waiter : std::exchange(native.waiters, {})) waiter(placed);
@@ -37,6 +38,7 @@ void Gcs::Create(const std::string& id, const NativeSpec& spec) {
   if (spec.job_id != kJob) return world_.Fail("the GCS crashed on the unknown job of " + id);
   if (Registered(id)) return;
   if (Placing(id)) return world_.Fail("the GCS crashed: " + id + " was created during an attempt");
+  if (spoiled_.count(id) != 0) return world_.Fail("the GCS crashed on the spoiled id " + id);
   if (Find(id) != nullptr) world_.Note("id created again", id);
   (natives_[id] = {}).spec = spec;
   Enqueue(id);
@@ -54,7 +56,7 @@ NativeSeen Gcs::Read(const std::string& id) const {
                             : native->phase == Phase::kCreated ? NativeState::kPlaced
                             : native->parked                   ? NativeState::kParked
                                                                : NativeState::kPlacing;
-  return {0, state, native->node_ids, native->attempts, native->spec.job_id};
+  return {0, state, native->node_ids, native->attempts, native->spec.job_id, native->was_placed, native->retry_ms};
 }
 
 void Gcs::Remove(const std::string& id) {
@@ -63,6 +65,7 @@ void Gcs::Remove(const std::string& id) {
   if (Placing(id)) world_.Note("removed during an attempt", id);
   if (native.phase == Phase::kPrepared) {
     world_.Note("room leaked", id);
+    spoiled_.insert(id);
   } else {
     for (const auto& node_id : native.node_ids) Release(id, node_id);
   }
@@ -111,7 +114,8 @@ void Gcs::Park(const std::string& id, bool feasible) {
   native.parked = true;
   if (!feasible) return void(infeasible_.insert(id));
   const int64_t longest = std::min<int64_t>(100 * (native.attempts + 1), 1000);
-  world_.After(world_.random.Between(longest / 2, longest), [this, id, ticket = native.ticket] {
+  native.retry_ms = world_.random.Between(longest / 2, longest);
+  world_.After(native.retry_ms, [this, id, ticket = native.ticket] {
     if (natives_.at(id).ticket == ticket) Enqueue(id);
   });
 }
@@ -141,6 +145,10 @@ void Gcs::StartAttempt() {
   while (up_ && attempt_.id.empty() && !queue_.empty()) {
     const auto [id, ticket] = queue_.front();
     queue_.pop_front();
+    if (auto ghost = ghosts_.find(id); ticket == kGhostTicket && ghost != ghosts_.end()) {
+      ghosts_.erase(ghost);
+      if (Registered(id)) world_.Fail("the removed " + id + " came back beside the new one");
+    }
     Native& native = natives_.at(id);
     if (native.ticket != ticket) continue;
     ++native.attempts;
@@ -172,9 +180,21 @@ void Gcs::AbortAttempt() {
   attempt_ = {};
 }
 
+void Gcs::QueueGhost(const std::string& id) {
+  ghosts_.insert(id);
+  world_.After(std::max<int64_t>(natives_.at(id).retry_ms * 3 / 2, 100), [this, id, run = run_] {
+    if (run != run_) return;
+    queue_.emplace_back(id, kGhostTicket);
+    StartAttempt();
+  });
+}
+
 void Gcs::Prepare() {
   const std::string id = attempt_.id;
-  if (!Registered(id)) return AbortAttempt();
+  if (!Registered(id)) {
+    QueueGhost(id);
+    return AbortAttempt();
+  }
   for (const auto& [node_id, need] : attempt_.needs) {
     const Raylet& raylet = raylets_.at(node_id);
     if (raylet.alive && raylet.free.Covers(need)) continue;
@@ -194,7 +214,7 @@ void Gcs::Prepare() {
 
 void Gcs::Commit() {
   const Attempt attempt = std::exchange(attempt_, {});
-  if (!Registered(attempt.id)) return;
+  if (!Registered(attempt.id)) return QueueGhost(attempt.id);
   bool whole = true;
   for (const auto& [node_id, need] : attempt.needs) {
     Raylet& raylet = raylets_.at(node_id);
@@ -205,6 +225,7 @@ void Gcs::Commit() {
   }
   if (!whole) return Reschedule(attempt.id);
   natives_.at(attempt.id).phase = Phase::kCreated;
+  natives_.at(attempt.id).was_placed = true;
   if (world_.tracing()) world_.Trace("   Ray placed " + attempt.id);
   if (on_placed) on_placed(attempt.id);
   Wake(natives_.at(attempt.id), true);
@@ -278,6 +299,8 @@ void Gcs::RemoveByHand(const std::string& id) {
 void Gcs::Restart(int64_t downtime_ms) {
   up_ = false;
   ++run_;
+  spoiled_.clear();
+  ghosts_.clear();
   for (auto& [id, native] : natives_) Wake(native, false);
   world_.After(downtime_ms, [this] {
     up_ = true;

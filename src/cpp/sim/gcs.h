@@ -2,7 +2,9 @@
 //
 // It places one native group at a time: it acquires room in its own view, prepares it on the
 // raylets, writes the nodes into the record, and commits. Removing a group between the last two
-// steps leaks the room. Creating its id again before the attempt has ended is a crash.
+// steps leaks the room, and spoils its id: creating that again is a crash, until the GCS restarts.
+// A group that is removed in mid-attempt also goes back into the queue. If its id exists again
+// when its turn comes, it is placed beside the new one.
 #pragma once
 
 #include <deque>
@@ -38,7 +40,8 @@ class Gcs {
   struct Native {
     NativeSpec spec;
     Phase phase = Phase::kWaiting;
-    bool parked = false;
+    bool parked = false, was_placed = false;
+    int64_t retry_ms = 0;
     // It was placed, and then lost a node, or someone other than the service removed it.
     bool lost = false;
     std::vector<std::string> node_ids;
@@ -74,6 +77,9 @@ class Gcs {
   bool Registered(const std::string& id) const;
   bool Placed(const std::string& id) const;
   bool Placing(const std::string& id) const { return attempt_.id == id; }
+  bool SafeToCreate(const std::string& id) const {
+    return !Placing(id) && spoiled_.count(id) == 0 && ghosts_.count(id) == 0;
+  }
   std::function<void(const std::string& id)> on_placed;
 
  private:
@@ -91,6 +97,7 @@ class Gcs {
   void Prepare();
   void Commit();
   void AbortAttempt();
+  void QueueGhost(const std::string& id);
   void Reschedule(const std::string& id);
   void Release(const std::string& id, const std::string& node_id);
 
@@ -98,7 +105,8 @@ class Gcs {
   std::map<std::string, Raylet> raylets_;
   std::map<std::string, Native> natives_;
   std::deque<std::pair<std::string, uint64_t>> queue_;
-  std::set<std::string> infeasible_;
+  std::set<std::string> infeasible_, spoiled_;
+  std::multiset<std::string> ghosts_;  // Removed groups that will have one more turn.
   Attempt attempt_;
   bool up_ = true;
   uint64_t run_ = 0, last_ticket_ = 0;

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "model/ids.h"
-
 namespace rpg::sim {
 namespace {
 
@@ -21,7 +19,8 @@ const Ledger::Row* Ledger::LiveRow(const std::string& carrier_id) const {
   auto it = tables_.find(GroupOf(carrier_id));
   if (it == tables_.end() || NumberOf(carrier_id) >= it->second.rows.size()) return nullptr;
   const Row& row = it->second.rows[NumberOf(carrier_id)];
-  return row.record.state == BundleState::kRemoved ? nullptr : &row;
+  const bool current = row.record.generation == GenerationOf(carrier_id);
+  return current && row.record.state != BundleState::kRemoved ? &row : nullptr;
 }
 
 Ledger::Mandate Ledger::MandateOf(const Request* request) {
@@ -79,12 +78,13 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
   for (const BundleRecord* record : records) {
     if (record->index >= table.rows.size()) Append(table, *record, mandate);
     if (!world_.failure().empty()) return;
-    const std::string carrier_id = CarrierId(id, record->index);
     Row& row = table.rows[record->index];
+    const std::string carrier_id = CarrierOf(id, row.record);
     if (!(*row.record.spec == *record->spec) ||
         (!TakesWork(row.record.state) && record->state < row.record.state)) {
       return world_.Fail("the index of " + carrier_id + " was used again");
     }
+    if (record->generation != row.record.generation) CheckRenewal(carrier_id, row.record);
     if (!TakesWork(record->state)) CheckEnd(table, row, *record, mandate);
     if (record->node_ids != row.record.node_ids) CheckNodes(carrier_id, *record);
     if (row.record.state == BundleState::kPending && record->state == BundleState::kReady) {
@@ -117,7 +117,7 @@ void Ledger::Append(Table& table, const BundleRecord& record, Mandate& mandate) 
 
 void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandate& mandate) {
   if (row.record.state == BundleState::kRemoved || table.removal_asked) return;
-  const std::string carrier_id = CarrierId(table.group.id, record.index);
+  const std::string carrier_id = CarrierOf(table.group.id, record);
   const bool was_working = TakesWork(row.record.state);
   bool asked = mandate.resize != nullptr && was_working;
   if (mandate.remove != nullptr) {
@@ -138,6 +138,17 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
   if (carrier != nullptr && carrier->lost) return;
   world_.Note("drain ended early");
   if (work_.In(carrier_id)) world_.Fail("the drain of " + carrier_id + " ended with work in it");
+}
+
+void Ledger::CheckRenewal(const std::string& old_id, const BundleRecord& before) {
+  const Gcs::Native* old = gcs_.Find(old_id);
+  if (old == nullptr || gcs_.Registered(old_id) || old->was_placed || old->node_ids.empty()) {
+    return world_.Fail("the id " + old_id + " was given up, but cannot be spoiled");
+  }
+  world_.Note("id renewed", old_id);
+  if (!work_.In(old_id)) return;
+  if (!before.used) return world_.Fail("work went to the unused " + old_id);
+  world_.Note("work lost with a spoiled id", old_id);
 }
 
 void Ledger::CheckNodes(const std::string& carrier_id, const BundleRecord& record) {
@@ -172,8 +183,8 @@ void Ledger::CheckFulfilled(const Table& table, const Mandate& mandate) {
 
 void Ledger::OnAnswer(const Request& request, const Answer& answer) {
   if (const auto* use = std::get_if<UseBundle>(&request.body)) {
-    const Row* row = LiveRow(CarrierId(use->group_id, use->index));
-    if (row != nullptr && !row->record.used) world_.Fail("a use was answered but not stored");
+    const BundleRecord& record = tables_.at(use->group_id).rows.at(use->index).record;
+    if (!record.used) world_.Fail("a use was answered but not stored");
   }
   if (answer.update && answer.update->group.state != GroupState::kRemoved &&
       answer.update->group.version > tables_[answer.update->group.id].group.version) {
@@ -219,7 +230,7 @@ void Ledger::OnPlaced(const std::string& id) {
   if (!key.empty() && labels(nodes[0]).count(key) == 0) return world_.Fail(id + " is in no domain");
   for (const Row& other : table.rows) {
     if (&other == row || other.record.state == BundleState::kRemoved) continue;
-    const std::string other_id = CarrierId(id, other.record.index);
+    const std::string other_id = CarrierOf(id, other.record);
     if (!gcs_.Placed(other_id)) continue;
     const std::string& there = gcs_.Find(other_id)->node_ids[0];
     if ((IsStrict(strategy) && (there == nodes[0]) != (strategy == Strategy::kStrictPack)) ||

@@ -2,10 +2,15 @@
 // lets them change only as the request that caused the change asked.
 #pragma once
 
+#include "model/ids.h"
 #include "sim/gcs.h"
 #include "sim/work.h"
 
 namespace rpg::sim {
+
+inline std::string CarrierOf(const std::string& group_id, const BundleRecord& record) {
+  return CarrierId(group_id, record.index, record.generation);
+}
 
 class Ledger {
  public:
@@ -35,7 +40,7 @@ class Ledger {
   void OnKill(const std::string& actor_id);
 
   const std::map<std::string, Table>& tables() const { return tables_; }
-  // The row of a carrier's bundle, unless it is removed or never was.
+  // The row of a carrier's bundle, unless it is removed, never was, or has another id by now.
   const Row* LiveRow(const std::string& carrier_id) const;
 
  private:
@@ -55,6 +60,7 @@ class Ledger {
   void Apply(const Change& change, bool snapshot, Mandate& mandate);
   void Append(Table& table, const BundleRecord& record, Mandate& mandate);
   void CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandate& mandate);
+  void CheckRenewal(const std::string& old_id, const BundleRecord& before);
   void CheckNodes(const std::string& carrier_id, const BundleRecord& record);
   void CheckFulfilled(const Table& table, const Mandate& mandate);
 

@@ -42,8 +42,23 @@ MUTANTS = {
     ),
     "never-mend": (
         "core/natives.cc",
-        "} else if (native.node_ids.empty()) {",
-        "} else if (true) {",
+        "} else if (!native.node_ids.empty()) {",
+        "} else if (false) {",
+    ),
+    "create-a-spoiled-id-again": (
+        "core/natives.cc",
+        "native.spoiled = !seen.node_ids.empty();",
+        "",
+    ),
+    "create-an-id-before-the-removed-group-is-due": (
+        "core/natives.cc",
+        "} else if (native.linger_ms > 0) {",
+        "} else if (false) {",
+    ),
+    "leave-actors-on-a-spoiled-id": (
+        "core/occupancy.cc",
+        " || share.generation < bundle->record.generation",
+        "",
     ),
     "repeat-a-create-blindly": (
         "core/natives.cc",

@@ -56,7 +56,7 @@ std::string CheckPlacement(const Stage& stage, const Table& table, const Demands
   std::map<int64_t, std::vector<const BundleSpec*>> batches;
   for (const auto& [record, deadline_ms] : table.rows) {
     if (record.state == BundleState::kRemoved) continue;
-    const std::string id = CarrierId(table.group.id, record.index);
+    const std::string id = CarrierOf(table.group.id, record);
     const Gcs::Native* carrier = stage.gcs.Find(id);
     const bool placed = stage.gcs.Placed(id);
     if (placed) nodes.insert(carrier->node_ids.begin(), carrier->node_ids.end());
@@ -102,7 +102,7 @@ bool SameRecord(const BundleRecord* copy, const BundleRecord& record) {
   if (copy == nullptr) return record.state == BundleState::kRemoved;
   return copy->state == record.state && copy->version == record.version &&
          copy->node_ids == record.node_ids && copy->node_draining == record.node_draining &&
-         *copy->spec == *record.spec;
+         copy->generation == record.generation && *copy->spec == *record.spec;
 }
 
 std::string CheckCopies(const Stage& stage, const Table& table) {
@@ -115,7 +115,7 @@ std::string CheckCopies(const Stage& stage, const Table& table) {
     for (const auto& row : table.rows) same &= SameRecord(view->Find(row.record.index), row.record);
     if (!same) return "a view differs from the table";
     for (uint32_t index : view->Indexes(true)) {
-      if (view->ActorsIn(index) != actors[CarrierId(table.group.id, index)]) {
+      if (view->ActorsIn(index) != actors[CarrierOf(table.group.id, *view->Find(index))]) {
         return "a view miscounts the actors of bundle " + std::to_string(index);
       }
     }
@@ -164,6 +164,14 @@ std::string CheckLeftovers(const Stage& stage, std::map<std::string, Demands>& p
     for (const auto& [id, holding] : raylet.held) {
       if (!stage.gcs.Registered(id) && stage.host.orphans().count(id) == 0) {
         return "the room of " + id + " has leaked";
+      }
+    }
+  }
+  for (const auto& [worker_id, carriers] : stage.work.tasks) {
+    for (const auto& id : carriers) {
+      const BundleRecord& record = tables.at(GroupOf(id)).rows.at(NumberOf(id)).record;
+      if (record.state != BundleState::kRemoved && record.generation != GenerationOf(id)) {
+        return "a task waits for the spoiled " + id;
       }
     }
   }

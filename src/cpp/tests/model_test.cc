@@ -22,8 +22,24 @@ TEST(Ids, LeadFromAGroupToItsCarriersAndBack) {
   EXPECT_EQ(NumberOf(carrier), 0xABCu);
 }
 
+TEST(Ids, OfEveryGenerationDifferAndLeadToTheSameBundle) {
+  for (bool managed : {false, true}) {
+    const std::string group = MakeGroupId("0123456789ab", kJob, managed);
+    for (uint32_t generation = 0; generation <= kLastGeneration; ++generation) {
+      const std::string carrier = CarrierId(group, 5, generation);
+      EXPECT_EQ(KindOf(carrier), IdKind::kCarrier);
+      EXPECT_EQ(GenerationOf(carrier), generation);
+      EXPECT_EQ(IsManaged(carrier), managed);
+      EXPECT_EQ(GroupOf(carrier), group);
+      EXPECT_EQ(NumberOf(carrier), 5u);
+    }
+  }
+  EXPECT_EQ(CarrierId(kGroup, 0xABC, 7), "0123456789ab00000abc5e512ee201000000");
+}
+
 TEST(Ids, OfOthersAreForeign) {
   for (const std::string& id : {std::string(), std::string(36, 'a'), kGroup + "0",
+std::string("0123456789ab000000005e512e2101000000"),
                                 std::string("0123456789ab000000015e512e0101000000")}) {
     EXPECT_EQ(KindOf(id), IdKind::kForeign) << id;
   }

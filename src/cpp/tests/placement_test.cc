@@ -16,6 +16,21 @@ class SafeRemoval : public Story {
     Done("create c0");
     ASSERT_EQ(After(15), "read c0");
   }
+  std::string PassFence() {
+    Done("create fence");
+    Done("await fence");
+    return Seen("fence", kPlaced, "a");
+  }
+  // The GCS retries the refused carrier just as the core removes it.
+  void Spoil(const std::string& name) {
+    Seen(name, kParked);
+    After(group().bundles().at(0).record.used ? 1000 : 0);
+    ASSERT_EQ(Seen(name, kParked), "remove " + name);
+    Done("remove " + name);
+    Seen(name, kRemoved, "a");
+    PassFence();
+    Done("mend " + name);
+  }
 };
 
 TEST_F(SafeRemoval, WaitsWhileRayIsPlacingTheCarrier) {
@@ -39,16 +54,70 @@ TEST_F(SafeRemoval, MendsALeakOnlyAfterTheFenceHasHadItsTurn) {
   EXPECT_TRUE(group().bundles().at(0).record.released);
 }
 
-TEST_F(SafeRemoval, UsesAnIdAgainOnlyAfterTheFence) {
+TEST_F(SafeRemoval, UsesAnIdAgainOnlyAfterTheRemovedGroupHasHadItsLastTurn) {
+  retry_ms_ = 400;
   EXPECT_EQ(Seen("c0", kParked), "store; read c0");
   EXPECT_EQ(Seen("c0", kParked), "remove c0");
   Done("remove c0");
   EXPECT_EQ(Seen("c0", kRemoved), "create fence");
   EXPECT_EQ(Look(), "");
-  Done("create fence");
-  Done("await fence");
-  EXPECT_EQ(Seen("fence", kPlaced, "a"), "store; read fence");
+  EXPECT_EQ(PassFence(), "store; read fence");
+  EXPECT_EQ(After(799), "");
+  EXPECT_EQ(After(1), "create fence");
+  EXPECT_EQ(Look(), "");
+  PassFence();
   EXPECT_EQ(Look(), "create c0 @a");
+}
+
+TEST_F(SafeRemoval, NeverUsesASpoiledIdAgain) {
+  Spoil("c0");
+  EXPECT_EQ(Look(), "create c0' @a");
+  EXPECT_EQ(Restart(), "census; read anchor; read c0'");
+  Seen("c0'", kPlaced, "a");
+  EXPECT_EQ(Table(), "0:READY@a");
+  EXPECT_EQ(Remove({0}), "store; reply removed 0; remove c0'");
+}
+
+TEST_F(SafeRemoval, LearnsAfterARestartThatAnIdIsSpoiledAndTellsWhoWantsToUseIt) {
+  Restart();
+  EXPECT_EQ(Ask(UseBundle{kGroup, 0, version()}), "");
+  Seen("c0", kRemoved, "a");
+  PassFence();
+  EXPECT_PRED2(Has, Done("mend c0"), "store; reply");
+  EXPECT_EQ(reply_.answer.update->bundles.at(0).generation, 1u);
+}
+
+TEST_F(SafeRemoval, GivesRayLongerToPlaceACarrierThatWorkWaitsFor) {
+  Ask(UseBundle{kGroup, 0});
+  EXPECT_EQ(Seen("c0", kParked), "store");
+  EXPECT_EQ(After(999), "");
+  EXPECT_EQ(Done("await c0"), "read c0");
+  Seen("c0", kPlaced, "a");
+  EXPECT_EQ(Table(), "0:READY@a");
+}
+
+TEST_F(SafeRemoval, EndsOnlyTheActorsThatWaitForASpoiledId) {
+  Ask(UseBundle{kGroup, 0});
+  Spoil("c0");
+  Restart();
+  EXPECT_EQ(Census({{ActorId('1'), false, CarrierId(kGroup, 0, 0), {}},
+                    {ActorId('2'), false, CarrierId(kGroup, 0, 1), {}}}),
+            "store; kill 1");
+}
+
+TEST_F(SafeRemoval, RemovesABundleThatHasUsedUpItsIds) {
+  for (std::string name = "c0"; name != "c0''''''''"; name += "'") {
+    if (name != "c0") {
+      // A node that keeps refusing is shunned for a while.
+      After(60000);
+      while (!Has(Look(), "create " + name)) ASSERT_EQ(Table(), "0:PENDING");
+      Done("create " + name);
+      After(15);
+    }
+    Spoil(name);
+  }
+  EXPECT_EQ(Table(), "");
+  EXPECT_TRUE(group().bundles().at(0).record.released);
 }
 
 TEST_F(SafeRemoval, LooksAgainBeforeRepeatingARemoval) {

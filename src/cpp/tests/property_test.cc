@@ -104,7 +104,7 @@ class Arbitrary {
       case 8:
         return WaitReady{id, Version(), Coin(), indexes, Coin(), Integer(), Coin()};
       case 9:
-        return UseBundle{id, Index()};
+        return UseBundle{id, Index(), Version()};
       case 10:
         return ClaimBundle{id, name, Version(), Need(), Need(), AnyReport()};
       case 11:
@@ -145,7 +145,7 @@ class Arbitrary {
     const bool anchor = KindOf(read->id) == IdKind::kAnchor;
     return NativeSeen{
         read->op, (anchor && !Odd()) || Coin() ? NativeState::kPlaced : Enumerator<NativeState>(4),
-        Some([&] { return Node(); }), Version(), Text(kJob)};
+        Some([&] { return Node(); }), Version(), Text(kJob), Coin(), Integer()};
   }
 
   void Damage(std::vector<Entry>& journal) {
@@ -176,6 +176,7 @@ class Arbitrary {
         [&] { record.node_ids = Some([&] { return Node(); }); },
         [&] { record.version = Version(); },
         [&] { record.batch = Index(); },
+        [&] { record.generation = Index(); },
         [&] { record.drain_deadline_ms = Integer(); },
         [&] { record.released = !record.released; },
     };
@@ -335,6 +336,7 @@ TEST_F(DamagedJournal, IsRefusedWithTheReason) {
   EXPECT_PRED2(Has, load([](Change& c) { c.bundles[0].index = 9; }), "never had that index");
   EXPECT_PRED2(Has, load([](Change& c) { c.bundles[0].spec = nullptr; }), "no resources");
   EXPECT_PRED2(Has, load([](Change& c) { c.bundles[0].node_ids = {"x"}; }), "malformed");
+  EXPECT_PRED2(Has, load([](Change& c) { c.bundles[0].generation = 8; }), "generation");
   EXPECT_PRED2(Has, load([](Change& c) { c.probes_started = {0}; }), "never started");
 }
 

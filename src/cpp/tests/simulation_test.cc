@@ -20,7 +20,7 @@ TEST(Simulation, KeepsEveryPromiseUnderFaults) {
   }
   // A run that no longer reaches these would pass without proving much.
   for (const char* rare : {"actor killed", "bundle displaced", "carrier given back", "fence",
-                           "drain ended early", "removed during an attempt", "stray removed"}) {
+                           "drain ended early", "id renewed", "removed during an attempt", "stray removed"}) {
     EXPECT_GT(notes[rare], 0u) << rare;
   }
 }

@@ -8,7 +8,8 @@ namespace {
 std::string NameOf(const std::string& id) {
   if (KindOf(id) == IdKind::kAnchor) return "anchor";
   if (KindOf(id) == IdKind::kFence) return "fence";
-  return (KindOf(id) == IdKind::kCarrier ? "c" : "p") + std::to_string(NumberOf(id));
+  return (KindOf(id) == IdKind::kCarrier ? "c" : "p") + std::to_string(NumberOf(id)) +
+         std::string(GenerationOf(id), '\'');
 }
 
 std::string PinsOf(const NativeSpec& spec) {
@@ -66,6 +67,7 @@ std::string Story::Note(const Effect& effect) {
   if (auto* create = std::get_if<CreateNative>(&effect)) {
     specs_[NameOf(create->id)] = create->spec;
     removed_.erase(NameOf(create->id));
+    once_placed_.erase(NameOf(create->id));
     const bool pinned = KindOf(create->id) == IdKind::kCarrier;
     return Expect("create", create->id, create->op) + (pinned ? " @" + PinsOf(create->spec) : "");
   }
@@ -130,14 +132,15 @@ uint64_t Story::TakeOp(const std::string& effect) {
 }
 
 std::string Story::Done(const std::string& effect) {
-  if (effect.rfind("await ", 0) == 0) placed_.insert(effect.substr(6));
+  if (effect.rfind("await ", 0) == 0) once_placed_.insert(*placed_.insert(effect.substr(6)).first);
   return Tell(rpg::Done{TakeOp(effect)});
 }
 
 std::string Story::Failed(const std::string& effect) { return Tell(rpg::Failed{TakeOp(effect)}); }
 
 std::string Story::Seen(const std::string& native, NativeState state, const std::string& nodes) {
-  NativeSeen seen{TakeOp("read " + native), state, {}, 1, kJob};
+  if (state == NativeState::kPlaced) once_placed_.insert(native);
+  NativeSeen seen{TakeOp("read " + native), state, {}, 1, kJob, once_placed_.count(native) != 0, retry_ms_};
   for (char letter : nodes) seen.node_ids.push_back(NodeId(letter));
   state == NativeState::kPlaced ? void(placed_.insert(native)) : void(placed_.erase(native));
   return Tell(seen);

@@ -45,6 +45,14 @@ TEST_F(Viewing, SpreadsTasksAndReusesWhatIsReleased) {
   EXPECT_EQ(Bind(-1, true).index, 1u);
 }
 
+TEST_F(Viewing, CountsAWaitingBundleAsLostWhenItsCarrierTakesAnotherId) {
+  view_.Apply(Event(2, BundleState::kPending));
+  Update renewed = Event(2, BundleState::kPending);
+  renewed.bundles[0].generation = 1;
+  EXPECT_EQ(view_.Apply(renewed), Indexes{2});
+  EXPECT_EQ(view_.Find(2)->generation, 1u);
+}
+
 TEST_F(Viewing, SaysWhyItCannotBind) {
   view_.Apply(Event(0, BundleState::kRemoved));
   EXPECT_EQ(Bind(0).outcome, Outcome::kInvalidIndex);

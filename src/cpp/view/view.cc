@@ -13,7 +13,8 @@ void View::Put(const BundleRecord& record, std::vector<uint32_t>& lost) {
   if (it != slots_.end()) {
     const BundleRecord& before = it->second.record;
     draining_ -= before.state == BundleState::kDraining;
-    const bool moved = !before.node_ids.empty() && before.node_ids != record.node_ids;
+    const bool moved = (!before.node_ids.empty() && before.node_ids != record.node_ids) ||
+                       before.generation != record.generation;
     if (moved || record.state == BundleState::kRemoved) lost.push_back(record.index);
   }
   if (!TakesWork(record.state)) chooser_.Erase(record.index);

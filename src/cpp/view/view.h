@@ -32,7 +32,7 @@ class View {
  public:
   explicit View(uint32_t salt) : chooser_(salt) {}
 
-  // Updates may repeat or overlap. Returns the bundles that were removed or lost their node.
+  // Updates may repeat or overlap. Returns the bundles that were removed, or lost their node or id.
   std::vector<uint32_t> Apply(const Update& update);
   // Loads must come in order, each after its update's table.
   void ApplyLoads(const Update& update);
