@@ -79,7 +79,7 @@ class Natives {
     bool unconfirmed = false;  // Its create failed, and may not have been applied.
     bool admitted = false;     // It counts against the groups being placed at once.
     bool spoiled = false;
-    uint64_t attempts = 0;     // When it was seen placed.
+    uint64_t attempts = 0;  // When it was seen placed.
     uint64_t op = 0, await_op = 0, rested_at_op = 0;
     int64_t due_ms = kNever, pause_ms = 0, linger_ms = 0;
   };

@@ -176,8 +176,8 @@ void Occupancy::On(const ActorsSeen& seen) {
     if (known == shares_.end() && (!is_census || died_during_census_.count(actor.actor_id)))
       continue;
     listed.insert(actor.actor_id);
-    Share share{GroupOf(carrier), NumberOf(carrier), Resources::Reported(actor.resources), "",
-                Proof::kSeen, GenerationOf(carrier)};
+    Share share{GroupOf(carrier), NumberOf(carrier),    Resources::Reported(actor.resources), "",
+                Proof::kSeen,     GenerationOf(carrier)};
     if (Stranded(share)) {
       const Group* group = FindGroup(groups_, share.group_id);
       if (group != nullptr && share.index >= group->record().next_index) continue;
@@ -230,7 +230,8 @@ void Occupancy::DoChores() {
   for (const auto& [key, share] : shares_) {
     if (share.proof != Proof::kSeen && context_.now_ms - share.since_ms > kLongestUnseenMs) {
       expired.push_back(key);
-    } else if (share.proof == Proof::kReported || (share.proof == Proof::kSeen && Stranded(share))) {
+    } else if (share.proof == Proof::kReported ||
+               (share.proof == Proof::kSeen && Stranded(share))) {
       unsure.push_back(key);
     }
   }

@@ -256,7 +256,7 @@ void Placer::OnCarrier(Group& group, Bundle& bundle, const NativeEvent& event) {
   cluster_.Cancel(event.id);
   // It keeps its seat meanwhile: if Ray places it after all, work may start in it, and it stays.
   natives_.Retire(event.id, /*unless_placed=*/true,
- refused && bundle.record.used ? kRefusedPatienceMs : 0);
+                  refused && bundle.record.used ? kRefusedPatienceMs : 0);
   if (bundle.carrier != Carrier::kUnknown) SetCarrier(group, bundle, Carrier::kLeaving);
 }
 

@@ -54,7 +54,7 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
     if (!IsHex(node_id, 56)) return "a node id is malformed";
   }
   if (before != nullptr && (!(*before->spec == *record.spec) || before->released ||
- record.generation < before->generation ||
+                            record.generation < before->generation ||
                             (before->state == BundleState::kRemoved && !removed))) {
     return "it contradicts its earlier record";
   }

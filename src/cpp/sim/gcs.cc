@@ -56,7 +56,13 @@ NativeSeen Gcs::Read(const std::string& id) const {
                             : native->phase == Phase::kCreated ? NativeState::kPlaced
                             : native->parked                   ? NativeState::kParked
                                                                : NativeState::kPlacing;
-  return {0, state, native->node_ids, native->attempts, native->spec.job_id, native->was_placed, native->retry_ms};
+  return {0,
+          state,
+          native->node_ids,
+          native->attempts,
+          native->spec.job_id,
+          native->was_placed,
+          native->retry_ms};
 }
 
 void Gcs::Remove(const std::string& id) {

@@ -39,7 +39,7 @@ TEST(Ids, OfEveryGenerationDifferAndLeadToTheSameBundle) {
 
 TEST(Ids, OfOthersAreForeign) {
   for (const std::string& id : {std::string(), std::string(36, 'a'), kGroup + "0",
-std::string("0123456789ab000000005e512e2101000000"),
+                                std::string("0123456789ab000000005e512e2101000000"),
                                 std::string("0123456789ab000000015e512e0101000000")}) {
     EXPECT_EQ(KindOf(id), IdKind::kForeign) << id;
   }

@@ -144,8 +144,13 @@ class Arbitrary {
     if (Odd()) return Ending(read->op);
     const bool anchor = KindOf(read->id) == IdKind::kAnchor;
     return NativeSeen{
-        read->op, (anchor && !Odd()) || Coin() ? NativeState::kPlaced : Enumerator<NativeState>(4),
-        Some([&] { return Node(); }), Version(), Text(kJob), Coin(), Integer()};
+        read->op,
+        (anchor && !Odd()) || Coin() ? NativeState::kPlaced : Enumerator<NativeState>(4),
+        Some([&] { return Node(); }),
+        Version(),
+        Text(kJob),
+        Coin(),
+        Integer()};
   }
 
   void Damage(std::vector<Entry>& journal) {

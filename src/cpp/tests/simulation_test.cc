@@ -19,8 +19,9 @@ TEST(Simulation, KeepsEveryPromiseUnderFaults) {
     for (const auto& [what, count] : result.notes) notes[what] += count;
   }
   // A run that no longer reaches these would pass without proving much.
-  for (const char* rare : {"actor killed", "bundle displaced", "carrier given back", "fence",
-                           "drain ended early", "id renewed", "removed during an attempt", "stray removed"}) {
+  for (const char* rare :
+       {"actor killed", "bundle displaced", "carrier given back", "fence", "drain ended early",
+        "id renewed", "removed during an attempt", "stray removed"}) {
     EXPECT_GT(notes[rare], 0u) << rare;
   }
 }

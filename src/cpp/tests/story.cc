@@ -140,7 +140,8 @@ std::string Story::Failed(const std::string& effect) { return Tell(rpg::Failed{T
 
 std::string Story::Seen(const std::string& native, NativeState state, const std::string& nodes) {
   if (state == NativeState::kPlaced) once_placed_.insert(native);
-  NativeSeen seen{TakeOp("read " + native), state, {}, 1, kJob, once_placed_.count(native) != 0, retry_ms_};
+  NativeSeen seen{TakeOp("read " + native),        state,    {}, 1, kJob,
+                  once_placed_.count(native) != 0, retry_ms_};
   for (char letter : nodes) seen.node_ids.push_back(NodeId(letter));
   state == NativeState::kPlaced ? void(placed_.insert(native)) : void(placed_.erase(native));
   return Tell(seen);

@@ -1,7 +1,8 @@
 // Lets a test read as a script. Each call tells the core one thing, and returns what the core
 // does about it as text, such as "store; reply added 1; create c1 @a".
 //
-// Carriers are c0, c1, ... (c0' in its next generation), probes p0, p1, ..., and nodes are the letters a to f.
+// Carriers are c0, c1, ... (c0' in its next generation), probes p0, p1, ..., and nodes are the
+// letters a to f.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -64,7 +65,7 @@ class Story : public testing::Test {
   Reply reply_;  // The latest.
   std::map<std::string, NativeSpec> specs_;
   GroupSettings settings_;  // For Begin.
-  int64_t retry_ms_ = 0;  // For Seen.
+  int64_t retry_ms_ = 0;    // For Seen.
   uint64_t last_call_ = 0;
   int64_t now_ms_ = 1700000000000;
 
