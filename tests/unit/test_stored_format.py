@@ -9,23 +9,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ray_pg_resize import _core
-from ray_pg_resize.protos import service_pb2
+from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.service import journal
 
-SAMPLE = json.loads(Path(__file__).with_name("format_1.json").read_text())
-VALUES = {int(number): base64.b64decode(value) for number, value in SAMPLE["records"].items()}
+
+def sample(version):
+    stored = json.loads(Path(__file__).with_name(f"format_{version}.json").read_text())
+    return stored["now_ms"], {int(n): base64.b64decode(v) for n, v in stored["records"].items()}
+
+
+NOW_MS, VALUES = sample(1)
 
 
 def ask(core, request):
     kind = type(request).__name__.removesuffix("Request")
-    (reply,) = (e for k, e in core.request(SAMPLE["now_ms"], 1, kind, request) if k == "Reply")
+    (reply,) = (e for k, e in core.request(NOW_MS, 1, kind, request) if k == "Reply")
     assert not reply["refusal"], reply["message"]
     return service_pb2.Answer(**reply["answer"])
 
 
 def load(values):
     core = _core.Core(1)
-    if why := core.load(SAMPLE["now_ms"], journal.read(values)[0]):
+    if why := core.load(NOW_MS, journal.read(values)[0]):
         raise journal.UnreadableStoreError(why)
     return core
 
@@ -59,12 +64,29 @@ def test_format_1_opens_whole():
         ("PENDING", {"GPU": 8}),
     ]
     assert mixed.bundles[-1].spec.parts[0].label_selector == {"zone": "in(a,b)"}
-    assert mixed.bundles[-3].drain_deadline_ms > SAMPLE["now_ms"]
+    assert mixed.bundles[-3].drain_deadline_ms > NOW_MS
     assert (mixed.group.settings.strategy, mixed.group.settings.topology_label) == (1, "rack")
     (parts,) = groups["managed"].bundles
     assert (len(parts.spec.parts), len(parts.node_ids)) == (2, 2)
     retry = service_pb2.AddBundlesRequest(group_id=mixed.group.id, request_id="sample")
     assert ask(core, retry).added == [mixed.bundles[-1].index]
+
+
+def test_format_2_opens_whole():
+    (group,) = tables(load(sample(2)[1])).values()
+    assert [(each.State.Name(each.state), each.generation) for each in group.bundles] == [
+        ("READY", 0),
+        ("READY", 1),
+        ("PENDING", 1),
+    ]
+
+
+@pytest.mark.parametrize(("generation", "version"), [(0, 1), (1, 2)])
+def test_a_record_has_the_oldest_format_that_can_hold_it(generation, version):
+    value = journal.encode(
+        "w", [{}, {"changes": [{}, {"bundles": [{}, {"generation": generation}]}]}]
+    )
+    assert records_pb2.StoredRecord.FromString(value).format_version == version
 
 
 def test_a_missing_record_is_noticed():
