@@ -15,8 +15,9 @@ from tests.support import *
 
 PROCESSES = 8
 ROUNDS = 20
-# Nothing is killed in the last rounds, so that one run of the service can be seen to stay flat.
-CALM_ROUNDS = 8
+KILLING_ROUNDS = range(1, 7)
+# A new service grows for over a minute, until its logs and its minute of request ids are full.
+MEASURED_ROUNDS = range(13, ROUNDS)
 MOST_GROWTH = 8 << 20
 NODE = {"resources": {"slot": 24}}
 
@@ -54,6 +55,13 @@ def check_tables(groups, resizers, witnesses):
         assert pg.strategy != "STRICT_SPREAD" or len(set(nodes)) == len(nodes)
 
 
+def count_renewed_ids():
+    ids = [each for each in process.native_table() if _view.kind_of(each) == _view.CARRIER]
+    return sum(
+        each != _view.carrier_id(_view.group_of(each), _view.number_of(each)) for each in ids
+    )
+
+
 def check_gcs(head):
     """Callers see only silence when it crashes."""
     if process_of(head, "gcs_server").poll() is not None:
@@ -76,9 +84,9 @@ def run(cluster, resizes, seed):
     for number in range(ROUNDS):
         runs = [each.run.remote(share) for each in resizers]
         natives_made = churn_native_groups.options(**on_head).remote(share // 2)
-        if 0 < number < ROUNDS - CALM_ROUNDS and number % 2:
+        if number in KILLING_ROUNDS:
             ray.wait(runs, timeout=chance.random() * share / 100)
-            if number % 4 == 1:
+            if number % 2:
                 kill_service()
                 service_kills += 1
             else:
@@ -89,7 +97,7 @@ def run(cluster, resizes, seed):
         client_rss = max(sizes)
         took += [seconds for each in times for seconds in each]
         ray.get(natives_made, timeout=300)
-        if number > ROUNDS - CALM_ROUNDS:
+        if number in MEASURED_ROUNDS:
             memory.append(
                 (rss(endpoint().pid), client_rss, rss(gcs_pid), len(process.native_table()))
             )
@@ -114,7 +122,7 @@ def run(cluster, resizes, seed):
         f"{share * PROCESSES * ROUNDS} resizes from {PROCESSES} processes in {seconds:.0f} s, "
         f"with the service killed {service_kills} times and {len(killed)} nodes killed.\n"
         f"The median resize took {statistics.median(took):.2f} s, and the slowest "
-        f"{max(took):.1f} s.\n"
+        f"{max(took):.1f} s. {count_renewed_ids()} carriers replaced one with a spoiled id.\n"
         f"Over the last {share * PROCESSES * (len(memory) - 1)} resizes the service grew by "
         f"{service / 1e6:.1f} MB to {memory[-1][0] / 1e6:.0f} MB, and the largest client by "
         f"{client / 1e6:.1f} MB.\nThe GCS grew by {gcs_bytes / records:.0f} bytes for each of "
