@@ -6,6 +6,8 @@ import ray
 from ray.exceptions import ActorDiedError, TaskCancelledError
 
 from ray_pg_resize.local import local_cluster
+from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.worker import session
 from tests.support import *
 
 # Slow writes widen that moment from microseconds to something that a test can hit.
@@ -67,6 +69,11 @@ def test_a_bundle_whose_id_is_spoiled_is_placed_under_another():
         until_equal(reservations, {pg.id.hex(), *carriers(pg).values()})
         assert [pid_of(actor) for _, actor in work.values()] == pids
         assert pid_of(witness) == pid
+
+        earlier = records_pb2.Process(worker_id="1" * 56, node_id=own_node())
+        request = service_pb2.GetGroupRequest(group_id=pg.id.hex(), process=earlier)
+        with pytest.raises(ValueError, match="Restart it on the service's release"):
+            session.current().client.call(request)
         remove_everything()
 
 

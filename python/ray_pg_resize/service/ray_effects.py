@@ -71,6 +71,6 @@ class RayEffects:
     async def _on_KillActor(self, actor_id: str) -> None:
         await self._gcs.kill_actor(actor_id)
 
-    async def _on_CheckProcess(self, process: dict[str, str]) -> None:
-        if await self._gcs.has_died(**process):
+    async def _on_CheckProcess(self, process: dict[str, Any]) -> None:
+        if await self._gcs.has_died(process["worker_id"], process["node_id"]):
             self._tell("ProcessDied", worker_id=process["worker_id"])

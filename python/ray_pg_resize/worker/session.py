@@ -22,7 +22,9 @@ from ray_pg_resize.worker.unfit import UnfitWarnings
 class Session:
     def __init__(self) -> None:
         self.process = records_pb2.Process(
-            worker_id=process.worker_id(), node_id=ray.get_runtime_context().get_node_id()
+            worker_id=process.worker_id(),
+            node_id=ray.get_runtime_context().get_node_id(),
+            knows_generations=True,
         )
         self.client = Client()
         self.memberships: dict[str, Membership] = {}

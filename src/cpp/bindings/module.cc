@@ -12,7 +12,7 @@ RPG_FIELDS(BundleRecord, index, spec, state, node_ids, node_draining, version, b
 RPG_FIELDS(GroupSettings, name, ray_namespace, job_id, strategy, topology_label,
            soft_target_node_id, manager, manager_actor_id);
 RPG_FIELDS(GroupRecord, id, settings, state, version, next_index, next_probe, last_spec);
-RPG_FIELDS(Process, worker_id, node_id);
+RPG_FIELDS(Process, worker_id, node_id, knows_generations);
 RPG_FIELDS(Change, group, bundles, joined, left, probes_started, probes_ended);
 RPG_FIELDS(Receipt, request_id, group_id, at_ms, first_added, added_count, removed);
 RPG_FIELDS(Entry, snapshot, changes, receipts);

@@ -159,9 +159,20 @@ void Group::EndProbe(uint32_t serial) {
   Touch(false);
 }
 
+bool Group::CanRenewIds() const {
+  return std::all_of(submitters_.begin(), submitters_.end(),
+                     [](const auto& each) { return each.second.process.knows_generations; });
+}
+
+bool Group::HasRenewedIds() const {
+  return std::any_of(bundles_.begin(), bundles_.end(), [](const auto& each) {
+    return each.second.record.generation != 0 && each.second.record.state != BundleState::kRemoved;
+  });
+}
+
 void Group::Join(const Process& process) {
   // A newcomer has submitted nothing, and is about to see this version.
-  const Submitter newcomer{process.node_id, true, 0, record_.version, {}};
+  const Submitter newcomer{process, true, 0, record_.version, {}};
   if (!submitters_.emplace(process.worker_id, newcomer).second) return;
   auto& left = change_.left;
   left.erase(std::remove(left.begin(), left.end(), process.worker_id), left.end());
@@ -244,9 +255,7 @@ Change Group::Snapshot() const {
   for (const auto& [index, bundle] : bundles_) {
     if (!bundle.record.released) change.bundles.push_back(bundle.record);
   }
-  for (const auto& [worker_id, submitter] : submitters_) {
-    change.joined.push_back({worker_id, submitter.node_id});
-  }
+  for (const auto& [worker_id, submitter] : submitters_) change.joined.push_back(submitter.process);
   change.probes_started.assign(probes_.begin(), probes_.end());
   return change;
 }
@@ -260,8 +269,7 @@ void Group::Replay(const Change& change, bool snapshot) {
     logged = record.version;
     Log(bundle.record);
   }
-  for (const auto& process : change.joined)
-    submitters_[process.worker_id].node_id = process.node_id;
+  for (const auto& process : change.joined) submitters_[process.worker_id].process = process;
   for (const auto& worker_id : change.left) submitters_.erase(worker_id);
   silent_submitters_ = submitters_.size();
   probes_.insert(change.probes_started.begin(), change.probes_started.end());

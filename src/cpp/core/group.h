@@ -47,7 +47,7 @@ struct Bundle {
 
 // A process that may submit work to the group.
 struct Submitter {
-  std::string node_id;
+  Process process;
   bool reported = false;
   uint64_t sequence = 0, version = 0;
   std::set<uint32_t> busy;
@@ -80,6 +80,9 @@ class Group {
   std::map<std::string, Submitter>& submitters() { return submitters_; }
   // How many of them this service has not heard from yet.
   size_t silent_submitters() const { return silent_submitters_; }
+  // Whether every submitter would follow a bundle to a carrier of another generation.
+  bool CanRenewIds() const;
+  bool HasRenewedIds() const;
   // Whether it is removed and nothing of it is left in Ray but, perhaps, the anchor.
   bool Finished() const;
 

@@ -214,18 +214,17 @@ void Occupancy::On(const Failed& failed) {
 
 void Occupancy::DoChores() {
   chores_ms_ = context_.now_ms;
-  std::map<std::string, std::string> suspects;
+  std::map<std::string, Process> suspects;
   for (auto& [id, group] : groups_) {
     for (const auto& [worker_id, submitter] : group.submitters()) {
       // A stream from a machine that lost power stays open for minutes.
       if (streams_.count(worker_id) == 0 || !group.draining().empty()) {
-        suspects[worker_id] = submitter.node_id;
+        suspects[worker_id] = submitter.process;
       }
     }
   }
-  for (const auto& [worker_id, node_id] : suspects) {
-    context_.effects.push_back(CheckProcess{{worker_id, node_id}});
-  }
+  for (const auto& [worker_id, process] : suspects)
+    context_.effects.push_back(CheckProcess{process});
   std::vector<std::string> unsure, expired;
   for (const auto& [key, share] : shares_) {
     if (share.proof != Proof::kSeen && context_.now_ms - share.since_ms > kLongestUnseenMs) {

@@ -8,8 +8,9 @@ namespace rpg {
 namespace {
 
 // Removing a refused carrier can spoil its id, which ends the work that waits for it. The usual
-// cause of a refusal passes within 100 ms, and the GCS then places the carrier by itself.
-constexpr int64_t kRefusedPatienceMs = 1000;
+// cause of a refusal passes within 100 ms, and the GCS then places the carrier by itself: after a
+// pause of 100 ms, at the next turn of its queue, which on a quiet cluster comes once a second.
+constexpr int64_t kRefusedPatienceMs = 1500;
 
 bool CanSeat(const Shape& shape, const std::vector<std::string>& node_ids) {
   return node_ids.size() == shape.parts.size() &&
@@ -196,7 +197,7 @@ void Placer::Forsake(Group& group, Bundle& bundle) {
 
 void Placer::RenewId(Group& group, Bundle& bundle) {
   if (bundle.carrier == Carrier::kPlanned) Vacate(group, bundle);
-  if (bundle.record.generation == kLastGeneration) {
+  if (bundle.record.generation == kLastGeneration || !group.CanRenewIds()) {
     group.RememberSpec();
     return Forsake(group, bundle);
   }

@@ -56,6 +56,14 @@ void Core::ServeHeld(const std::string& group_id) {
 void Core::Handle(uint64_t call, const GetGroup& request) {
   if (!AdmitProcess(call, request.process)) return;
   Group* group = FindGroup(groups_, request.group_id);
+  if (group != nullptr && !request.process.worker_id.empty() &&
+      !request.process.knows_generations &&
+      group->submitters().count(request.process.worker_id) == 0 && group->HasRenewedIds()) {
+    return context_.Refuse(call, Refusal::kInvalidArgument,
+                           "This process runs a release of ray-pg-resize that cannot reach all the "
+                           "bundles of the placement group " +
+                               group->id() + ". Restart it on the service's release.");
+  }
   if (group != nullptr) occupancy_.Join(*group, request.process);
   occupancy_.On(request.report);
   if (group != nullptr) return Hold(group->id(), {call, request});

@@ -79,6 +79,7 @@ struct GroupRecord {
 struct Process {
   std::string worker_id;
   std::string node_id;
+  bool knows_generations = false;
 };
 
 struct Change {

@@ -121,7 +121,9 @@ void Gcs::Park(const std::string& id, bool feasible) {
   if (!feasible) return void(infeasible_.insert(id));
   const int64_t longest = std::min<int64_t>(100 * (native.attempts + 1), 1000);
   native.retry_ms = world_.random.Between(longest / 2, longest);
-  world_.After(native.retry_ms, [this, id, ticket = native.ticket] {
+  // No timer runs for it. On a quiet cluster the queue is looked at once a second.
+  const int64_t late_ms = world_.random.Chance(0.3) ? world_.random.Between(0, 1000) : 0;
+  world_.After(native.retry_ms + late_ms, [this, id, ticket = native.ticket] {
     if (natives_.at(id).ticket == ticket) Enqueue(id);
   });
 }

@@ -24,12 +24,18 @@ class SafeRemoval : public Story {
   // The GCS retries the refused carrier just as the core removes it.
   void Spoil(const std::string& name) {
     Seen(name, kParked);
-    After(group().bundles().at(0).record.used ? 1000 : 0);
+    After(group().bundles().at(0).record.used ? 1500 : 0);
     ASSERT_EQ(Seen(name, kParked), "remove " + name);
     Done("remove " + name);
     Seen(name, kRemoved, "a");
     PassFence();
     Done("mend " + name);
+  }
+  static GetGroup JoinWithoutGenerations() {
+    GetGroup request;
+    request.group_id = kGroup;
+    request.process = {WorkerId('1'), NodeId('a')};
+    return request;
   }
 };
 
@@ -90,7 +96,7 @@ TEST_F(SafeRemoval, LearnsAfterARestartThatAnIdIsSpoiledAndTellsWhoWantsToUseIt)
 TEST_F(SafeRemoval, GivesRayLongerToPlaceACarrierThatWorkWaitsFor) {
   Ask(UseBundle{kGroup, 0});
   EXPECT_EQ(Seen("c0", kParked), "store");
-  EXPECT_EQ(After(999), "");
+  EXPECT_EQ(After(1499), "");
   EXPECT_EQ(Done("await c0"), "read c0");
   Seen("c0", kPlaced, "a");
   EXPECT_EQ(Table(), "0:READY@a");
@@ -110,7 +116,7 @@ TEST_F(SafeRemoval, RemovesABundleThatHasUsedUpItsIds) {
     if (name != "c0") {
       // A node that keeps refusing is shunned for a while.
       After(60000);
-      while (!Has(Look(), "create " + name)) ASSERT_EQ(Table(), "0:PENDING");
+      for (int looks = 0; !Has(Look(), "create " + name); ++looks) ASSERT_LT(looks, 10);
       Done("create " + name);
       After(15);
     }
@@ -118,6 +124,26 @@ TEST_F(SafeRemoval, RemovesABundleThatHasUsedUpItsIds) {
   }
   EXPECT_EQ(Table(), "");
   EXPECT_TRUE(group().bundles().at(0).record.released);
+}
+
+TEST_F(SafeRemoval, RemovesABundleWhoseNextIdASubmitterCouldNotFollow) {
+  Ask(JoinWithoutGenerations());
+  Restart();
+  Seen("c0", kRemoved, "a");
+  PassFence();
+  Done("mend c0");
+  EXPECT_EQ(Table(), "");
+}
+
+TEST_F(SafeRemoval, TurnsAwayASubmitterThatCouldNotReachABundle) {
+  Spoil("c0");
+  Ask(JoinWithoutGenerations());
+  EXPECT_EQ(reply_.refusal, Refusal::kInvalidArgument);
+  EXPECT_TRUE(group().CanRenewIds());
+  Remove({0});
+  Ask(JoinWithoutGenerations());
+  EXPECT_EQ(reply_.refusal, Refusal::kNone);
+  EXPECT_FALSE(group().CanRenewIds());
 }
 
 TEST_F(SafeRemoval, LooksAgainBeforeRepeatingARemoval) {

@@ -116,7 +116,7 @@ std::string Story::ResizeTo(int64_t count, Part bundle, Report report) {
 std::string Story::Join(char worker) {
   GetGroup request;
   request.group_id = kGroup;
-  request.process = {WorkerId(worker), NodeId('a')};
+  request.process = {WorkerId(worker), NodeId('a'), true};
   return Ask(request);
 }
 
