@@ -6,7 +6,7 @@ namespace rpg::sim {
 namespace {
 
 #ifdef __SANITIZE_ADDRESS__
-constexpr uint64_t kSeeds = 200;
+constexpr uint64_t kSeeds = 1000;
 #else
 constexpr uint64_t kSeeds = 2000;
 #endif
