@@ -94,7 +94,9 @@ def test_the_port_is_the_one_asked_for_and_a_bad_one_is_explained():
     assert "Free the port, or set RAY_PG_RESIZE_PORT to another" in output
 
 
-def test_over_ray_client_the_error_says_to_use_ray_jobs():
+def test_over_ray_client_the_error_says_to_use_ray_jobs(monkeypatch):
+    # Ray's proxy forks a server for each client, and gRPC's fork handlers break one in ten.
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
     port = free_port()
     with local_cluster({"num_cpus": 1, "ray_client_server_port": port}):
         output = run_script(
