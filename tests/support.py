@@ -193,6 +193,10 @@ def gcs_call(service, method, request):
         return getattr(stub, method)(request, metadata=transport.gcs_metadata(), timeout=30)
 
 
+def fresh_id():
+    return os.urandom(14).hex() + ray.get_runtime_context().get_job_id()
+
+
 def create_native(group_id, resources, selector=None):
     job_id = ray.get_runtime_context().get_job_id()
     part = {"resources": resources, "label_selector": selector or {}}

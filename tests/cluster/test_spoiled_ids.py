@@ -80,9 +80,7 @@ def test_a_bundle_whose_id_is_spoiled_is_placed_under_another():
 def test_ray_crashes_if_a_spoiled_id_is_created_again():
     """The reason for generations. It fails when a release of Ray has cured this."""
     with local_cluster({"num_cpus": 1, "_system_config": SLOW_WRITES}) as local:
-        job_id = ray.get_runtime_context().get_job_id()
-        ids = iter(lambda: os.urandom(14).hex() + job_id, None)
-        spoiled = next(filter(spoil, ids))
+        spoiled = next(filter(spoil, iter(fresh_id, None)))
         with contextlib.suppress(grpc.RpcError):
             create_native(spoiled, {"memory": 1})
         until(lambda: process_of(local.cluster.head_node, "gcs_server").poll() is not None)

@@ -13,10 +13,6 @@ from tests.support import *
 pytestmark = pytest.mark.usefixtures("clean")
 
 
-def fresh_id():
-    return os.urandom(14).hex() + ray.get_runtime_context().get_job_id()
-
-
 def test_work_may_be_sent_to_an_id_before_it_is_created_and_creating_twice_is_harmless():
     group_id = fresh_id()
     group = PlacementGroup(ray.PlacementGroupID.from_hex(group_id), [CPU])
