@@ -1,17 +1,22 @@
 # Each target makes the virtualenv that it needs. Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
 BUILT_FROM := pyproject.toml setup.py $(wildcard protos/*/*/*.proto python/*/*/*.pyx) \
-	$(wildcard $(foreach part,bindings core model view,src/cpp/$(part)/*.cc src/cpp/$(part)/*.h))
+	$(shell find $(addprefix src/cpp/,bindings core model protos view) -name '*.cc' -o -name '*.h')
 CPP_FILES = $(shell find src/cpp -name '*.cc' -o -name '*.h')
 BIN := .venv/bin
 
-.PHONY: demo test test-cpp lint format stress bench
+TESTS ?= -m "not slow"
+
+.PHONY: demo test test-slow test-cpp lint format stress bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ray-pg-resize demo
 
 test: .venv/installed
 	$(BIN)/python -m pytest $(TESTS)
+
+test-slow: .venv/installed
+	$(BIN)/python -m pytest -m slow
 
 test-cpp:
 	bazel/run test //src/cpp/...
@@ -21,9 +26,12 @@ lint: .venv/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python protos/generate_cpp.py --check
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 format: .venv/tools
+	$(BIN)/python protos/generate_cpp.py
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CPP_FILES)
@@ -42,6 +50,7 @@ bench: .venv/tools
 .venv/installed: $(BUILT_FROM)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	$(BIN)/python -m compileall -q python
 	touch $@
 
 .venv/tools: .venv/installed

@@ -25,32 +25,40 @@ class BuildPyWithProtos(build_py):
 
 
 def sources(*folders: str) -> list[str]:
-    return sorted(path for folder in folders for path in glob(f"src/cpp/{folder}/*.cc"))
+    return sorted(
+        path for folder in folders for path in glob(f"src/cpp/{folder}/**/*.cc", recursive=True)
+    )
 
 
-# These two compile the model into the same object files, so both use the same flags.
+# These compile the model into the same object files, so all use the same flags.
 shared = {
     "include_dirs": ["src/cpp"],
-    "depends": sorted(glob("src/cpp/*/*.h")),
+    "depends": sorted(glob("src/cpp/**/*.h", recursive=True)),
     "extra_compile_args": ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden"],
 }
 core = Pybind11Extension(
     "ray_pg_resize._core", sources("bindings", "core", "model"), cxx_std=17, **shared
 )
-view = Extension(
-    "ray_pg_resize.worker._view",
-    ["python/ray_pg_resize/worker/_view.pyx", *sources("model", "view")],
+view = Pybind11Extension(
+    "ray_pg_resize.client._view",
+    ["python/ray_pg_resize/client/_view.pyx", *sources("model", "view")],
+    cxx_std=17,
+    **shared,
+)
+ids = Extension(
+    "ray_pg_resize.protocol.ids",
+    ["python/ray_pg_resize/protocol/ids.pyx", "src/cpp/model/ids.cc"],
     language="c++",
     **shared,
 )
 task = Extension(
-    "ray_pg_resize.worker._task",
-    ["python/ray_pg_resize/worker/_task.pyx"],
+    "ray_pg_resize.submission._task",
+    ["python/ray_pg_resize/submission/_task.pyx"],
     extra_compile_args=["-g0"],
 )
 cython_dir = os.path.join("build", "cython")
 
 setup(
-    ext_modules=[core, *cythonize([view, task], build_dir=cython_dir, quiet=True)],
+    ext_modules=[core, *cythonize([view, ids, task], build_dir=cython_dir, quiet=True)],
     cmdclass={"build_py": BuildPyWithProtos},
 )

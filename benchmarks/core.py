@@ -13,7 +13,9 @@ from benchmarks.report import ROOT
 
 def core() -> Iterator[Result]:
     binary, source = ROOT / "build" / "core_bench", ROOT / "src" / "cpp"
-    files = [f for part in ("bench", "core", "model", "view") for f in source.glob(f"{part}/*.cc")]
+    files = [
+        f for part in ("bench", "core", "model", "view") for f in source.glob(f"{part}/**/*.cc")
+    ]
     compiler = os.environ.get("CXX", "c++").split()
     subprocess.run(
         [*compiler, "-std=c++17", "-O2", f"-I{source}", *files, "-o", binary], check=True

@@ -13,7 +13,7 @@ from ray.util import placement_group, remove_placement_group
 import ray_pg_resize as rpg
 from benchmarks.harness import SLOT, Actor, Result, cluster, ms, ready
 from benchmarks.tasks import nothing
-from ray_pg_resize.worker import launch
+from ray_pg_resize.client import launch
 
 
 def percents_of_a_core(pids: list[int], seconds: float) -> list[float]:

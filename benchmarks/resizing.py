@@ -116,13 +116,11 @@ def one_more_actor() -> Any:
 
 def broadcast() -> Result:
     def listen(pg: rpg.ResizablePlacementGroup) -> None:
-        from ray_pg_resize.worker import session
+        from ray_pg_resize.client import session
 
-        membership = session.current().membership(pg.id.hex())
+        group = session.current().group(pg.id.hex())
         seen: dict[int, float] = {}
-        membership.listeners.append(
-            lambda _: seen.setdefault(pg.bundle_count - 1, time.monotonic())
-        )
+        group.listeners.append(lambda _: seen.setdefault(pg.bundle_count - 1, time.monotonic()))
         vars(rpg)["seen"] = seen
 
     pg = rpg.placement_group([])

@@ -1,3 +1,7 @@
+"""Modules that name the same NODES run one after another, on one cluster."""
+
+import contextlib
+
 import pytest
 
 import ray_pg_resize as rpg
@@ -5,12 +9,49 @@ from ray_pg_resize.local import local_cluster
 from tests import support
 
 
+def nodes_of(module):
+    return getattr(module, "NODES", None)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: repr(nodes_of(item.module)))
+
+
+class SharedCluster(contextlib.ExitStack):
+    nodes = local = None
+
+    def start(self, nodes):
+        if nodes != self.nodes:
+            self.stop()
+            started = local_cluster(*nodes, namespace="tests", log_to_driver=False)
+            self.nodes, self.local = nodes, self.enter_context(started)
+        return self.local
+
+    def stop(self):
+        self.nodes = self.local = None
+        self.close()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with SharedCluster() as shared:
+        yield shared
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_cluster_at_a_time(request, shared_cluster):
+    """A module without NODES starts its own clusters, or needs none."""
+    if nodes_of(request.module) is None:
+        shared_cluster.stop()
+
+
 @pytest.fixture(scope="module")
-def cluster(request):
-    """The module's NODES, shared by its tests. One 4-CPU node by default."""
-    nodes = getattr(request.module, "NODES", [{"num_cpus": 4}])
-    with local_cluster(*nodes, namespace="tests", log_to_driver=False) as local:
-        yield local
+def cluster(request, shared_cluster):
+    local, failed_before = shared_cluster.start(request.module.NODES), request.session.testsfailed
+    before = set(local.cluster.worker_nodes)
+    yield local
+    if set(local.cluster.worker_nodes) != before or request.session.testsfailed > failed_before:
+        shared_cluster.stop()
 
 
 @pytest.fixture

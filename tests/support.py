@@ -19,14 +19,26 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import ray_pg_resize as rpg
-from ray_pg_resize import protos
+from ray_pg_resize import protocol
+from ray_pg_resize.client import launch, session
 from ray_pg_resize.compat import gcs, process, transport
-from ray_pg_resize.protos import service_pb2
-from ray_pg_resize.worker import _view, session
+from ray_pg_resize.protocol import ids
+from ray_pg_resize.protos import records_pb2, service_pb2
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "ray_pg_resize"]
 CPU = {"CPU": 1}
+
+# For a module's NODES. Modules that name the same nodes share a cluster, so choose among these.
+ONE_NODE = [{"num_cpus": 4, "num_gpus": 3, "resources": {"disk": 2}}]
+ONE_LARGE_NODE = [{"num_cpus": 8, "num_gpus": 2}]
+TWO_NODES = [{"num_cpus": 4}, {"num_cpus": 4}]
+HEAD_AND_THREE_NODES = [
+    {"num_cpus": 0},
+    {"num_cpus": 4, "labels": {"name": "a", "rack": "1"}, "num_gpus": 2},
+    {"num_cpus": 4, "labels": {"name": "b", "rack": "1"}},
+    {"num_cpus": 4, "labels": {"name": "c", "rack": "2"}},
+]
 
 # Workers cannot import the tests.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -169,7 +181,7 @@ def natives(*kinds, state=None):
         for group_id, table in process.native_table().items()
         if table["state"] != "REMOVED"
         and state in (None, table["state"])
-        and (not kinds or _view.kind_of(group_id) in kinds)
+        and (not kinds or ids.kind_of(group_id) in kinds)
     }
 
 
@@ -182,7 +194,7 @@ def carriers(group):
     """The id of each live bundle's carrier, by index."""
     request = service_pb2.GetGroupRequest(group_id=group.id.hex())
     return {
-        each.index: _view.carrier_id(group.id.hex(), each.index, each.generation)
+        each.index: ids.carrier_id(group.id.hex(), each.index, each.generation)
         for each in session.current().client.call(request).update.bundles
     }
 
@@ -200,7 +212,9 @@ def fresh_id():
 def create_native(group_id, resources, selector=None):
     job_id = ray.get_runtime_context().get_job_id()
     part = {"resources": resources, "label_selector": selector or {}}
-    request = gcs.creation_request(group_id, "", job_id, [part], is_detached=True)
+    request = gcs.creation_request(
+        group_id, "", job_id, [records_pb2.Part(**part)], is_detached=True
+    )
     gcs_call("PlacementGroupInfoGcsService", "CreatePlacementGroup", request)
     return PlacementGroup(ray.PlacementGroupID.from_hex(group_id), [resources])
 
@@ -239,7 +253,7 @@ def open_gates():
 
 
 def remove_native_groups():
-    for group_id in natives(_view.FOREIGN):
+    for group_id in natives(ids.FOREIGN):
         remove_native(group_id)
 
 
@@ -267,7 +281,7 @@ def http(method, url, **options):
 
 def endpoint():
     return service_pb2.Endpoint.FromString(
-        process.kv_get(protos.ENDPOINT_KEY, protos.NAMESPACE, 30)
+        process.kv_get(protocol.ENDPOINT_KEY, protocol.NAMESPACE, 30)
     )
 
 
@@ -276,6 +290,28 @@ def kill_service():
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
     return pid
+
+
+def stop_service():
+    """For good, until a call starts another."""
+    if (actor := launch.find_actor()) is not None:
+        pid = launch.start(30).pid
+        ray.kill(actor)
+        until(lambda: has_exited(pid) and launch.find_actor() is None)
+
+
+def forget_service():
+    """Leaves the cluster as if it had never had a service."""
+    stop_service()
+    process.worker.gcs_client.internal_kv_del(b"", True, protocol.NAMESPACE.encode())
+
+
+@contextlib.contextmanager
+def impatient(patience_s):
+    """This process gives up on the service that much sooner."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session.current().client, "patience_s", patience_s)
+        yield
 
 
 @contextlib.contextmanager

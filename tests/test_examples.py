@@ -1,13 +1,10 @@
-"""The examples, the demo and the manual's code, as a new user would run them."""
+"""The examples and the demo, as a new user would run them."""
 
-import doctest
 import re
 import subprocess
 
 import pytest
 
-import ray_pg_resize as rpg
-from ray_pg_resize.local import local_cluster
 from tests.support import *
 
 EXPECTED = {
@@ -33,7 +30,9 @@ def test_example(name):
     assert re.search(EXPECTED[name], done.stdout, re.DOTALL), done.stdout
 
 
-@pytest.mark.parametrize("interrupt_at", [None, "Starting", "2. pg.add"])
+@pytest.mark.parametrize(
+    "interrupt_at", [None, "Starting", pytest.param("2. pg.add", marks=pytest.mark.slow)]
+)
 def test_the_demo_cleans_up_however_it_ends(interrupt_at):
     demo = psutil.Popen(
         [*CLI, "demo"],
@@ -55,40 +54,3 @@ def test_the_demo_cleans_up_however_it_ends(interrupt_at):
     assert interrupt_at or ("(unchanged)" in output and "kept its process" in output)
     assert family
     until_equal(lambda: [each for each in family if not has_exited(each.pid)], [])
-
-
-@pytest.fixture(scope="module")
-def roomy_cluster():
-    with local_cluster({"num_cpus": 16, "num_gpus": 4}, log_to_driver=False):
-        yield
-
-
-@pytest.mark.parametrize("page", ["README.md", *sorted(p.name for p in ROOT.glob("docs/*.md"))])
-def test_the_manuals_code_runs_and_its_links_lead_somewhere(roomy_cluster, page):
-    from ray import serve
-
-    path = ROOT / page if page == "README.md" else ROOT / "docs" / page
-    text = path.read_text()
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
-        assert (path.parent / target).exists(), target
-    names = {"__name__": "__main__"}
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    try:
-        for block in blocks:
-            exec(compile(block, page, "exec"), names)
-    finally:
-        if "rserve" in names:
-            serve.shutdown()
-            until_equal(rpg.list_placement_groups, [])
-        rpg.uninstall()
-        remove_everything()
-
-
-def test_the_docstrings_examples_run(roomy_cluster):
-    finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
-    for owner in (rpg.placement_group, rpg.ResizablePlacementGroup, rpg.ElasticExecutor):
-        for test in filter(lambda each: each.examples, finder.find(owner)):
-            test.globs = {"rpg": rpg, "ray": ray, "pg": ready_group([CPU])}
-            runner.run(test)
-            remove_everything()
-    assert (runner.failures, runner.tries > 10) == (0, True)

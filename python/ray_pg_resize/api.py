@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,14 +9,13 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize import _core
 from ray_pg_resize.bundle import Bundle
+from ray_pg_resize.client import arguments, groups, session
 from ray_pg_resize.compat import process
 from ray_pg_resize.compat.redirect import Redirect
 from ray_pg_resize.group import ResizablePlacementGroup
-from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.worker import _view, arguments, hooks, launch, session
-from ray_pg_resize.worker.client import PATIENCE_S
+from ray_pg_resize.protocol import ids
+from ray_pg_resize.submission import context, hooks
 
 
 def placement_group(
@@ -41,43 +39,8 @@ def placement_group(
         raise ValueError(f"Invalid lifetime {lifetime!r}: it must be None or 'detached'.")
     settings = arguments.group_settings(strategy, name, _soft_target_node_id, topology_strategy)
     specs = arguments.bundle_specs(bundles, bundle_label_selector)
-    group_id = create_group(settings, specs, detached=lifetime == "detached")
+    group_id = groups.create(settings, specs, detached=lifetime == "detached")
     return ResizablePlacementGroup.from_hex(group_id)
-
-
-def create_group(
-    settings: records_pb2.GroupSettings, specs: list[records_pb2.BundleSpec], *, detached: bool
-) -> str:
-    if why := _core.check_group(settings, specs):
-        raise ValueError(why)
-    here = session.current()
-    if here.client.connection is None:
-        # Start the service first, so that one that cannot start leaves no anchor behind.
-        here.client.locate(PATIENCE_S, start=True)
-    job_id = ray.get_runtime_context().get_job_id()
-    group_id = _view.make_group_id(os.urandom(6).hex(), job_id, bool(settings.manager))
-    anchor_name = settings.name or f"rpg/{group_id[:12]}/anchor"
-    here.gcs.create_anchor(group_id, anchor_name, detached=detached)
-    request = service_pb2.CreateGroupRequest(
-        group_id=group_id, settings=settings, bundles=specs, process=here.process
-    )
-    try:
-        here.admit(here.client.call(request).update)
-    except BaseException:
-        # The caller gets no handle. If the group was created after all, it goes with its anchor.
-        process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
-        raise
-    here.unfit.note_added(group_id, range(len(specs)))
-    return group_id
-
-
-def remove_group(group_id: str, manager: str = "") -> None:
-    here = session.current()
-    here.client.call(service_pb2.RemoveGroupRequest(group_id=group_id, manager=manager))
-    # The service knows nothing of an anchor whose creator died before it could tell it.
-    process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
-    if membership := here.memberships.get(group_id):
-        membership.refresh()
 
 
 def get_placement_group(name: str, *, namespace: str | None = None) -> PlacementGroup:
@@ -92,15 +55,16 @@ def get_placement_group(name: str, *, namespace: str | None = None) -> Placement
     if group_id is None:
         where = namespace or ray.get_runtime_context().namespace
         raise ValueError(f"Failed to look up placement group {name!r} in namespace {where!r}.")
-    group: PlacementGroup = hooks.upgraded(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
-    return group
+    found = ray.PlacementGroupID.from_hex(group_id)
+    resizable = ids.kind_of(group_id) == ids.ANCHOR
+    return ResizablePlacementGroup(found) if resizable else PlacementGroup(found)
 
 
 def get_current_placement_group() -> PlacementGroup | None:
     """The group that this task or actor runs in, resizable or not."""
     process.connect()
-    if hooks.current_bundle() is not None:
-        hooks.activate()
+    if context.current_bundle() is not None:
+        hooks.activate(ResizablePlacementGroup)
     return ray.util.get_current_placement_group()
 
 
@@ -115,31 +79,18 @@ def get_current_bundle() -> Bundle | None:
             save_checkpoint()
     """
     process.connect()
-    own = hooks.current_bundle()
+    own = context.current_bundle()
     if own is None:
         return None
-    membership = session.current().membership(own[0])
-    if own[1] >= membership.view.next_index:
-        membership.refresh()
-    return membership.bundle(own[1])
-
-
-def summaries(*, with_removed: bool = False) -> list[service_pb2.GroupSummary]:
-    """It starts the service only on a cluster that has had one."""
-    process.connect()
-    if not launch.has_ever_run():
-        return []
-    groups = session.current().client.call(service_pb2.ListGroupsRequest()).groups
-    return [
-        each
-        for each in groups
-        if with_removed or each.group.state != records_pb2.GroupRecord.REMOVED
-    ]
+    group = session.current().group(own[0])
+    if own[1] >= group.view.next_index:
+        group.refresh()
+    return group.bundle(own[1])
 
 
 def list_placement_groups() -> list[ResizablePlacementGroup]:
     """The cluster's resizable groups that are not removed, in every namespace."""
-    return [ResizablePlacementGroup.from_hex(each.group.id) for each in summaries()]
+    return [ResizablePlacementGroup.from_hex(each.group.id) for each in groups.summaries()]
 
 
 _rays_own = Redirect(ray.util.placement_group)
@@ -158,7 +109,7 @@ def install() -> None:
     Ray's own libraries, such as Tune, Train and Serve, still get native ones.
     """
     process.refuse_ray_client()
-    hooks.activate()
+    hooks.activate(ResizablePlacementGroup)
     _rays_own.to(_by_caller)
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.protos import records_pb2
 
 
 class BundleState(str, enum.Enum):
@@ -28,7 +27,9 @@ class BundleState(str, enum.Enum):
 
 
 # By their numbers in the protocol.
-STATES = tuple(BundleState)
+STATES: dict[int, BundleState] = {
+    records_pb2.BundleRecord.State.Value(state.name): state for state in BundleState
+}
 
 
 @dataclass(frozen=True)
@@ -87,3 +88,8 @@ def fields_of(record: records_pb2.BundleRecord) -> dict[str, Any]:
         "node_id": record.node_ids[0] if record.node_ids else None,
         "node_draining": record.node_draining,
     }
+
+
+def counts_of(bundles_by_state: Iterable[int]) -> dict[BundleState, int]:
+    """From a GroupSummary."""
+    return {STATES[number]: count for number, count in enumerate(bundles_by_state)}

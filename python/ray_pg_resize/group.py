@@ -11,13 +11,14 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize import explain
 from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of
+from ray_pg_resize.client import arguments, explain, launch, session
+from ray_pg_resize.client.cached_group import CachedGroup
+from ray_pg_resize.client.connection import NoAnswerError
+from ray_pg_resize.client.watch import Watch
+from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.watch import Watch
-from ray_pg_resize.worker import _view, arguments, hooks, launch, session
-from ray_pg_resize.worker.client import PATIENCE_S, NoAnswerError
-from ray_pg_resize.worker.membership import Membership
+from ray_pg_resize.submission import hooks
 
 # A long wait is cut into pieces, so that it can tell a slow group from a silent service.
 _LONGEST_POLL_S = 10.0
@@ -35,14 +36,14 @@ class ResizablePlacementGroup(PlacementGroup):
     def __init__(self, id: Any, bundle_cache: Any = None) -> None:
         super().__init__(id)
         self._group_id: str = id.hex()
-        if _view.kind_of(self._group_id) != _view.ANCHOR:
+        if ids.kind_of(self._group_id) != ids.ANCHOR:
             raise ValueError(f"{self._group_id} is not the id of a resizable placement group.")
-        hooks.activate()
+        hooks.activate(ResizablePlacementGroup)
 
     @classmethod
     def from_hex(cls, group_id: str) -> ResizablePlacementGroup:
         """The handle for an id, as ``pg.id.hex()`` gives it."""
-        if _view.kind_of(group_id) != _view.ANCHOR:
+        if ids.kind_of(group_id) != ids.ANCHOR:
             raise ValueError(f"{group_id!r} is not the id of a resizable placement group.")
         return cls(ray.PlacementGroupID.from_hex(group_id))
 
@@ -52,14 +53,14 @@ class ResizablePlacementGroup(PlacementGroup):
     def __repr__(self) -> str:
         return f"ResizablePlacementGroup({self._group_id})"
 
-    def _membership(self) -> Membership:
-        return session.current().membership(self._group_id)
+    def _cached(self) -> CachedGroup:
+        return session.current().group(self._group_id)
 
     def _change(self, request: Any) -> service_pb2.Answer:
         request.group_id, request.request_id = self._group_id, uuid.uuid4().hex
         here = session.current()
         answer = here.call(request)
-        here.unfit.note_added(self._group_id, list(answer.added))
+        here.infeasible.note_added(self._group_id, list(answer.added))
         return answer
 
     def add_bundles(
@@ -156,27 +157,27 @@ class ResizablePlacementGroup(PlacementGroup):
     @property
     def bundle_indexes(self) -> list[int]:
         """The indexes that take new work: those that are PENDING, READY or RESCHEDULING."""
-        return self._membership().view.indexes(False)
+        return self._cached().view.indexes(False)
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
         """Each bundle's resources, at its index. A removed bundle's are ``{}``."""
-        membership = self._membership()
-        bundles = map(membership.bundle, range(membership.view.next_index))
+        group = self._cached()
+        bundles = map(group.bundle, range(group.view.next_index))
         return [bundle.resources if bundle else {} for bundle in bundles]
 
     @property
     def bundle_count(self) -> int:
         """The length of ``bundle_specs``, which counts removed bundles too."""
-        return self._membership().view.next_index
+        return self._cached().view.next_index
 
     @property
     def name(self) -> str:
-        return self._membership().settings.name
+        return self._cached().settings.name
 
     @property
     def strategy(self) -> str:
-        return str(records_pb2.Strategy.Name(self._membership().settings.strategy))
+        return str(records_pb2.Strategy.Name(self._cached().settings.strategy))
 
     def _wait_request(self, bundles: Any, min_ready: Any) -> service_pb2.WaitReadyRequest:
         return service_pb2.WaitReadyRequest(
@@ -214,9 +215,9 @@ class ResizablePlacementGroup(PlacementGroup):
                 left = deadline - time.monotonic()
             request.at_once = True
             try:
-                ready = here.call(request, min(max(left, 1), PATIENCE_S)).ready
+                ready = here.call(request, min(max(left, 1), here.client.patience_s)).ready
             except NoAnswerError:
-                if time.monotonic() >= heard + PATIENCE_S:
+                if time.monotonic() >= heard + here.client.patience_s:
                     raise
                 return False
             heard = time.monotonic()
@@ -235,7 +236,7 @@ class ResizablePlacementGroup(PlacementGroup):
         client = session.current().client
         actor = launch.find_actor()
         while actor is None:
-            client.locate(PATIENCE_S, start=True)
+            client.locate(client.patience_s, start=True)
             actor = launch.find_actor()
         ref: ray.ObjectRef[Any] = actor.ready.remote(request.SerializeToString(), self._group_id)
         return ref
@@ -270,5 +271,5 @@ class ResizablePlacementGroup(PlacementGroup):
             found = here.client.call(request).explanations
         if not found:
             return "No bundle is waiting."
-        autoscaler = here.gcs.autoscaler()
+        autoscaler = here.autoscaler()
         return "\n".join(explain.in_words(each, autoscaler) for each in found)

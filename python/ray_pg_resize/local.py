@@ -101,9 +101,9 @@ class LocalCluster:
     """Real raylets whose resources are only numbers, so each may claim any CPUs and GPUs."""
 
     def __init__(self) -> None:
-        from ray.cluster_utils import Cluster
+        from ray_pg_resize.compat import process
 
-        self.cluster: Any = Cluster(shutdown_at_exit=False)
+        self.cluster: Any = process.local_cluster()
 
     @property
     def address(self) -> str:

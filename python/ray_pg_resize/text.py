@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ray_pg_resize.bundle import STATES
+from ray_pg_resize.bundle import counts_of
 
 if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
@@ -26,6 +26,6 @@ def ranges(indexes: Iterable[int]) -> str:
 
 def state_counts(summary: service_pb2.GroupSummary) -> str:
     """Such as "3 ready, 1 pending"."""
-    counts = dict(zip(STATES, summary.bundles_by_state, strict=False))
+    counts = counts_of(summary.bundles_by_state)
     in_order = sorted(counts, key=lambda state: state != "READY")
     return ", ".join(f"{counts[s]} {s.lower()}" for s in in_order if counts[s]) or "none"

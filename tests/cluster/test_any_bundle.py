@@ -6,7 +6,7 @@ import ray
 import ray_pg_resize as rpg
 from tests.support import *
 
-NODES = [{"num_cpus": 8, "num_gpus": 2}]
+NODES = ONE_LARGE_NODE
 pytestmark = pytest.mark.usefixtures("clean")
 
 

@@ -7,11 +7,12 @@ import grpc
 import pytest
 
 import ray_pg_resize as rpg
+from ray_pg_resize.client.connection import Connection
+from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import service_pb2
-from ray_pg_resize.worker import _view
-from ray_pg_resize.worker.client import Connection
 from tests.support import *
 
+NODES = ONE_NODE
 BAD_VALUES = [
     ({}, "empty"),
     ({"CPU": 0, "GPU": 0}, "all zero"),
@@ -30,14 +31,15 @@ BAD_VALUES = [
 
 @pytest.fixture(scope="module")
 def pg(cluster):
-    return ready_group([CPU])
+    yield ready_group([CPU])
+    remove_everything()
 
 
 @pytest.fixture(autouse=True)
 def nothing_changes(pg):
     yield
     assert (states(pg), pg.bundle_count) == ({0: "READY"}, 1)
-    assert set(natives()) == {pg.id.hex(), _view.carrier_id(pg.id.hex(), 0)}
+    assert set(natives()) == {pg.id.hex(), ids.carrier_id(pg.id.hex(), 0)}
 
 
 def refusal(request):
@@ -58,7 +60,7 @@ def test_a_bad_bundle_is_refused_the_same_way_everywhere(pg, bundle, why):
     assert str(created.value) == str(added.value)
 
     specs = [{"parts": [{"resources": each}]} for each in (CPU, bundle)]
-    new_id = _view.make_group_id("0" * 12, "01000000", False)
+    new_id = ids.make_group_id("0" * 12, "01000000", False)
     for request in (
         service_pb2.AddBundlesRequest(group_id=pg.id.hex(), request_id="r", bundles=specs),
         service_pb2.CreateGroupRequest(group_id=new_id, bundles=specs),
@@ -139,7 +141,7 @@ def test_raw_calls_cannot_get_around_the_checks(pg):
     assert "group_id 'x'" in refusal(service_pb2.GetGroupRequest(group_id="x"))[1]
     # A job that the GCS does not know would crash it.
     no_anchor = service_pb2.CreateGroupRequest(
-        group_id=_view.make_group_id("0" * 12, "77777777", False),
+        group_id=ids.make_group_id("0" * 12, "77777777", False),
         settings={"job_id": "77777777"},
         bundles=[{"parts": [{"resources": CPU}]}],
     )

@@ -9,10 +9,10 @@ import ray
 import yaml
 
 import ray_pg_resize as rpg
-from ray_pg_resize.worker import launch
+from ray_pg_resize.client import launch
 from tests.support import *
 
-NODES = [{"num_cpus": 4}, {"num_cpus": 4}]
+NODES = TWO_NODES
 pytestmark = pytest.mark.usefixtures("clean")
 
 
@@ -35,6 +35,7 @@ def cli(cluster):
 
 
 def test_reading_starts_nothing(cli):
+    forget_service()
     assert cli("list") == "No resizable groups.\n"
     assert "no resizable placement group 'x'" in cli("show", "x", code=1)
     assert launch.find_actor() is None

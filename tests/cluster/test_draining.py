@@ -10,7 +10,7 @@ import ray
 import ray_pg_resize as rpg
 from tests.support import *
 
-NODES = [{"num_cpus": 4}, {"num_cpus": 4}]
+NODES = TWO_NODES
 pytestmark = pytest.mark.usefixtures("clean")
 
 

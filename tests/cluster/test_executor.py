@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 import ray_pg_resize as rpg
 from tests.support import *
 
+NODES = ONE_NODE
 pytestmark = pytest.mark.usefixtures("clean")
 
 

@@ -8,15 +8,16 @@ import pytest
 import ray
 
 import ray_pg_resize as rpg
-from ray_pg_resize import protos
+from ray_pg_resize import protocol
+from ray_pg_resize.client import groups, launch, session
+from ray_pg_resize.client.connection import Connection
 from ray_pg_resize.compat import process
+from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.service import journal
-from ray_pg_resize.worker import _view, launch, session
-from ray_pg_resize.worker.client import Connection
 from tests.support import *
 
-NODES = [{"num_cpus": 8}]
+NODES = ONE_LARGE_NODE
 SMALL = {"CPU": 0.01}
 pytestmark = pytest.mark.usefixtures("clean")
 
@@ -39,14 +40,14 @@ def test_the_service_dies_in_the_middle_of_an_add_and_of_a_remove():
     added = pg.add_bundles([SMALL] * 300)
     until(lambda: len(reservations()) > 10)
     kill_service()
-    assert len(natives(_view.CARRIER)) < 301
+    assert len(natives(ids.CARRIER)) < 301
     assert ray.get(call.options(**within(pg, 0, num_cpus=0)).remote(int), timeout=30) == 0
     assert_ray_matches(pg)
 
     service = endpoint().pid
     pg.remove_bundles(added)
     os.kill(service, signal.SIGKILL)
-    assert len(natives(_view.CARRIER)) > 1
+    assert len(natives(ids.CARRIER)) > 1
     assert_ray_matches(pg)
     assert (pid_of(actor), pg.bundle_indexes) == (pid, [0])
 
@@ -104,8 +105,8 @@ def test_a_caller_that_dies_in_mid_call_resizes_whole_or_not_at_all(cluster):
 
 def test_an_anchor_whose_creator_died_at_once_is_listed_and_can_be_removed():
     ready_group([])
-    group_id = _view.make_group_id("cd" * 6, ray.get_runtime_context().get_job_id(), False)
-    session.current().gcs.create_anchor(group_id, "half", detached=True)
+    group_id = ids.make_group_id("cd" * 6, ray.get_runtime_context().get_job_id(), False)
+    groups._create_anchor(session.current().gcs, group_id, "half", detached=True)
     assert ray.util.placement_group_table()[group_id]["state"] == "PENDING"
     ray.util.remove_placement_group(rpg.get_placement_group("half"))
     ready_group([CPU], name="half")
@@ -117,7 +118,7 @@ def test_a_job_that_ends_while_the_service_is_down_leaves_nothing(cluster):
     with paused(endpoint().pid):
         job.kill()
         job.communicate()
-        until_equal(lambda: natives(_view.ANCHOR), {})
+        until_equal(lambda: natives(ids.ANCHOR), {})
         kill_service()
     assert_nothing_reserved()
 
@@ -138,10 +139,10 @@ def test_carriers_and_probes_that_no_table_owns_are_removed():
     pg = ready_group([CPU])
     pg.remove_bundles(pg.add_bundles([CPU]))
     until_equal(lambda: len(natives()), 2)
-    unknown = _view.make_group_id("ab" * 6, ray.get_runtime_context().get_job_id(), False)
-    probe_id = unknown[:27] + str(_view.PROBE) + unknown[28:]
+    unknown = ids.make_group_id("ab" * 6, ray.get_runtime_context().get_job_id(), False)
+    probe_id = unknown[:27] + str(ids.PROBE) + unknown[28:]
     native = ray.util.placement_group([CPU])
-    for stray in (_view.carrier_id(pg.id.hex(), 1), _view.carrier_id(unknown, 0)):
+    for stray in (ids.carrier_id(pg.id.hex(), 1), ids.carrier_id(unknown, 0)):
         assert create_native(stray, CPU).wait(30)
     create_native(probe_id, {"CPU": 64})
     until_equal(lambda: set(natives()), {pg.id.hex(), native.id.hex(), *carriers_of(pg)})
@@ -199,11 +200,12 @@ def test_a_subscriber_that_does_not_read_holds_nothing_up_and_gets_a_snapshot():
 
 
 def stored():
-    client, namespace = process.worker.gcs_client, protos.NAMESPACE.encode()
+    client, namespace = process.worker.gcs_client, protocol.NAMESPACE.encode()
     keys = client.internal_kv_keys(b"journal/", namespace)
     return {key: client.internal_kv_get(key, namespace) for key in keys}
 
 
+@pytest.mark.slow
 def test_the_store_stays_small_and_whole_through_many_resizes():
     pg = ready_group([CPU])
     oldest = max(stored())
@@ -229,10 +231,8 @@ def test_the_store_stays_small_and_whole_through_many_resizes():
 def test_an_unreadable_record_is_reported_and_nothing_is_touched(value, why):
     pg = ready_group([CPU])
     actor, pid = started(pg, 0)
-    client, namespace = process.worker.gcs_client, protos.NAMESPACE.encode()
-    old = endpoint().pid
-    ray.kill(launch.find_actor())
-    until(lambda: has_exited(old))
+    client, namespace = process.worker.gcs_client, protocol.NAMESPACE.encode()
+    stop_service()
     key = journal.key_of(int(max(stored())[-12:], 16) + 1)
     client.internal_kv_put(key, value, False, namespace)
     before = stored()
@@ -257,9 +257,7 @@ def test_the_service_has_the_priority_of_the_gcs_even_after_a_restart(cluster):
 
 def test_the_service_inherits_its_starters_environment_but_not_its_priority():
     ready_group([])
-    old = endpoint().pid
-    ray.kill(launch.find_actor())
-    until(lambda: has_exited(old))
+    stop_service()
     variables = {"RAY_worker_niceness": "5", "MARK": "inherited"}
     ray.get(call.options(runtime_env={"env_vars": variables}).remote(ready_group, []), timeout=60)
     assert niceness(endpoint().pid) == niceness(os.getpid())
@@ -268,8 +266,8 @@ def test_the_service_inherits_its_starters_environment_but_not_its_priority():
 
 def test_a_silent_service_is_an_error_not_a_hang():
     pg = ready_group([CPU])
-    with paused(endpoint().pid), concurrent.futures.ThreadPoolExecutor() as threads:
-        calls = threads.submit(pg.resize, 1), threads.submit(pg.wait)
+    with impatient(3), paused(endpoint().pid), concurrent.futures.ThreadPoolExecutor() as threads:
+        calls = threads.submit(pg.resize, 1), threads.submit(pg.wait, 3)
         assert not pg.wait(1)
         for each in calls:
             with pytest.raises(rpg.ServiceUnavailableError, match="gave no answer"):

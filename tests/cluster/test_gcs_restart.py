@@ -8,6 +8,7 @@ from ray_pg_resize.local import local_cluster
 from tests.support import *
 
 
+@pytest.mark.slow
 def test_groups_work_and_resizes_apply_once_across_a_gcs_restart(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_gcs_storage", "rocksdb")
     monkeypatch.setenv("RAY_gcs_storage_path", str(tmp_path / "gcs"))

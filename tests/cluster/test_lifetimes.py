@@ -8,14 +8,17 @@ import ray
 from ray.exceptions import RaySystemError
 
 import ray_pg_resize as rpg
-from ray_pg_resize import protos
-from ray_pg_resize.worker import _view, launch
+from ray_pg_resize import protocol
+from ray_pg_resize.client import launch
+from ray_pg_resize.protocol import ids
 from tests.support import *
 
+NODES = ONE_NODE
 pytestmark = pytest.mark.usefixtures("clean")
 
 
 def test_racing_jobs_start_one_service_which_outlives_them(cluster, tmp_path):
+    forget_service()
     assert launch.find_actor() is None
     assert rpg.list_placement_groups() == []
     assert launch.find_actor() is None
@@ -62,7 +65,7 @@ def test_a_job_leaves_only_its_detached_groups(cluster, ending):
         pg.add_bundles([CPU])
         pg.add_bundles([{"CPU": 64}])
         rpg.placement_group([{"CPU": 64}])
-        until(lambda: len(natives(3)) == 2)
+        until(lambda: len(natives(ids.PROBE)) == 2)
         print("made")
         sys.stdin.readline()
         """,
@@ -76,7 +79,7 @@ def test_a_job_leaves_only_its_detached_groups(cluster, ending):
         job.communicate()
 
     kept = rpg.get_placement_group("kept")
-    left = {kept.id.hex(), _view.carrier_id(kept.id.hex(), 0)}
+    left = {kept.id.hex(), ids.carrier_id(kept.id.hex(), 0)}
     until_equal(lambda: set(natives()), left)
     until_equal(reservations, left)
     assert kept.add_bundles([{"CPU": 3}]) == [1]
@@ -146,7 +149,7 @@ def test_a_service_that_was_killed_for_good_starts_again_with_its_groups():
     pg = ready_group([CPU])
     actor, pid = started(pg, 0)
     old_pid = endpoint().pid
-    ray.kill(ray.get_actor(protos.ACTOR_NAME, namespace=protos.NAMESPACE))
+    ray.kill(ray.get_actor(protocol.ACTOR_NAME, namespace=protocol.NAMESPACE))
     until(lambda: has_exited(old_pid))
     assert pg.add_bundles([CPU]) == [1]
     assert pg.wait(30)

@@ -8,7 +8,8 @@ import ray
 import ray_pg_resize as rpg
 from tests.support import *
 
-NODES = [{"num_cpus": 0}]
+NODES = HEAD_AND_THREE_NODES
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -8,15 +8,10 @@ from ray.util import placement_group as native_group
 from ray.util import remove_placement_group
 
 import ray_pg_resize as rpg
-from ray_pg_resize.worker import _view
+from ray_pg_resize.protocol import ids
 from tests.support import *
 
-NODES = [
-    {"num_cpus": 0},
-    {"num_cpus": 4, "labels": {"name": "a", "rack": "1"}, "num_gpus": 2},
-    {"num_cpus": 4, "labels": {"name": "b", "rack": "1"}},
-    {"num_cpus": 4, "labels": {"name": "c", "rack": "2"}},
-]
+NODES = HEAD_AND_THREE_NODES
 pytestmark = pytest.mark.usefixtures("clean")
 
 
@@ -26,10 +21,10 @@ def node_names():
 
 def where(pg):
     """By Ray's own records of the carriers, which must agree with the table."""
-    placed = natives(_view.CARRIER, state="CREATED")
+    placed = natives(ids.CARRIER, state="CREATED")
     ready = pg.bundles(state="READY")
-    ids = carriers(pg)
-    nodes = [placed[ids[b.index]]["bundles_to_node_id"][0] for b in ready]
+    by_index = carriers(pg)
+    nodes = [placed[by_index[b.index]]["bundles_to_node_id"][0] for b in ready]
     assert nodes == [bundle.node_id for bundle in ready]
     return [node_names()[node] for node in nodes]
 
@@ -102,9 +97,9 @@ def test_strict_spread_waits_for_a_node_that_it_does_not_use():
 
 
 def test_selectors_and_the_soft_target_choose_nodes():
-    ids = {name: node_id for node_id, name in node_names().items()}
+    node_ids = {name: node_id for node_id, name in node_names().items()}
     for name in "abc":
-        pg = ready_group([CPU], strategy="STRICT_PACK", _soft_target_node_id=ids[name])
+        pg = ready_group([CPU], strategy="STRICT_PACK", _soft_target_node_id=node_ids[name])
         assert where(pg) == [name]
     pg = ready_group([CPU], bundle_label_selector=[{"name": "c"}])
     grow(pg, [CPU, CPU], bundle_label_selector=[{"name": "!in(a, c)"}, {"rack": "1", "name": "!b"}])
@@ -163,17 +158,17 @@ def test_a_batch_waits_whole_holds_up_no_other_and_can_be_cut():
     pg = ready_group([])
     never = pg.add_bundles([{"CPU": 64}])
     batch = pg.add_bundles([{"CPU": 3}] * 3)
-    until_equal(lambda: len(natives(_view.PROBE)), 2)
-    assert (free(), natives(_view.CARRIER)) == (4, {})
+    until_equal(lambda: len(natives(ids.PROBE)), 2)
+    assert (free(), natives(ids.CARRIER)) == (4, {})
     grow(pg, [CPU])
 
     pg.remove_bundles(batch[:1])
-    until_equal(lambda: sorted(len(t["bundles"]) for t in natives(_view.PROBE).values()), [1, 2])
+    until_equal(lambda: sorted(len(t["bundles"]) for t in natives(ids.PROBE).values()), [1, 2])
     watch = pg.watch()
     remove_placement_group(tenants[0])
     assert pg.wait(30, bundles=batch[1:])
     pg.remove_bundles(never)
-    until_equal(lambda: natives(_view.PROBE), {})
+    until_equal(lambda: natives(ids.PROBE), {})
     remove_placement_group(pg)
     turned_ready = [e.version for e in watch if e.state == "READY" and not e.snapshot]
     assert turned_ready == [turned_ready[0], turned_ready[0] + 1]
@@ -185,12 +180,12 @@ def test_two_batches_do_not_each_take_half_of_the_room():
     groups = [ready_group([]) for _ in range(2)]
     for pg in groups:
         pg.add_bundles([CPU] * 4)
-    until_equal(lambda: len(natives(_view.PROBE)), 2)
+    until_equal(lambda: len(natives(ids.PROBE)), 2)
     remove_placement_group(tenant)
     (winner,) = until(lambda: [pg for pg in groups if pg.wait(0)])
     (loser,) = (pg for pg in groups if pg != winner)
-    placed = natives(_view.CARRIER, state="CREATED")
-    assert {_view.group_of(carrier) for carrier in placed} == {winner.id.hex()}
+    placed = natives(ids.CARRIER, state="CREATED")
+    assert {ids.group_of(carrier) for carrier in placed} == {winner.id.hex()}
     remove_placement_group(winner)
     assert loser.wait(30)
 
@@ -240,3 +235,4 @@ def test_a_draining_node_is_reported_and_avoided(cluster):
     assert pg.resize(2, CPU) == ([2], [])
     pg.remove_bundles(pg.bundles(node_id=node.node_id))
     until(lambda: "d" not in [n["Labels"].get("name") for n in ray.nodes() if n["Alive"]])
+    cluster.kill_node(node)

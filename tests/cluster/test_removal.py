@@ -6,7 +6,7 @@ import ray
 
 from tests.support import *
 
-NODES = [{"num_cpus": 4}]
+NODES = ONE_NODE
 pytestmark = pytest.mark.usefixtures("clean")
 
 REMOVALS = {

@@ -10,10 +10,10 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from ray.util.placement_group import PlacementGroup
 
 import ray_pg_resize as rpg
-from ray_pg_resize.worker import _view
+from ray_pg_resize.protocol import ids
 from tests.support import *
 
-NODES = [{"num_cpus": 4, "num_gpus": 3, "resources": {"disk": 2}}]
+NODES = ONE_NODE
 pytestmark = pytest.mark.usefixtures("clean")
 
 
@@ -28,7 +28,7 @@ def test_a_group_that_does_not_fit_holds_nothing_and_cannot_be_resized(bundles):
     assert not pg.wait(1)
     assert ray.wait([pg.ready()], timeout=0.5)[0] == []
     assert free() == 4
-    assert natives(_view.CARRIER) == {}
+    assert natives(ids.CARRIER) == {}
     assert placement_group_table(pg)["state"] == "PENDING"
     for resize in (lambda: pg.add_bundles([CPU]), lambda: pg.remove_bundles([0])):
         with pytest.raises(RaySystemError, match="the placement group is in scheduling now"):
@@ -154,7 +154,7 @@ def test_adding_and_at_once_removing_leaks_nothing():
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         list(threads.map(churn, range(1000)))
     assert (pg.bundle_count, pg.bundle_indexes) == (1001, [0])
-    until_equal(reservations, {pg.id.hex(), _view.carrier_id(pg.id.hex(), 0)}, 60)
+    until_equal(reservations, {pg.id.hex(), ids.carrier_id(pg.id.hex(), 0)}, 60)
     assert placement_group([{"CPU": 3}]).wait(30)
     assert pid_of(actor) == pid
 
@@ -239,7 +239,7 @@ def test_the_table_of_all_groups_lists_a_group_once():
     before = placement_group_table().keys()
     pg = ready_group([CPU, CPU], name="mine", strategy="SPREAD")
     pg.add_bundles([{"CPU": 8}])
-    until(lambda: natives(_view.PROBE))
+    until(lambda: natives(ids.PROBE))
     tables = placement_group_table()
     assert tables.keys() - before == {pg.id.hex()}
     table = tables[pg.id.hex()]
@@ -249,6 +249,6 @@ def test_the_table_of_all_groups_lists_a_group_once():
     assert table["bundles_to_node_id"] == {0: own_node(), 1: own_node(), 2: ""}
     assert rpg.list_placement_groups() == [pg]
     short_id = pg.id.hex()[:12]
-    assert {each["name"] for each in natives(_view.CARRIER, _view.PROBE).values()} == {
+    assert {each["name"] for each in natives(ids.CARRIER, ids.PROBE).values()} == {
         f"rpg/mine/{short_id}/{role}" for role in ("bundle-0", "bundle-1", "probe-0")
     }

@@ -25,7 +25,7 @@ WORKS_AND_THEN_A_BARE_CALL = """
                 groups={pg.id.hex(): 0}).SerializeToString()])),
         ]:
             try:
-                reply = kind(f"/{protos.SERVICE_NAME}/{name}")(request, timeout=20)
+                reply = kind(f"/{protocol.SERVICE_NAME}/{name}")(request, timeout=20)
                 print("OK" if isinstance(reply, bytes) or next(reply) else "EMPTY")
             except grpc.RpcError as error:
                 print(error.code().name)

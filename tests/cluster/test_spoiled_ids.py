@@ -5,11 +5,12 @@ import pytest
 import ray
 from ray.exceptions import ActorDiedError, TaskCancelledError
 
+from ray_pg_resize.client import session
 from ray_pg_resize.local import local_cluster
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.worker import session
 from tests.support import *
 
+pytestmark = pytest.mark.slow
 # Slow writes widen that moment from microseconds to something that a test can hit.
 SLOW_WRITES = {"testing_asio_delay_us": "GcsInMemoryStore.Put=200000:200000"}
 DISK = {"disk": 1}

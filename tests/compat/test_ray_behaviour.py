@@ -10,6 +10,7 @@ from ray.util import placement_group, remove_placement_group
 from ray_pg_resize.compat import gcs, process, submission, tasks
 from tests.support import *
 
+NODES = ONE_NODE
 pytestmark = pytest.mark.usefixtures("clean")
 
 

@@ -5,8 +5,8 @@ import ray
 from ray import serve
 
 import ray_pg_resize.serve as rserve
+from ray_pg_resize.client import session
 from ray_pg_resize.compat import serve as compat
-from ray_pg_resize.worker import session
 from tests.support import *
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])

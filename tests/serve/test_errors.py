@@ -9,7 +9,7 @@ from ray import serve
 import ray_pg_resize.serve as rserve
 from tests.serve.support import *
 
-NODES = [{"num_cpus": 4, "num_gpus": 1}]
+NODES = ONE_NODE
 pytestmark = pytest.mark.usefixtures("serving")
 
 
@@ -21,7 +21,7 @@ class Broken(App):
 @pytest.mark.parametrize(
     ("make", "options", "resource", "words"),
     [
-        (elastic, {"ray_actor_options": {"num_gpus": 2}}, "GPU", "the most 'GPU' that a .* is 1"),
+        (elastic, {"ray_actor_options": {"num_gpus": 4}}, "GPU", "the most 'GPU' that a .* is 3"),
         (plain, {"cpus": 5}, "CPU", r"needs \{'CPU': 5.0\} on one node"),
         (plain, {"ray_actor_options": {"label_selector": {"zone": "x"}}}, "zone", "label zone: x"),
         (

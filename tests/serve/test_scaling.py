@@ -11,7 +11,7 @@ import ray_pg_resize as rpg
 import ray_pg_resize.serve as rserve
 from tests.serve.support import *
 
-NODES = [{"num_cpus": 0}, {"num_cpus": 4}, {"num_cpus": 4}, {"num_cpus": 4}]
+NODES = HEAD_AND_THREE_NODES
 pytestmark = pytest.mark.usefixtures("serving")
 
 QUICK = {

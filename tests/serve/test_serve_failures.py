@@ -7,8 +7,8 @@ from ray import serve
 import ray_pg_resize.serve as rserve
 from tests.serve.support import *
 
-NODES = [{"num_cpus": 8}]
-pytestmark = pytest.mark.usefixtures("serving")
+NODES = ONE_LARGE_NODE
+pytestmark = [pytest.mark.usefixtures("serving"), pytest.mark.slow]
 WATCHFUL = {"health_check_period_s": 0.5}
 
 

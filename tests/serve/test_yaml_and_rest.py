@@ -85,6 +85,7 @@ def test_the_rest_api(dashboard, config):
     rest(dashboard, "DELETE")
 
 
+@pytest.mark.slow
 def test_a_rest_delete_leaves_nothing_even_if_the_controller_dies_half_way(dashboard, config):
     settings = config[0]
     del settings["applications"][0]

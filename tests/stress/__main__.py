@@ -9,7 +9,7 @@ import random
 import re
 import statistics
 
-from ray_pg_resize.worker import _view
+from ray_pg_resize.protocol import ids
 from tests.stress.resizer import Resizer, churn_native_groups
 from tests.support import *
 
@@ -36,15 +36,15 @@ def check_tables(groups, resizers, witnesses):
         assert pg.bundle_count == len(first) + sum(each[pg][1] for each in beliefs)
 
     def disagreement():
-        ids = {pg: carriers(pg) for pg in groups}
+        by_index = {pg: carriers(pg) for pg in groups}
         ready = {
-            ids[pg].get(b.index): b.node_id for pg in groups for b in pg.bundles() if b.node_id
+            by_index[pg].get(b.index): b.node_id for pg in groups for b in pg.bundles() if b.node_id
         }
         held = {
             name[-36:]: node_id
             for node_id, total in ray._private.state.total_resources_per_node().items()
             for name in total
-            if name.startswith("bundle_group_") and _view.kind_of(name[-36:]) != _view.ANCHOR
+            if name.startswith("bundle_group_") and ids.kind_of(name[-36:]) != ids.ANCHOR
         }
         return ready.items() ^ held.items()
 
@@ -56,10 +56,8 @@ def check_tables(groups, resizers, witnesses):
 
 
 def count_renewed_ids():
-    ids = [each for each in process.native_table() if _view.kind_of(each) == _view.CARRIER]
-    return sum(
-        each != _view.carrier_id(_view.group_of(each), _view.number_of(each)) for each in ids
-    )
+    made = [each for each in process.native_table() if ids.kind_of(each) == ids.CARRIER]
+    return sum(each != ids.carrier_id(ids.group_of(each), ids.number_of(each)) for each in made)
 
 
 def check_gcs(head):

@@ -3,6 +3,7 @@ import pytest
 from tests.support import *
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_short_seeded_stress_run_passes_every_check():
     command = [sys.executable, "-m", "tests.stress", "--resizes", "1600", "--seed", "1"]

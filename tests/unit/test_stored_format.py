@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ray_pg_resize import _core
-from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.protos import core_pb2, records_pb2, service_pb2
 from ray_pg_resize.service import journal
 
 
@@ -22,10 +22,9 @@ NOW_MS, VALUES = sample(1)
 
 
 def ask(core, request):
-    kind = type(request).__name__.removesuffix("Request")
-    (reply,) = (e for k, e in core.request(NOW_MS, 1, kind, request) if k == "Reply")
-    assert not reply["refusal"], reply["message"]
-    return service_pb2.Answer(**reply["answer"])
+    (reply,) = (e for e in core.request(NOW_MS, 1, request) if isinstance(e, core_pb2.Reply))
+    assert not reply.refusal, reply.message
+    return reply.answer
 
 
 def load(values):

@@ -46,15 +46,14 @@ def connect(address: str | None) -> None:
 
 
 def summaries(namespace: str | None) -> list[service_pb2.GroupSummary]:
-    from ray_pg_resize import api
-    from ray_pg_resize.worker import launch
+    from ray_pg_resize.client import groups, launch
 
     if launch.has_ever_run() and launch.find_actor() is None:
         raise click.ClickException(
             "The service has been stopped. Start it with: ray-pg-resize restart-service"
         )
-    groups = [s for s in api.summaries() if namespace in (None, s.group.settings.ray_namespace)]
-    return sorted(groups, key=lambda each: (each.group.settings.name, each.group.id))
+    found = [s for s in groups.summaries() if namespace in (None, s.group.settings.ray_namespace)]
+    return sorted(found, key=lambda each: (each.group.settings.name, each.group.id))
 
 
 def find_group(name_or_id: str, namespace: str | None) -> service_pb2.GroupSummary:

@@ -286,7 +286,7 @@ def _watch_picture(summary: service_pb2.GroupSummary, deadline: float) -> None:
 @on_cluster
 def restart_service(namespace: str | None, format: str) -> None:
     """Restart the service on the release now installed on the head. Work keeps running."""
-    from ray_pg_resize.worker import launch
+    from ray_pg_resize.client import launch
 
     endpoint = launch.restart()
     if format != "table":

@@ -16,7 +16,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from ray_pg_resize.bundle import STATES, Bundle
+from ray_pg_resize.bundle import Bundle, counts_of
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.text import printable, ranges, state_counts
 
@@ -51,8 +51,7 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
         "state": records_pb2.GroupRecord.State.Name(group.state),
         "manager": group.settings.manager or None,
         "bundles_by_state": {
-            state.value: count
-            for state, count in zip(STATES, summary.bundles_by_state, strict=False)
+            state.value: count for state, count in counts_of(summary.bundles_by_state).items()
         },
     }
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import enum
 import os
-import time
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 from ray.exceptions import RayError
 
 from ray_pg_resize.compat import process, ray_names, require, transport
 from ray_pg_resize.compat.gcs import common, creation_request, messages
+from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.protos.core_pb2 import ActorInfo, ClusterSnapshot, NativeInfo, NativeSpec
 
 with ray_names():
     from ray.core.generated import (
@@ -35,10 +35,7 @@ require(raylet_messages, "RemovePlacementGroupBundlesRequest")
 require(stubs, "ControlPlanePubSubGcsServiceStub")
 
 # Shorter than the core's own timeout, so that it never has two of one call in flight.
-_DEADLINE_S = 10
-# A put may block the event loop for this long. One that would take longer does not block it.
-_QUICK_PUT_S = 0.1
-_QUICK_PUT_BYTES = 1 << 16
+DEADLINE_S = 10
 _NOT_FOUND = 17
 _PARKED = (_Stats.NO_RESOURCES, _Stats.INFEASIBLE, _Stats.FAILED_TO_COMMIT_RESOURCES)
 _RESERVATION = "bundle_group_"
@@ -47,39 +44,6 @@ _ID_DIGITS = 36
 
 class GcsError(Exception):
     """A call failed, and may or may not have been applied."""
-
-
-class NativeState(enum.IntEnum):
-    ABSENT = 0
-    PLACING = 1
-    PARKED = 2
-    PLACED = 3
-    REMOVED = 4
-
-
-class Native(NamedTuple):
-    state: NativeState
-    node_ids: list[str]
-    attempts: int
-    job_id: str
-    namespace: str
-    was_placed: bool
-    retry_ms: int
-
-
-class Node(NamedTuple):
-    id: str
-    labels: dict[str, str]
-    total: dict[str, float]
-    available: dict[str, float]
-    draining: bool
-
-
-class Actor(NamedTuple):
-    actor_id: str
-    dead: bool
-    placement_group_id: str
-    resources: dict[str, float]
 
 
 def _own_resources(resources: Mapping[str, float]) -> dict[str, float]:
@@ -91,7 +55,7 @@ def _own_resources(resources: Mapping[str, float]) -> dict[str, float]:
     }
 
 
-def _actor(data: Any) -> Actor:
+def _actor(data: Any) -> ActorInfo:
     # Ray has renamed what the actor needs to "CPU_group_<id>" and "CPU_group_0_<id>".
     suffix = f"_group_{data.placement_group_id.hex()}"
     resources = {
@@ -99,15 +63,17 @@ def _actor(data: Any) -> Actor:
         for name, amount in data.required_resources.items()
         if name.endswith(suffix) and not name.startswith(_RESERVATION)
     }
-    dead = data.state == _Actor.DEAD
-    return Actor(data.actor_id.hex(), dead, data.placement_group_id.hex(), resources)
+    return ActorInfo(
+        actor_id=data.actor_id.hex(),
+        dead=data.state == _Actor.DEAD,
+        placement_group_id=data.placement_group_id.hex(),
+        resources=resources,
+    )
 
 
 class AsyncGcs:
-    def __init__(self, kv_namespace: str) -> None:
+    def __init__(self) -> None:
         channel = transport.open_gcs_channel(aio=True)
-        self._kv_namespace = kv_namespace.encode()
-        self._quick_puts_from = 0.0
         self._kv = stubs.InternalKVGcsServiceStub(channel)
         self._groups = stubs.PlacementGroupInfoGcsServiceStub(channel)
         self._resources = stubs.NodeResourceInfoGcsServiceStub(channel)
@@ -120,7 +86,7 @@ class AsyncGcs:
         self._totals: dict[bytes, dict[str, float]] = {}
 
     async def _call(
-        self, method: Any, request: Any, timeout: float | None = _DEADLINE_S, allow: int = 0
+        self, method: Any, request: Any, timeout: float | None = DEADLINE_S, allow: int = 0
     ) -> Any:
         try:
             reply = await method(request, metadata=transport.gcs_metadata(), timeout=timeout)
@@ -133,48 +99,48 @@ class AsyncGcs:
 
     # The key-value store.
 
-    async def put(self, key: bytes, value: bytes, *, overwrite: bool) -> bool:
+    def put_blocking(
+        self, namespace: bytes, key: bytes, value: bytes, overwrite: bool, timeout_s: float
+    ) -> bool:
+        """As ``put``, through Ray's own client."""
+        try:
+            client = process.worker.gcs_client
+            return bool(client.internal_kv_put(key, value, overwrite, namespace, timeout_s))
+        except RayError as error:
+            raise GcsError(str(error)) from None
+
+    async def put(self, namespace: bytes, key: bytes, value: bytes, overwrite: bool) -> bool:
         """Returns whether the key is new."""
-        if len(value) < _QUICK_PUT_BYTES and time.monotonic() >= self._quick_puts_from:
-            # Ray's own client is done in less time than an asyncio call takes to be sent.
-            try:
-                client = process.worker.gcs_client
-                return bool(
-                    client.internal_kv_put(key, value, overwrite, self._kv_namespace, _QUICK_PUT_S)
-                )
-            except RayError as error:
-                self._quick_puts_from = time.monotonic() + _DEADLINE_S
-                raise GcsError(str(error)) from None
         request = messages.InternalKVPutRequest(
-            namespace=self._kv_namespace, key=key, value=value, overwrite=overwrite
+            namespace=namespace, key=key, value=value, overwrite=overwrite
         )
         return bool((await self._call(self._kv.InternalKVPut, request)).added)
 
-    async def get(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
-        request = messages.InternalKVMultiGetRequest(namespace=self._kv_namespace, keys=keys)
+    async def get(self, namespace: bytes, keys: Iterable[bytes]) -> dict[bytes, bytes]:
+        request = messages.InternalKVMultiGetRequest(namespace=namespace, keys=keys)
         reply = await self._call(self._kv.InternalKVMultiGet, request)
         return {_as_bytes(entry.key): _as_bytes(entry.value) for entry in reply.results}
 
-    async def keys(self, prefix: bytes) -> list[bytes]:
-        request = messages.InternalKVKeysRequest(namespace=self._kv_namespace, prefix=prefix)
+    async def keys(self, namespace: bytes, prefix: bytes) -> list[bytes]:
+        request = messages.InternalKVKeysRequest(namespace=namespace, prefix=prefix)
         return list((await self._call(self._kv.InternalKVKeys, request)).results)
 
-    async def delete(self, key: bytes, *, by_prefix: bool) -> None:
+    async def delete(self, namespace: bytes, key: bytes, by_prefix: bool) -> None:
         request = messages.InternalKVDelRequest(
-            namespace=self._kv_namespace, key=key, del_by_prefix=by_prefix
+            namespace=namespace, key=key, del_by_prefix=by_prefix
         )
         await self._call(self._kv.InternalKVDel, request)
 
     # Native placement groups.
 
-    async def create_group(self, group_id: str, spec: Mapping[str, Any]) -> None:
-        label = spec["topology_label"]
+    async def create_group(self, group_id: str, spec: NativeSpec) -> None:
+        label = spec.topology_label
         request = creation_request(
             group_id,
-            spec["name"],
-            spec["job_id"],
-            spec["parts"],
-            strategy=spec["strategy"],  # Our numbers are Ray's.
+            spec.name,
+            spec.job_id,
+            spec.parts,
+            strategy=records_pb2.Strategy.Name(spec.strategy),
             topology_strategy={label: common.STRICT_PACK} if label else {},
             is_detached=True,
         )
@@ -196,30 +162,30 @@ class AsyncGcs:
             await self._call(self._groups.GetPlacementGroup, request)
         ).placement_group_table_data
 
-    async def read_group(self, group_id: str) -> Native:
+    async def read_group(self, group_id: str) -> NativeInfo:
         data = await self._group_data(group_id)
         if not data.placement_group_id:
-            state = NativeState.ABSENT
+            state = NativeInfo.ABSENT
         elif data.state in (_Group.CREATED, _Group.REMOVED):
-            state = NativeState.PLACED if data.state == _Group.CREATED else NativeState.REMOVED
+            state = NativeInfo.PLACED if data.state == _Group.CREATED else NativeInfo.REMOVED
         elif data.state != _Group.PREPARED and data.stats.scheduling_state in _PARKED:
-            state = NativeState.PARKED
+            state = NativeInfo.PARKED
         else:
-            state = NativeState.PLACING
+            state = NativeInfo.PLACING
         node_ids = [
             bundle.node_id.hex() for bundle in data.bundles if bundle.node_id.strip(b"\xff")
         ]
-        return Native(
-            state,
-            node_ids,
-            data.stats.scheduling_attempt,
-            data.creator_job_id.hex(),
-            data.ray_namespace,
+        return NativeInfo(
+            state=state,
+            node_ids=node_ids,
+            attempts=data.stats.scheduling_attempt,
+            job_id=data.creator_job_id.hex(),
+            ray_namespace=data.ray_namespace,
             was_placed=data.stats.end_to_end_creation_latency_us != 0,
             retry_ms=int(data.stats.highest_retry_delay_ms),
         )
 
-    async def mend_group(self, group_id: str, node_ids: Iterable[str]) -> None:
+    async def release_leak(self, group_id: str, node_ids: Iterable[str]) -> None:
         """Has raylets drop what they still hold of a group that the GCS has removed."""
         data = await self._group_data(group_id)
         if data.state != _Group.REMOVED:
@@ -237,7 +203,7 @@ class AsyncGcs:
                 raylet = node_manager_pb2_grpc.NodeManagerServiceStub(channel)
                 await self._call(raylet.RemovePlacementGroupBundles, request)
 
-    async def waiting_groups(self) -> list[str]:
+    async def _waiting_groups(self) -> list[str]:
         request = messages.GetAllResourceUsageRequest()
         usage = (await self._call(self._resources.GetAllResourceUsage, request)).resource_usage_data
         return [
@@ -261,8 +227,9 @@ class AsyncGcs:
         totals = (await self._call(self._resources.GetAllTotalResources, request)).resources_list
         self._totals = {each.node_id: _own_resources(each.resources_total) for each in totals}
 
-    async def survey(self, *, thorough: bool) -> tuple[list[Node], list[str]]:
+    async def read_cluster(self, *, full: bool) -> ClusterSnapshot:
         """The live nodes as the GCS's scheduler sees them, and the groups that they hold."""
+        snapshot = ClusterSnapshot(full=full, waiting=await self._waiting_groups() if full else ())
         resources = self._resources
         available, draining = await asyncio.gather(
             self._call(
@@ -271,26 +238,29 @@ class AsyncGcs:
             self._call(resources.GetDrainingNodes, messages.GetDrainingNodesRequest()),
         )
         free = {each.node_id: each.resources_available for each in available.resources_list}
-        if thorough or not free.keys() <= self._totals.keys() & self._node_info.keys():
+        if full or not free.keys() <= self._totals.keys() & self._node_info.keys():
             await self._refresh_nodes(free)
         leaving = {node.node_id for node in draining.draining_nodes}
-        nodes, reserved = [], []
         length = len(_RESERVATION) + _ID_DIGITS
         for node_id in free.keys() & self._totals.keys() & self._node_info.keys():
             total, room = self._totals[node_id], free[node_id]
-            labels = dict(self._node_info[node_id].labels)
-            own_room = {name: room.get(name, 0.0) for name in total}
-            nodes.append(Node(node_id.hex(), labels, total, own_room, node_id in leaving))
-            reserved += [
+            snapshot.nodes.add(
+                id=node_id.hex(),
+                labels=self._node_info[node_id].labels,
+                total=total,
+                available={name: room.get(name, 0.0) for name in total},
+                draining=node_id in leaving,
+            )
+            snapshot.reserved.extend(
                 name[-_ID_DIGITS:]
                 for name in room
                 if len(name) == length and name.startswith(_RESERVATION)
-            ]
-        return nodes, reserved
+            )
+        return snapshot
 
     # Actors and processes.
 
-    async def read_actors(self, actor_ids: Iterable[str]) -> list[Actor]:
+    async def read_actors(self, actor_ids: Iterable[str]) -> list[ActorInfo]:
         actors = []
         for actor_id in actor_ids:
             request = messages.GetActorInfoRequest(actor_id=bytes.fromhex(actor_id))
@@ -299,7 +269,7 @@ class AsyncGcs:
                 actors.append(_actor(reply.actor_table_data))
         return actors
 
-    async def live_actors(self) -> list[Actor]:
+    async def live_actors(self) -> list[ActorInfo]:
         """Those in placement groups. Listing by state leaves out the GCS's store of dead ones."""
         actors = {}
         # In the order that actors go through them, so that none slips between two lists.
@@ -316,7 +286,7 @@ class AsyncGcs:
         )
         await self._call(self._actors.KillActorViaGcs, request, allow=_NOT_FOUND)
 
-    async def actor_deaths(self) -> AsyncIterator[list[Actor]]:
+    async def actor_deaths(self) -> AsyncIterator[list[ActorInfo]]:
         """Yields nothing at first, once subscribed, then actors as they die, until a call fails."""
         me = os.urandom(28)
         command = {"channel_type": pubsub.GCS_ACTOR_CHANNEL, "subscribe_message": {}}
@@ -333,7 +303,7 @@ class AsyncGcs:
             poll.publisher_id = reply.publisher_id
             poll.max_processed_sequence_id = reply.pub_messages[-1].sequence_id
             yield [
-                Actor(message.key_id.hex(), True, "", {})
+                ActorInfo(actor_id=message.key_id.hex(), dead=True)
                 for message in reply.pub_messages
                 if message.actor_message.state == _Actor.DEAD
             ]

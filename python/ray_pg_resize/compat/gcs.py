@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -13,6 +13,7 @@ from ray.exceptions import RaySystemError
 
 from ray_pg_resize.compat import ray_names, transport
 from ray_pg_resize.compat.process import worker
+from ray_pg_resize.protos import records_pb2
 
 with ray_names():
     from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
@@ -34,15 +35,15 @@ _PATIENCE_S = 30
 
 
 def creation_request(
-    group_id: str, name: str, job_id: str, parts: Sequence[Mapping[str, Any]], **spec: Any
+    group_id: str, name: str, job_id: str, parts: Iterable[records_pb2.Part], **spec: Any
 ) -> Any:
     """The request for a native group with an id of our choice."""
     binary = bytes.fromhex(group_id)
     bundles = [
         {
             "bundle_id": {"placement_group_id": binary, "bundle_index": index},
-            "unit_resources": part["resources"],
-            "label_selector": part["label_selector"],
+            "unit_resources": part.resources,
+            "label_selector": part.label_selector,
         }
         for index, part in enumerate(parts)
     ]
@@ -59,30 +60,14 @@ def creation_request(
     )
 
 
-class Autoscaler(NamedTuple):
-    """What the cluster autoscaler says. Ray does not publish the node types that it may add."""
+class AutoscalerStatus(NamedTuple):
+    """What autoscaler version 2 has told the GCS."""
 
-    #: Whether there is one that can add nodes.
-    present: bool
+    has_instance_ids: bool
     #: The types of the nodes that it is adding.
     adding: list[str]
-    #: The requests for which it has said that it can add no node. Version 1 never says.
+    #: The requests that it calls infeasible.
     refused: list[dict[str, float]]
-
-    def cannot_supply(self, need: Mapping[str, float]) -> bool:
-        wanted = {name: amount for name, amount in need.items() if amount}
-        # While it adds nodes, a refusal may only mean that it cannot add enough of them.
-        return not self.present or (not self.adding and wanted in self.refused)
-
-
-def _has_version_1_autoscaler() -> bool:
-    status = json.loads(
-        worker.gcs_client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None, timeout=5)
-        or "{}"
-    )
-    # On a fixed cluster it only watches, and makes up a type named "node_<id>" for each node.
-    types = (status.get("autoscaler_report") or {}).get("active_nodes") or {}
-    return any(not name.startswith("node_") for name in types)
 
 
 class Gcs:
@@ -111,42 +96,62 @@ class Gcs:
                 raise RaySystemError(status.message)
             return reply
 
-    def create_anchor(self, group_id: str, name: str, *, detached: bool) -> None:
-        """With the name and the lifetime that a native group created here would have."""
-        context = ray.get_runtime_context()
-        actor_id = context.get_actor_id()
-        lifetime: dict[str, Any] = {"is_detached": detached, "creator_actor_dead": not actor_id}
-        if actor_id:
-            lifetime["creator_actor_id"] = bytes.fromhex(actor_id)
-            # A group goes once both its creators are dead. A detached actor outlives its job.
-            lifetime["creator_job_dead"] = self._actor(actor_id).is_detached
-        part = {"resources": {HEAD_RESOURCE: 0.0001}, "label_selector": {}}
-        self._call(
-            self._groups.CreatePlacementGroup,
-            creation_request(group_id, name, context.get_job_id(), [part], **lifetime),
-        )
+    def create_group(
+        self,
+        group_id: str,
+        name: str,
+        resources: Mapping[str, float],
+        *,
+        detached: bool,
+        creator_actor_id: str | None,
+        outlives_job: bool,
+    ) -> None:
+        """A native group of one bundle, in this job."""
+        # Unless it is detached, a group goes once both its creators are marked dead.
+        lifetime: dict[str, Any] = {
+            "is_detached": detached,
+            "creator_actor_dead": creator_actor_id is None,
+            "creator_job_dead": outlives_job,
+        }
+        if creator_actor_id is not None:
+            lifetime["creator_actor_id"] = bytes.fromhex(creator_actor_id)
+        job_id, part = ray.get_runtime_context().get_job_id(), records_pb2.Part(resources=resources)
+        request = creation_request(group_id, name, job_id, [part], **lifetime)
+        self._call(self._groups.CreatePlacementGroup, request)
 
     def _actor(self, actor_id: str) -> Any:
         actors = gcs_service_pb2_grpc.ActorInfoGcsServiceStub(self._channel)
         request = messages.GetActorInfoRequest(actor_id=bytes.fromhex(actor_id))
         return self._call(actors.GetActorInfo, request).actor_table_data
 
+    def is_detached(self, actor_id: str) -> bool:
+        return bool(self._actor(actor_id).is_detached)
+
     def placement_of_actor(self, actor_id: str) -> str:
         """The id of its native placement group, if it has one."""
         return str(self._actor(actor_id).placement_group_id.hex())
 
-    def autoscaler(self) -> Autoscaler:
+    def autoscaler_status(self) -> AutoscalerStatus:
         stub = autoscaler_pb2_grpc.AutoscalerStateServiceStub(self._channel)
         status = self._call(stub.GetClusterStatus, autoscaler.GetClusterStatusRequest(), 5)
         state = status.autoscaling_state
-        # Version 2 knows each node by the id that its cloud gave it.
-        managed = any(node.instance_id for node in status.cluster_resource_state.node_states)
         adding = [*state.pending_instance_requests, *state.pending_instances]
         refused = list(state.infeasible_resource_requests)
         for gang in state.infeasible_gang_resource_requests:
             refused += gang.requests
-        return Autoscaler(
-            managed or _has_version_1_autoscaler(),
+        return AutoscalerStatus(
+            any(node.instance_id for node in status.cluster_resource_state.node_states),
             sorted({each.ray_node_type_name for each in adding}),
             [dict(each.resources_bundle) for each in refused],
         )
+
+    def version_1_node_types(self) -> list[str]:
+        """The configured types of the nodes that autoscaler version 1 counts as active."""
+        stored = worker.gcs_client.internal_kv_get(
+            DEBUG_AUTOSCALING_STATUS.encode(), None, timeout=5
+        )
+        types = (json.loads(stored or "{}").get("autoscaler_report") or {}).get(
+            "active_nodes"
+        ) or {}
+        # On a fixed cluster it only watches, and makes up a type named "node_<id>" for each node.
+        return [name for name in types if not name.startswith("node_")]

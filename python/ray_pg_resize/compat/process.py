@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import ray
+
 from ray_pg_resize.compat import ray_names, require
 
 with ray_names():
@@ -20,6 +22,9 @@ with ray_names():
 require(worker_module, "disconnect", "Worker", "WORKER_MODE")
 require(global_state, "get_placement_group_by_name", "placement_group_table")
 require(CoreWorker, "get_placement_group_id", "remove_placement_group")
+
+#: In a runtime environment, it sets the CPU priority of the worker.
+NICENESS_VARIABLE = "RAY_worker_niceness"
 
 
 def refuse_ray_client() -> None:
@@ -73,6 +78,12 @@ def native_group_id() -> str:
     return str(worker.core_worker.get_placement_group_id().hex())
 
 
+def held_resources() -> dict[str, float]:
+    """What this task holds, without the marker that Ray adds in a placement group."""
+    held = ray.get_runtime_context().get_assigned_resources()
+    return {name: amount for name, amount in held.items() if name != "bundle"}
+
+
 def present_group_id_as(translate: Callable[[Any], Any]) -> None:
     """Changes the id that the runtime context and get_current_placement_group() see."""
     worker_module.Worker.placement_group_id = property(  # type: ignore[assignment, method-assign]
@@ -100,3 +111,10 @@ def kv_get(key: bytes, namespace: str, timeout_s: float) -> bytes | None:
 
 def kv_put(key: bytes, value: bytes, namespace: str) -> None:
     worker.gcs_client.internal_kv_put(key, value, True, namespace.encode())
+
+
+def local_cluster() -> Any:
+    """Ray's test cluster, with no node yet."""
+    with ray_names():
+        from ray.cluster_utils import Cluster
+    return Cluster(shutdown_at_exit=False)

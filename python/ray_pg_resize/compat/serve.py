@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import types
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +22,6 @@ with ray_names():
 require(default_impl, "create_deployment_scheduler")
 require(deployment_state.DeploymentState, "record_replica_startup_failure")
 
-# A policy reads these fields itself.
 for _class, _fields in (
     (deployment_scheduler.ReplicaSchedulingRequest, ("replica_id", "actor_options")),
     (common.ReplicaID, ("deployment_id",)),
@@ -33,8 +33,14 @@ CALLBACK_VARIABLE = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
 
 matches: Callable[[dict[str, str], dict[str, str]], bool] = node_labels_match_selector
 
+# Of a scheduling request, of a replica's id, and of a deployment's id.
+replica_of: Callable[[Any], Any] = operator.attrgetter("replica_id")
+requested_options_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("actor_options")
+deployment_of: Callable[[Any], Any] = operator.attrgetter("deployment_id")
+app_and_name_of: Callable[[Any], tuple[str, str]] = operator.attrgetter("app_name", "name")
 
-class Wishes(NamedTuple):
+
+class ReplicaOptions(NamedTuple):
     """What a deployment asks for each of its replicas."""
 
     actor_options: dict[str, Any]
@@ -51,7 +57,7 @@ def actor_options_of(info: Any) -> dict[str, Any]:
     return dict(info.replica_config.ray_actor_options)
 
 
-def wishes_of(info: Any) -> Wishes:
+def replica_options_of(info: Any) -> ReplicaOptions:
     """From a DeploymentInfo."""
     replica, config = info.replica_config, info.deployment_config
     options = {
@@ -62,7 +68,7 @@ def wishes_of(info: Any) -> Wishes:
         "max_surge_percent": getattr(config, "max_surge_percent", None),
         "ingress_request_router": getattr(info, "ingress_request_router", None),
     }
-    return Wishes(
+    return ReplicaOptions(
         actor_options_of(info),
         replica.placement_group_bundles,
         replica.placement_group_strategy or "PACK",
@@ -112,7 +118,9 @@ class Policy(Protocol):
     def run(self) -> list[Any]:
         """Called at every tick, last. Returns the replicas that can never start."""
 
-    def unplaced(self, deployment_id: Any) -> list[Any]: ...
+    def first_to_stop(self, deployment_id: Any, count: int) -> list[Any]:
+        """At most ``count`` replicas. Serve chooses the rest."""
+
     def on_replica_stopping(self, replica_id: Any) -> None: ...
     def on_replica_recovering(self, replica_id: Any) -> None: ...
 
@@ -153,7 +161,7 @@ def _subclass(base: Any) -> Any:
                 pending.pop(request.replica_id, None)
 
         def _get_replicas_to_stop(self, deployment_id: Any, count: int, **gangs: Any) -> set[Any]:
-            first = set(self.policy.unplaced(deployment_id)[::-1][:count])
+            first = set(self.policy.first_to_stop(deployment_id, count))
             if len(first) == count:
                 return first
             return first | set(
@@ -224,9 +232,9 @@ def _client() -> Any:
     return client
 
 
-def deployed_wishes(app: str, deployment: str) -> Wishes | None:
+def deployed_options(app: str, deployment: str) -> ReplicaOptions | None:
     try:
-        return wishes_of(_client().get_deployment_info(deployment, app)[0])
+        return replica_options_of(_client().get_deployment_info(deployment, app)[0])
     except KeyError:
         return None
 

@@ -87,60 +87,49 @@ def name_of(target: Any) -> str:
     return str(target.__ray_metadata__.class_name)
 
 
-class _Carried:
-    """Unpickles as ``arrive(value)``."""
+class Exports:
+    """Exports functions and classes a second time, each pickled inside what ``wrap`` returns.
 
-    def __init__(self, arrive: Callable[[Any], Any], value: Any) -> None:
-        self._call = arrive, (value,)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
-
-
-class Twins:
-    """Exports functions and classes a second time, so that loading one also calls ``arrive``.
-
-    That is how the package comes to be active in a worker whose code never imports it. The
-    originals, and so all work outside resizable groups, are left as they are.
+    The originals, and so all work that is submitted through them, are left as they are.
     """
 
-    def __init__(self, arrive: Callable[[Any], Any]) -> None:
-        self._arrive = arrive
+    def __init__(self, wrap: Callable[[Any], Any]) -> None:
+        self._wrap = wrap
         self._lock = threading.RLock()
-        self._twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def clear(self) -> None:
-        self._twins.clear()
+        self._copies.clear()
 
     def of(self, target: Any) -> Any:
-        twin = self._twins.get(target)
-        if twin is None:
+        exported = self._copies.get(target)
+        if exported is None:
             with self._lock:
                 is_function = isinstance(target, RemoteFunction)
-                twin = self._function(target) if is_function else self._class(target)
-                if twin is not target:
-                    self._twins[target] = twin
-        return twin
+                exported = self._function(target) if is_function else self._class(target)
+                if exported is not target:
+                    self._copies[target] = exported
+        return exported
 
     def _function(self, original: Any) -> Any:
         if original._is_cross_language:
             return original
-        twin = copy.copy(original)
-        del twin.remote  # It refers to the original, which could then never be collected.
-        twin._uuid = uuid.uuid5(original._uuid, "ray-pg-resize")
-        if twin._function_signature is None:
-            twin._function = _inject_tracing_into_function(twin._function)
-            twin._function_signature = extract_signature(twin._function)
-        twin._function_descriptor = PythonFunctionDescriptor.from_function(
-            twin._function, twin._uuid
+        exported = copy.copy(original)
+        del exported.remote  # It refers to the original, which could then never be collected.
+        exported._uuid = uuid.uuid5(original._uuid, "ray-pg-resize")
+        if exported._function_signature is None:
+            exported._function = _inject_tracing_into_function(exported._function)
+            exported._function_signature = extract_signature(exported._function)
+        exported._function_descriptor = PythonFunctionDescriptor.from_function(
+            exported._function, exported._uuid
         )
-        twin._pickled_function = pickle_dumps(
-            _Carried(self._arrive, twin._function),
-            f"Could not serialize the function {twin._function_descriptor.repr}",
+        exported._pickled_function = pickle_dumps(
+            self._wrap(exported._function),
+            f"Could not serialize the function {exported._function_descriptor.repr}",
         )
-        twin._last_export_cluster_and_job = worker.current_cluster_and_job
-        worker.function_actor_manager.export(twin)
-        return twin
+        exported._last_export_cluster_and_job = worker.current_cluster_and_job
+        worker.function_actor_manager.export(exported)
+        return exported
 
     def _class(self, original: Any) -> Any:
         meta = copy.copy(original.__ray_metadata__)
@@ -151,7 +140,7 @@ class Twins:
             cls.__ray_actor_class__
         )
         # Ray made this class, so it is pickled by value, attributes and all.
-        cls._ray_pg_resize = _Carried(self._arrive, None)
+        cls._ray_pg_resize = self._wrap(None)
         try:
             worker.function_actor_manager.export_actor_class(
                 cls, meta.actor_creation_function_descriptor, meta.method_meta.methods.keys()
@@ -159,10 +148,10 @@ class Twins:
         finally:
             del cls._ray_pg_resize
         meta.last_export_cluster_and_job = worker.current_cluster_and_job
-        twin = types.SimpleNamespace(__ray_metadata__=meta)
+        exported = types.SimpleNamespace(__ray_metadata__=meta)
         # For get_if_exists, which calls back into the class.
-        twin._remote = functools.partial(create_actor, twin)
-        return twin
+        exported._remote = functools.partial(create_actor, exported)
+        return exported
 
 
 def actor_id_of(handle: Any) -> str:

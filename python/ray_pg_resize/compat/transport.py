@@ -13,7 +13,7 @@ import ray
 
 from ray_pg_resize.compat import ray_names
 from ray_pg_resize.compat.process import worker
-from ray_pg_resize.protos import MESSAGE_LIMITS
+from ray_pg_resize.protocol import MESSAGE_LIMITS
 
 with ray_names():
     from ray._common.network_utils import build_address

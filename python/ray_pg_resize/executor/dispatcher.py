@@ -1,4 +1,4 @@
-"""The executor's queue. One thread owns it, and everything else sends that thread errands."""
+"""The executor's queue. One thread owns it, and everything else sends that thread commands."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from ray_pg_resize import errors
+from ray_pg_resize.client import _view, session
+from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.compat import submission, tasks
 from ray_pg_resize.executor.future import TaskFuture
-from ray_pg_resize.worker import _view, routing
-from ray_pg_resize.worker.membership import Membership
+from ray_pg_resize.submission import binding, routing
 
 _CANCEL_AGAIN_S = 0.5
 
@@ -53,37 +54,45 @@ class Backlog(NamedTuple):
     version: int
 
 
+@dataclass
+class Demand:
+    """What the dispatcher's thread tells the one that sizes the group."""
+
+    backlog: Backlog = field(default_factory=lambda: Backlog([], 0))
+    #: When a job last ended in each bundle.
+    last_used: dict[int, float] = field(default_factory=dict)
+
+
 class Dispatcher:
     """``may_come`` says whether to wait for a bundle that fits a need, though none does now."""
 
     def __init__(
         self,
-        membership: Membership,
+        group: CachedGroup,
+        demand: Demand,
         may_come: Callable[[_view.Need], bool],
         on_backlog: Callable[[], None],
         on_exit: Callable[[], None],
     ) -> None:
-        self._membership = membership
+        self._group, self._demand = group, demand
+        self._closers = session.current().closers
         self._may_come, self._on_backlog, self._on_exit = may_come, on_backlog, on_exit
-        self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._blocked: set[Job] = set()
         # A queue for each shape, so that a large task does not hold up the small ones.
         self._ready: dict[frozenset[tuple[str, float]], deque[Job]] = {}
         self._running: set[Job] = set()
         self._lost: set[Job] = set()
         self._closing = self._cancelling = self._refreshed = False
-        #: For the sizer's thread, as is each bundle's last use.
-        self.backlog = Backlog([], 0)
-        self.last_used: dict[int, float] = {}
         self.thread = threading.Thread(target=self._run, name="rpg-executor", daemon=True)
 
     def start(self) -> None:
-        self._membership.listeners.append(self._on_change)
-        self._membership.session.closers.add(self._abort)
+        self._group.listeners.append(self._on_change)
+        self._closers.append(self._abort)
         self.thread.start()
 
-    def _send(self, errand: Callable[..., None], *args: Any) -> None:
-        self._errands.put(functools.partial(errand, *args))
+    def _send(self, command: Callable[..., None], *args: Any) -> None:
+        self._commands.put(functools.partial(command, *args))
 
     def add(self, job: Job) -> None:
         self._send(self._admit, job)
@@ -102,9 +111,9 @@ class Dispatcher:
         try:
             while not self._closing or self._blocked or self._ready or self._running:
                 with contextlib.suppress(queue.Empty):
-                    self._errands.get(timeout=_CANCEL_AGAIN_S if self._lost else None)()
-                    for _ in range(self._errands.qsize()):
-                        self._errands.get_nowait()()
+                    self._commands.get(timeout=_CANCEL_AGAIN_S if self._lost else None)()
+                    for _ in range(self._commands.qsize()):
+                        self._commands.get_nowait()()
                 for job in self._lost:
                     tasks.cancel(job.refs[0])
                 self._dispatch()
@@ -113,10 +122,10 @@ class Dispatcher:
             self._fail_all(error)
             raise
         finally:
-            self.backlog = Backlog([], 0)
-            self._membership.listeners.remove(self._on_change)
+            self._demand.backlog = Backlog([], 0)
+            self._group.listeners.remove(self._on_change)
             self._on_exit()
-            self._membership.session.closers.discard(self._abort)
+            self._closers.remove(self._abort)
 
     def _waiting(self) -> list[Job]:
         return [*self._blocked, *itertools.chain.from_iterable(self._ready.values())]
@@ -171,13 +180,13 @@ class Dispatcher:
             self._begin(job)
 
     def _dispatch(self) -> None:
-        version = self._membership.view.version
+        version = self._group.view.version
         for shape, jobs in list(self._ready.items()):
             while jobs and self._place(jobs[0]):
                 jobs.popleft()
             if not jobs:
                 del self._ready[shape]
-        self.backlog = Backlog(
+        self._demand.backlog = Backlog(
             [(jobs[0].need, len(jobs)) for jobs in self._ready.values()], version
         )
         if self._ready:
@@ -188,7 +197,7 @@ class Dispatcher:
         if not self._refreshed:
             self._refreshed = True
             with contextlib.suppress(errors.ServiceUnavailableError):
-                self._membership.refresh(patience_s=1)
+                self._group.refresh(patience_s=1)
 
     def _place(self, job: Job) -> bool:
         """Returns whether the job is done with waiting, one way or another."""
@@ -197,17 +206,17 @@ class Dispatcher:
         if self._cancelling:
             self._fail(job, CancelledError())  # It lost its bundle, and is past cancelling.
             return True
-        membership = self._membership
-        outcome, index = membership.view.bind(-1, job.need, True)
+        group = self._group
+        outcome, index = group.view.bind(-1, job.need, True)
         if outcome == _view.TOO_LARGE and not self._may_come(job.need):
             self._refresh()
-            outcome, index = membership.view.bind(-1, job.need, True)
+            outcome, index = group.view.bind(-1, job.need, True)
         if outcome == _view.BOUND:
             self._submit(job, index)
         elif outcome == _view.NO_ROOM or (outcome == _view.TOO_LARGE and self._may_come(job.need)):
             return False
         else:
-            self._fail(job, membership.refusal(outcome, -1, job.need, job.name))
+            self._fail(job, binding.refusal(group, outcome, -1, job.need, job.name))
         return True
 
     def _submit(self, job: Job, index: int) -> None:
@@ -216,17 +225,17 @@ class Dispatcher:
 
         try:
             if not self._begin(job):
-                return self._membership.release(index, job.need)
+                return self._group.release(index, job.need)
             args = [value_of(each) for each in job.args]
             kwargs = {name: value_of(each) for name, each in job.kwargs.items()}
         except (Exception, CancelledError) as error:
-            self._membership.release(index, job.need)
+            self._group.release(index, job.need)
             return self._fail(job, error)
         options = {**job.options, "max_retries": job.retries_left}
         ended = functools.partial(self._send, self._finish, job)
         try:
             job.submitted = routing.submit_bound(
-                job.function, args, kwargs, options, self._membership, index, job.need, ended
+                job.function, args, kwargs, options, self._group, index, job.need, ended
             )
         except Exception as error:
             return self._fail(job, error)
@@ -235,7 +244,7 @@ class Dispatcher:
 
     def _note_lost(self, indexes: set[int]) -> None:
         for index in indexes:
-            self.last_used.pop(index, None)
+            self._demand.last_used.pop(index, None)
         # Left alone, a task whose node died would wait for its bundle to be placed again.
         for job in self._running if indexes else ():
             if job.index in indexes:
@@ -246,7 +255,7 @@ class Dispatcher:
         if not job.lost and not isinstance(error, RayTaskError):
             # The failure can arrive before the event that explains it.
             self._refresh()
-        bundle = self._membership.bundle(job.index)
+        bundle = self._group.bundle(job.index)
         return job.lost or bundle is None or bundle.node_id is None
 
     def _finish(self, job: Job) -> None:
@@ -254,8 +263,8 @@ class Dispatcher:
             return
         self._running.remove(job)
         self._lost.discard(job)
-        if self._membership.view.is_live(job.index):
-            self.last_used[job.index] = time.monotonic()
+        if self._group.view.is_live(job.index):
+            self._demand.last_used[job.index] = time.monotonic()
         error = None
         try:
             if tasks.has_failed(job.refs[0]):

@@ -8,13 +8,14 @@ from typing import Any
 
 import ray
 
-from ray_pg_resize import _core
+from ray_pg_resize._core import check_group
+from ray_pg_resize.client import _view, arguments
 from ray_pg_resize.compat import process, submission
-from ray_pg_resize.executor.dispatcher import Dispatcher, Job
+from ray_pg_resize.executor.autoscaling import Autoscaling
+from ray_pg_resize.executor.dispatcher import Demand, Dispatcher, Job
 from ray_pg_resize.executor.future import TaskFuture
-from ray_pg_resize.executor.sizer import Sizer
 from ray_pg_resize.group import ResizablePlacementGroup
-from ray_pg_resize.worker import _view, arguments, hooks, routing
+from ray_pg_resize.submission import binding, context, hooks, routing
 
 
 def _call(function: Callable[..., Any], names: list[str], *values: Any) -> Any:
@@ -63,39 +64,40 @@ class ElasticExecutor(concurrent.futures.Executor):
         bundle: Mapping[str, float] | None = None,
         idle_timeout_s: float = 30,
     ) -> None:
-        group_id = hooks.group_id_of(group)
+        group_id = context.group_id_of(group)
         if group_id is None:
             raise TypeError(f"group must come from rpg.placement_group(), but is {group!r}.")
-        group = hooks.upgraded(group)
-        self._membership = routing.join(group_id)
+        hooks.activate(ResizablePlacementGroup)
+        self._group = routing.join(group_id)
         if process.in_worker():
-            routing.leave_own_share(self._membership, lends_cpus=False)
-        self._sizer = None
+            binding.leave_own_share(self._group, lends_cpus=False)
+        self._autoscaling, demand = None, Demand()
         if (min_bundles, max_bundles, bundle) != (None, None, None):
             specs = arguments.bundle_specs([bundle], None) if bundle is not None else []
-            if why := _core.check_group(self._membership.settings, specs):
+            if why := check_group(self._group.settings, specs):
                 raise ValueError(why)
             sizes = _sizes(min_bundles, max_bundles)
             quiet_s = arguments.seconds(idle_timeout_s, "idle_timeout_s")
-            self._sizer = Sizer(group, self._membership, bundle, sizes, quiet_s)
+            self._autoscaling = Autoscaling(self._group, demand, bundle, sizes, quiet_s)
         self._lock = threading.Lock()
         self._shut_down = False
-        sizer = self._sizer
+        sizer = self._autoscaling and self._autoscaling.thread
         self._dispatcher = Dispatcher(
-            self._membership,
+            self._group,
+            demand,
             self._may_come,
             on_backlog=sizer.wake if sizer else lambda: None,
             on_exit=sizer.stop if sizer else lambda: None,
         )
         if sizer:
-            sizer.start(self._dispatcher)
+            sizer.wake()
         self._dispatcher.start()
 
     def _may_come(self, need: _view.Need) -> bool:
-        if self._sizer is not None:
-            return self._sizer.share_of_a_bundle(need) is not None
+        if self._autoscaling is not None:
+            return self._autoscaling.share_of_a_bundle(need) is not None
         # A group that was resized to zero may come back. One with other shapes is a mistake.
-        return not self._membership.view.indexes(False)
+        return not self._group.view.indexes(False)
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> TaskFuture[Any]:
         """Queues a remote function, with or without ``.options()``, or any callable.

@@ -9,7 +9,7 @@
 
     rserve.run(Model.bind(), name="app")
 
-scheduler.py, pool.py and keeper.py run in Serve's controller. The rest runs in users' processes.
+controller/ runs in Serve's controller. The rest runs in users' processes.
 """
 
 try:
@@ -20,13 +20,13 @@ except ModuleNotFoundError as missing:
     ) from missing
 
 from ray_pg_resize.serve.api import elastic, placement_group_of, run, run_many, start
+from ray_pg_resize.serve.controller.scheduler import enable
 from ray_pg_resize.serve.errors import (
     DeploymentException,
     DeploymentTimeout,
     FailedDeployment,
     InsufficientResources,
 )
-from ray_pg_resize.serve.scheduler import enable
 from ray_pg_resize.serve.status import print_app_status
 from ray_pg_resize.serve.waiting import wait_for_deployment
 

@@ -10,13 +10,13 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from ray_pg_resize.client import arguments
 from ray_pg_resize.compat import process
 from ray_pg_resize.compat import serve as compat
 from ray_pg_resize.group import ResizablePlacementGroup
-from ray_pg_resize.serve import controller, settings
+from ray_pg_resize.serve import discovery, settings
 from ray_pg_resize.serve.errors import DeploymentException
 from ray_pg_resize.serve.waiting import wait_for_deployment
-from ray_pg_resize.worker import arguments
 
 # A deployment that Serve has just accepted gets its group within a few of the controller's ticks.
 _GROUP_APPEARS_WITHIN_S = 10
@@ -72,11 +72,11 @@ def start(*, controller_options: Any = None, **options: Any) -> None:
         controller_options = controller_options.model_dump()
     given = dict(controller_options or {})
     runtime_env = dict(given.get("runtime_env") or {})
-    variables = {compat.CALLBACK_VARIABLE: controller.CALLBACK, **runtime_env.get("env_vars", {})}
+    variables = {compat.CALLBACK_VARIABLE: discovery.CALLBACK, **runtime_env.get("env_vars", {})}
     given["runtime_env"] = {**runtime_env, "env_vars": variables}
     serve.start(controller_options=given, **options)
-    if controller.lacks_integration():
-        raise DeploymentException(controller.NOT_ENABLED)
+    if discovery.lacks_integration():
+        raise DeploymentException(discovery.NOT_ENABLED)
 
 
 def run_many(
@@ -129,8 +129,8 @@ def run(
 def placement_group_of(deployment: str, app: str = "default") -> ResizablePlacementGroup:
     """The group of an elastic deployment. Anyone may read it. Only Serve may change it."""
     process.connect()
-    if controller.lacks_integration():
-        raise DeploymentException(controller.NOT_ENABLED)
+    if discovery.lacks_integration():
+        raise DeploymentException(discovery.NOT_ENABLED)
     deadline = time.monotonic() + _GROUP_APPEARS_WITHIN_S
     while True:
         applications = compat.applications()
@@ -141,8 +141,8 @@ def placement_group_of(deployment: str, app: str = "default") -> ResizablePlacem
             raise ValueError(
                 f"{app!r} has no deployment {deployment!r}, only {sorted(deployments)}."
             )
-        name = controller.group_name(app, deployments[deployment])
-        if summary := controller.groups().get(name or ""):
+        name = discovery.group_name(app, deployments[deployment])
+        if summary := discovery.groups().get(name or ""):
             return ResizablePlacementGroup.from_hex(summary.group.id)
         if name is None or time.monotonic() > deadline:
             why = "has no group: see print_app_status()" if name else "is not elastic"

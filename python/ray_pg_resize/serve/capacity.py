@@ -7,11 +7,11 @@ from typing import Any
 import ray
 
 from ray_pg_resize.bundle import resources_of
+from ray_pg_resize.client import session
 from ray_pg_resize.compat import serve
 from ray_pg_resize.protos import records_pb2
 from ray_pg_resize.serve import settings
 from ray_pg_resize.serve.errors import InsufficientResources
-from ray_pg_resize.worker import session
 
 
 def _lack(
@@ -32,12 +32,12 @@ def _lack(
 
 
 def shortage(app: str, deployment: str) -> InsufficientResources | None:
-    wishes = serve.deployed_wishes(app, deployment)
-    if wishes is None:
+    replica = serve.deployed_options(app, deployment)
+    if replica is None:
         return None
-    spec = settings.replica_spec(wishes)
+    spec = settings.replica_spec(replica)
     # With a fallback, Serve may place it without its selectors.
-    picky = not any(option.endswith("fallback_strategy") for option in wishes.placement_options)
+    picky = not any(option.endswith("fallback_strategy") for option in replica.placement_options)
     parts = [
         (dict(sorted(p.resources.items())), [dict(p.label_selector)] * picky) for p in spec.parts
     ]
@@ -45,7 +45,7 @@ def shortage(app: str, deployment: str) -> InsufficientResources | None:
     if spec.strategy == records_pb2.STRICT_PACK:
         pieces = [(resources_of(spec), [each for _, selectors in parts for each in selectors])]
     # The autoscaler first: a node that it has stopped adding is then among the nodes.
-    autoscaler = session.current().gcs.autoscaler()
+    autoscaler = session.current().autoscaler()
     nodes = [node for node in ray.nodes() if node["Alive"]]
     for need, selectors in pieces:
         lack = _lack(need, selectors, nodes)

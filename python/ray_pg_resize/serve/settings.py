@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from ray_pg_resize import _core
+from ray_pg_resize._core import check_group
+from ray_pg_resize.client import arguments
 from ray_pg_resize.compat import submission
-from ray_pg_resize.compat.serve import Wishes
-from ray_pg_resize.protos import PORT_VARIABLE, records_pb2
-from ray_pg_resize.worker import arguments
+from ray_pg_resize.compat.serve import ReplicaOptions
+from ray_pg_resize.protocol import PORT_VARIABLE
+from ray_pg_resize.protos import records_pb2
 
 _PREFIX = "RAY_PG_RESIZE_"
 STRATEGY, HEADROOM, GROUP = (_PREFIX + name for name in ("STRATEGY", "HEADROOM", "GROUP"))
@@ -69,14 +70,14 @@ def of_actor_options(options: Mapping[str, Any]) -> Settings | None:
     return read((options.get("runtime_env") or {}).get("env_vars") or {})
 
 
-def replica_spec(wishes: Wishes) -> records_pb2.BundleSpec:
+def replica_spec(replica: ReplicaOptions) -> records_pb2.BundleSpec:
     """The bundle that one replica needs, in the form in which the service keeps it."""
-    own_selector = wishes.actor_options.get("label_selector") or {}
-    if wishes.bundles:
-        shapes, selectors = wishes.bundles, wishes.bundle_selectors or [{}]
+    own_selector = replica.actor_options.get("label_selector") or {}
+    if replica.bundles:
+        shapes, selectors = replica.bundles, replica.bundle_selectors or [{}]
         selectors = selectors * len(shapes) if len(selectors) == 1 else selectors
     else:
-        shapes, selectors = [submission.actor_resources(wishes.actor_options)[1]], [{}]
+        shapes, selectors = [submission.actor_resources(replica.actor_options)[1]], [{}]
     parts = [
         records_pb2.Part(
             # A bundle cannot be empty, so a replica that needs nothing reserves one byte.
@@ -86,14 +87,14 @@ def replica_spec(wishes: Wishes) -> records_pb2.BundleSpec:
         for shape, selector in zip(shapes, selectors, strict=True)
     ]
     parts[0].label_selector.update(own_selector)
-    strategy = arguments.strategy_number(wishes.bundle_strategy if parts[1:] else "PACK")
+    strategy = arguments.strategy_number(replica.bundle_strategy if parts[1:] else "PACK")
     return records_pb2.BundleSpec(parts=parts, strategy=strategy)
 
 
-def check(settings: Settings, wishes: Wishes) -> None:
+def check(settings: Settings, replica: ReplicaOptions) -> None:
     """Refuses, by name, what a resizable group cannot honour."""
     one_per_node = settings.strategy == "STRICT_SPREAD"
-    for option in wishes.placement_options:
+    for option in replica.placement_options:
         if option == "max_replicas_per_node" and not one_per_node:
             why = "works in an elastic deployment only with STRICT_SPREAD, which allows one"
         elif option == "max_surge_percent" and one_per_node:
@@ -107,10 +108,10 @@ def check(settings: Settings, wishes: Wishes) -> None:
         raise ValueError(f"{option} {why}.")
     strategy = arguments.strategy_number(settings.strategy)
     group = records_pb2.GroupSettings(strategy=strategy, manager="Ray Serve")
-    if why := _core.check_group(group, [replica_spec(wishes)]):
+    if why := check_group(group, [replica_spec(replica)]):
         named = (
             "placement_group_bundles and placement_group_strategy"
-            if wishes.bundles
+            if replica.bundles
             else "resources"
         )
         raise ValueError(f"The replica's {named} cannot be a bundle: {why.partition(': ')[2]}")

@@ -10,11 +10,12 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from ray_pg_resize.bundle import BundleState, counts_of
 from ray_pg_resize.compat import process, serve
 from ray_pg_resize.errors import ResizeError
 from ray_pg_resize.group import ResizablePlacementGroup
 from ray_pg_resize.protos import service_pb2
-from ray_pg_resize.serve import controller
+from ray_pg_resize.serve import discovery
 from ray_pg_resize.text import printable, state_counts
 
 _COLOURS = {
@@ -47,10 +48,10 @@ def _deployment_lines(
     states = Counter(status_of(replica, "state").lower() for replica in deployment["replicas"])
     counts = ", ".join(f"{count} {state}" for state, count in states.items()) or "none"
     yield _note(f"replicas: {counts} ({deployment['target_num_replicas']} wanted)", 4)
-    if summary := groups.get(controller.group_name(app, deployment) or ""):
+    if summary := groups.get(discovery.group_name(app, deployment) or ""):
         yield _note(f"bundles:  {state_counts(summary)} in {summary.group.settings.name}", 4)
-        pending, _, rescheduling, _ = summary.bundles_by_state
-        if pending or rescheduling:
+        bundles = counts_of(summary.bundles_by_state)
+        if bundles[BundleState.PENDING] or bundles[BundleState.RESCHEDULING]:
             yield _note(ResizablePlacementGroup.from_hex(summary.group.id).explain(), 4)
     if deployment["message"]:
         yield _note(deployment["message"], 4)
@@ -60,13 +61,13 @@ def _lines() -> Iterator[Text]:
     if serve.controller_id() is None:
         yield Text("Serve is not running.")
         return
-    if controller.lacks_integration():
-        yield Text(controller.NOT_ENABLED, "yellow")
+    if discovery.lacks_integration():
+        yield Text(discovery.NOT_ENABLED, "yellow")
     applications, groups = serve.applications(), {}
     if not applications:
         yield Text("Serve has no applications.")
     try:
-        groups = controller.groups()
+        groups = discovery.groups()
     except ResizeError as error:
         yield _note(f"Bundles are not shown. {error}", 0)
     for name, app in applications.items():

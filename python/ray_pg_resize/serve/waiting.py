@@ -10,12 +10,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
+from ray_pg_resize.client import arguments
 from ray_pg_resize.compat import process, serve
 from ray_pg_resize.serve import capacity
 from ray_pg_resize.serve.errors import DeploymentException, DeploymentTimeout, FailedDeployment
 from ray_pg_resize.serve.status import running_replicas, status_of
 from ray_pg_resize.text import printable
-from ray_pg_resize.worker import arguments
 
 _LOOK_EVERY_S = 0.1
 # A shortage is reported once it has been seen this often in a row, a second apart. That leaves

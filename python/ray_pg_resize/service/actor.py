@@ -11,7 +11,8 @@ import asyncio
 import os
 from typing import Any
 
-from ray_pg_resize.protos import PORT_VARIABLE
+from ray_pg_resize.errors import ServiceUnavailableError
+from ray_pg_resize.protocol import PORT_VARIABLE, pickles
 
 
 class ResizeService:
@@ -42,10 +43,7 @@ class ResizeService:
 
     async def ready(self, request: bytes, group_id: str) -> Any:
         """Gives ``pg.ready()`` an ObjectRef to return, without the cost of starting a worker."""
-        from ray_pg_resize.errors import ServiceUnavailableError
-        from ray_pg_resize.group import ResizablePlacementGroup
-
         if why := await asyncio.shield(self._started):
             raise ServiceUnavailableError(f"The ray-pg-resize service cannot start: {why}.")
         await self._service.wait_ready(request)
-        return ResizablePlacementGroup.from_hex(group_id)
+        return pickles.group_handle(group_id)

@@ -4,59 +4,55 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import logging
 import random
 import time
 from collections.abc import Callable, Coroutine
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
-from ray_pg_resize import _core
+from google.protobuf.message import Message
+
+from ray_pg_resize._core import Core
 from ray_pg_resize.compat.async_gcs import AsyncGcs
-from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.protos import core_pb2, records_pb2
 from ray_pg_resize.service.journal import Journal
-from ray_pg_resize.service.ray_effects import RayEffects
-
-logger = logging.getLogger(__name__)
-
-Effect = tuple[str, dict[str, Any]]
+from ray_pg_resize.service.ray_effects import RayEffect, RayEffects
 
 
 class Host:
     """``on_fatal`` is called when this service must not go on. It is not expected to return."""
 
     def __init__(
-        self, gcs: AsyncGcs, run_id: str, on_fatal: Callable[[BaseException], None]
+        self, gcs: AsyncGcs, journal: Journal, on_fatal: Callable[[BaseException], None]
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._journal = Journal(gcs, run_id)
+        self._journal = journal
         self._ray = RayEffects(gcs, self.tell)
         self._on_fatal = on_fatal
-        self._core = _core.Core(0)
+        self._core = Core(0)
         # The wall clock, but one that never jumps.
         self._clock_offset_s = time.time() - time.monotonic()
         self._calls = itertools.count(1)
-        self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._replies: dict[int, asyncio.Future[core_pb2.Reply]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ms = 0
         # Entries that wait for their turn, and the effects held back by the latest entry.
-        self._unstored: list[dict[str, Any]] = []
-        self._held: list[Effect] | None = None
+        self._unstored: list[records_pb2.Entry] = []
+        self._held: list[Message] | None = None
         self.on_publish: Callable[[str], None] = lambda group_id: None
-        self.on_measure: Callable[[int, float], None] = lambda metric, value: None
+        self.on_measure: Callable[[core_pb2.Measure], None] = lambda measure: None
 
     def _now_ms(self) -> int:
         return int((time.monotonic() + self._clock_offset_s) * 1000)
 
     async def start(self) -> None:
         def load(entries: list[records_pb2.Entry]) -> str:
-            self._core = _core.Core(random.SystemRandom().getrandbits(64))
+            self._core = Core(random.SystemRandom().getrandbits(64))
             return self._core.load(self._now_ms(), entries)
 
         await self._journal.take_over(load)
         self.spawn(self._ray.follow_actor_deaths())
-        self.tell("Tick")
+        self.tell(core_pb2.Tick())
 
     @property
     def had_predecessor(self) -> bool:
@@ -72,33 +68,33 @@ class Host:
         if not task.cancelled() and (error := task.exception()):
             self._on_fatal(error)
 
-    async def request(self, kind: str, body: Any) -> dict[str, Any]:
+    async def request(self, body: Message) -> core_pb2.Reply:
         """The core's Reply, once everything that it rests on is stored."""
         call = next(self._calls)
-        reply: asyncio.Future[dict[str, Any]] = self._loop.create_future()
+        reply: asyncio.Future[core_pb2.Reply] = self._loop.create_future()
         self._replies[call] = reply
         try:
-            self._take(self._core.request(self._now_ms(), call, kind, body))
+            self._take(self._core.request(self._now_ms(), call, body))
             return await reply
         finally:
             if self._replies.pop(call, None) is not None:
-                self.tell("Abandon", call=call, group_id=getattr(body, "group_id", ""))
+                self.tell(core_pb2.Abandon(call=call, group_id=getattr(body, "group_id", "")))
 
-    def tell(self, kind: str, news: Any = None, /, **fields: Any) -> None:
-        self._take(self._core.tell(self._now_ms(), kind, news or SimpleNamespace(**fields)))
+    def tell(self, news: Message) -> None:
+        self._take(self._core.tell(self._now_ms(), news))
 
-    def _take(self, effects: list[Effect]) -> None:
+    def _take(self, effects: list[Message]) -> None:
         for effect in effects:
-            if effect[0] == "Store":
+            if isinstance(effect, core_pb2.Store):
                 if self._held is None:
                     self.spawn(self._store())
                 if not self._unstored:
                     self._held = []
-                self._unstored.append(effect[1]["entry"])
+                self._unstored.append(effect.entry)
             elif self._held is not None:
                 self._held.append(effect)
             else:
-                self._carry_out(*effect)
+                self._carry_out(effect)
         wake_ms = self._core.next_wake_ms()
         if self._timer is None or wake_ms < self._timer_ms:
             if self._timer is not None:
@@ -108,7 +104,7 @@ class Host:
 
     def _tick(self) -> None:
         self._timer = None
-        self.tell("Tick")
+        self.tell(core_pb2.Tick())
 
     async def _store(self) -> None:
         """Entries that arrive during one write share the next."""
@@ -118,17 +114,18 @@ class Host:
             self._held = held
             await self._journal.append(entries)
             for effect in held:
-                self._carry_out(*effect)
+                self._carry_out(effect)
         self._held = None
 
-    def _carry_out(self, kind: str, effect: dict[str, Any]) -> None:
-        if kind == "Reply":
-            reply = self._replies.pop(effect["call"], None)
-            if reply is not None and not reply.done():
-                reply.set_result(effect)
-        elif kind == "Publish":
-            self.on_publish(effect["group_id"])
-        elif kind == "Measure":
-            self.on_measure(effect["metric"], effect["value"])
-        else:
-            self.spawn(self._ray.carry_out(kind, effect))
+    def _carry_out(self, effect: Message) -> None:
+        match effect:
+            case core_pb2.Reply():
+                reply = self._replies.pop(effect.call, None)
+                if reply is not None and not reply.done():
+                    reply.set_result(effect)
+            case core_pb2.Publish():
+                self.on_publish(effect.group_id)
+            case core_pb2.Measure():
+                self.on_measure(effect)
+            case _:
+                self.spawn(self._ray.carry_out(cast(RayEffect, effect)))

@@ -8,24 +8,20 @@ if it still runs, fails at its next write, and two services never both write.
 from __future__ import annotations
 
 import asyncio
-import logging
 import zlib
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
+from ray_pg_resize.compat.async_gcs import GcsError
 from ray_pg_resize.protos import records_pb2
-
-logger = logging.getLogger(__name__)
+from ray_pg_resize.service.kv import KeyValues
 
 FORMAT_VERSION = 2
 _PREFIX = b"journal/"
 # Old records go by the block: those whose keys differ only in the last two hex digits.
 _BLOCK = 256
-
-T = TypeVar("T")
 
 
 class UnreadableStoreError(Exception):
@@ -95,19 +91,9 @@ def read(values: dict[int, bytes]) -> tuple[list[records_pb2.Entry], set[int]]:
     return entries, seals
 
 
-async def persistently(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Waits out a GCS that is restarting. If it never returns, Ray ends this process."""
-    while True:
-        try:
-            return await attempt()
-        except GcsError as error:
-            logger.info("The GCS did not answer (%s). Trying again.", error)
-            await asyncio.sleep(0.2)
-
-
 class Journal:
-    def __init__(self, gcs: AsyncGcs, writer: str) -> None:
-        self._gcs = gcs
+    def __init__(self, kv: KeyValues, writer: str) -> None:
+        self._kv = kv
         self._writer = writer
         self._next = 0
         self._oldest = 0
@@ -115,18 +101,18 @@ class Journal:
         self._trimming: asyncio.Task[None] | None = None
 
     async def _numbers(self) -> list[int]:
-        keys = await persistently(lambda: self._gcs.keys(_PREFIX))
+        keys = await self._kv.keys(_PREFIX)
         try:
             return sorted(int(key.removeprefix(_PREFIX), 16) for key in keys)
         except ValueError:
             raise UnreadableStoreError("it has a key that is not a record's number") from None
 
     async def _values(self, numbers: list[int]) -> dict[int, bytes]:
-        found = await persistently(lambda: self._gcs.get(map(key_of, numbers))) if numbers else {}
+        found = await self._kv.get(map(key_of, numbers))
         return {number: found[key_of(number)] for number in numbers if key_of(number) in found}
 
     async def _put(self, number: int, value: bytes) -> bool:
-        if await persistently(lambda: self._gcs.put(key_of(number), value, overwrite=False)):
+        if await self._kv.put(key_of(number), value, overwrite=False):
             return True
         # It is ours if an earlier attempt went through unanswered.
         return (await self._values([number])).get(number) == value
@@ -149,13 +135,13 @@ class Journal:
                 self.seals, self._next = seals | {seal}, seal + 1
                 return
 
-    async def append(self, entries: Sequence[dict[str, Any]]) -> None:
+    async def append(self, entries: Sequence[records_pb2.Entry]) -> None:
         """Stores the entries together or not at all. One call at a time."""
         number = self._next
         if not await self._put(number, encode(self._writer, entries)):
             raise ReplacedError
         self._next += 1
-        if any(entry["snapshot"] for entry in entries) and not self._trimming:
+        if any(entry.snapshot for entry in entries) and not self._trimming:
             self._trimming = asyncio.create_task(self._trim(number))
 
     async def _trim(self, snapshot: int) -> None:
@@ -163,11 +149,11 @@ class Journal:
             while self._oldest < snapshot:
                 block = range(self._oldest - self._oldest % _BLOCK, (self._oldest | 255) + 1)
                 if block.stop <= snapshot and self.seals.isdisjoint(block):
-                    await self._gcs.delete(key_of(block.start)[:-2], by_prefix=True)
+                    await self._kv.delete(key_of(block.start)[:-2], by_prefix=True)
                     self._oldest = block.stop
                     continue
                 if self._oldest not in self.seals:
-                    await self._gcs.delete(key_of(self._oldest), by_prefix=False)
+                    await self._kv.delete(key_of(self._oldest), by_prefix=False)
                 self._oldest += 1
         except GcsError:
             pass  # The next snapshot takes up the rest.

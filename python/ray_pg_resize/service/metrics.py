@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
-from ray_pg_resize.bundle import STATES
-from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.bundle import STATES, BundleState
+from ray_pg_resize.protos import core_pb2, records_pb2, service_pb2
 from ray_pg_resize.service.host import Host
 
 # Ray drops a gauge that is not set again between two of its reports, which are 10 s apart.
@@ -17,7 +18,7 @@ _UPDATE_EVERY_S = 5
 class Metrics:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._noted: list[tuple[int, float]] = []
+        self._noted: list[core_pb2.Measure] = []
         self._bundles = Gauge("pg_resize_bundles", "Bundles, by state.", ("State",))
         self._groups = Gauge("pg_resize_groups", "Resizable placement groups.")
         self._recoveries = Counter(
@@ -29,16 +30,15 @@ class Metrics:
             "From adding a bundle until it is ready.",
             boundaries=[0.005, 0.02, 0.1, 0.5, 2, 10, 60, 300, 1800],
         )
-        # By the number of the core's Metric.
-        self._recorders = (
-            resizes.inc,
-            to_ready.observe,
-            lambda count: self._recoveries.inc(count, {"Of": "bundle"}),
-        )
+        self._recorders: dict[int, Callable[[float], None]] = {
+            core_pb2.Measure.RESIZES: resizes.inc,
+            core_pb2.Measure.SECONDS_TO_READY: to_ready.observe,
+            core_pb2.Measure.BUNDLES_RECOVERED: lambda n: self._recoveries.inc(n, {"Of": "bundle"}),
+        }
 
-    def record(self, metric: int, value: float) -> None:
+    def record(self, measure: core_pb2.Measure) -> None:
         """Only notes it, because a resize is waiting for the event loop."""
-        self._noted.append((metric, value))
+        self._noted.append(measure)
 
     def record_restart(self) -> None:
         self._recoveries.inc(1, {"Of": "service"})
@@ -46,15 +46,16 @@ class Metrics:
     async def keep_current(self) -> None:
         while True:
             while self._noted:
-                metric, value = self._noted.pop()
-                self._recorders[metric](value)
-            reply = await self._host.request("ListGroups", service_pb2.ListGroupsRequest())
+                measure = self._noted.pop()
+                self._recorders[measure.metric](measure.value)
+            reply = await self._host.request(service_pb2.ListGroupsRequest())
             groups = [
-                summary["bundles_by_state"]
-                for summary in reply["answer"]["groups"]
-                if summary["group"]["state"] != records_pb2.GroupRecord.REMOVED
+                summary.bundles_by_state
+                for summary in reply.answer.groups
+                if summary.group.state != records_pb2.GroupRecord.REMOVED
             ]
             self._groups.set(len(groups))
-            for number, state in enumerate(STATES[:-1]):
-                self._bundles.set(sum(counts[number] for counts in groups), {"State": state.value})
+            for number, state in STATES.items():
+                if state != BundleState.REMOVED:
+                    self._bundles.set(sum(each[number] for each in groups), {"State": state.value})
             await asyncio.sleep(_UPDATE_EVERY_S)

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
-from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError, NativeState
-from ray_pg_resize.protos import SERVICE_NAME, records_pb2, service_pb2
+from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
+from ray_pg_resize.protocol import SERVICE_NAME, ids
+from ray_pg_resize.protos import core_pb2, records_pb2, service_pb2
 from ray_pg_resize.service.host import Host
-from ray_pg_resize.worker import _view
 
-#: By the number of the core's Refusal.
-REFUSAL_CODES = (
-    grpc.StatusCode.OK,
-    grpc.StatusCode.INVALID_ARGUMENT,
-    grpc.StatusCode.RESOURCE_EXHAUSTED,
-    grpc.StatusCode.FAILED_PRECONDITION,
-    grpc.StatusCode.OUT_OF_RANGE,
-    grpc.StatusCode.NOT_FOUND,
-    grpc.StatusCode.PERMISSION_DENIED,
-)
+REFUSAL_CODES = {
+    core_pb2.Reply.INVALID_ARGUMENT: grpc.StatusCode.INVALID_ARGUMENT,
+    core_pb2.Reply.LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    core_pb2.Reply.GROUP_SCHEDULING: grpc.StatusCode.FAILED_PRECONDITION,
+    core_pb2.Reply.INVALID_INDEX: grpc.StatusCode.OUT_OF_RANGE,
+    core_pb2.Reply.GROUP_REMOVED: grpc.StatusCode.NOT_FOUND,
+    core_pb2.Reply.MANAGED: grpc.StatusCode.PERMISSION_DENIED,
+}
 
 
 class _Subscriber:
@@ -56,7 +53,7 @@ class Server:
                 )
             else:
                 handlers[method.name] = grpc.unary_unary_rpc_method_handler(
-                    functools.partial(self._answer, method.name),
+                    self._answer,
                     parse,
                     service_pb2.Answer.SerializeToString,
                 )
@@ -66,25 +63,25 @@ class Server:
         for subscriber in self._subscribers.get(group_id, ()):
             subscriber.wake(group_id)
 
-    async def _answer(self, kind: str, request: Any, context: Any) -> service_pb2.Answer:
-        if kind == "CreateGroup":
+    async def _answer(self, request: Any, context: Any) -> service_pb2.Answer:
+        if isinstance(request, service_pb2.CreateGroupRequest):
             try:
                 await self._look_up_anchor(request)
             except GcsError as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"The GCS is away: {error}")
-        reply = await self._host.request(kind, request)
-        if reply["refusal"]:
-            await context.abort(REFUSAL_CODES[reply["refusal"]], reply["message"])
-        return service_pb2.Answer(**reply["answer"])
+        reply = await self._host.request(request)
+        if reply.refusal:
+            await context.abort(REFUSAL_CODES[reply.refusal], reply.message)
+        return reply.answer
 
     async def _look_up_anchor(self, request: service_pb2.CreateGroupRequest) -> None:
         # The GCS aborts on a job id that it does not know, so a caller's word is not taken for it.
         request.settings.job_id = ""
-        if _view.kind_of(request.group_id) == _view.ANCHOR:
+        if ids.kind_of(request.group_id) == ids.ANCHOR:
             anchor = await self._gcs.read_group(request.group_id)
-            if anchor.state not in (NativeState.ABSENT, NativeState.REMOVED):
+            if anchor.state not in (anchor.ABSENT, anchor.REMOVED):
                 request.settings.job_id = anchor.job_id
-                request.settings.ray_namespace = anchor.namespace
+                request.settings.ray_namespace = anchor.ray_namespace
 
     async def _listen(
         self, subscriber: _Subscriber, requests: AsyncIterator[service_pb2.SubscribeRequest]
@@ -96,7 +93,7 @@ class Server:
                     worker_id = request.worker_id
                     resumed = request.resumed
                     self._host.tell(
-                        "Presence", worker_id=worker_id, connected=True, resumed=resumed
+                        core_pb2.StreamChanged(worker_id=worker_id, connected=True, resumed=resumed)
                     )
                 for group_id, since in request.groups.items():
                     subscriber.cursors[group_id] = service_pb2.GetGroupRequest(
@@ -108,10 +105,10 @@ class Server:
                     self._subscribers[group_id].add(subscriber)
                     subscriber.wake(group_id)
                 for report in request.reports:
-                    self._host.tell("Report", report)
+                    self._host.tell(report)
         finally:
             if worker_id is not None:
-                self._host.tell("Presence", worker_id=worker_id, connected=False, resumed=False)
+                self._host.tell(core_pb2.StreamChanged(worker_id=worker_id, connected=False))
 
     def _unsubscribe(self, subscriber: _Subscriber, group_id: str) -> None:
         del subscriber.cursors[group_id]
@@ -140,10 +137,7 @@ class Server:
                 cursor = subscriber.cursors.get(group_id)
                 if cursor is None:
                     continue
-                reply = await self._host.request("GetGroup", cursor)
-                if reply["refusal"]:
-                    await context.abort(REFUSAL_CODES[reply["refusal"]], reply["message"])
-                update = records_pb2.Update(**reply["answer"]["update"])
+                update = (await self._answer(cursor, context)).update
                 cursor.since, cursor.loads_since = update.group.version, update.load_version
                 if update.group.state == update.group.REMOVED and group_id in subscriber.cursors:
                     self._unsubscribe(subscriber, group_id)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import logging
 import os
 import uuid
 from typing import Any
 
-import ray_pg_resize
-from ray_pg_resize import protos
+from ray_pg_resize import protocol
 from ray_pg_resize.compat import transport
 from ray_pg_resize.compat.async_gcs import AsyncGcs
+from ray_pg_resize.protocol import refusals
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.service.host import Host
-from ray_pg_resize.service.journal import ReplacedError, UnreadableStoreError, persistently
+from ray_pg_resize.service.journal import Journal, ReplacedError, UnreadableStoreError
+from ray_pg_resize.service.kv import KeyValues
 from ray_pg_resize.service.metrics import Metrics
 from ray_pg_resize.service.server import REFUSAL_CODES, Server
-from ray_pg_resize.worker.client import error_for
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +38,15 @@ def _die(error: BaseException) -> None:
 def _bind(port_text: str) -> tuple[Any, str]:
     text = port_text.strip() or "0"
     if not (text.isascii() and text.isdigit() and len(text) <= 5 and int(text) <= 65535):
-        raise CannotStartError(f"{protos.PORT_VARIABLE} is {port_text!r}, which is not a port")
+        raise CannotStartError(f"{protocol.PORT_VARIABLE} is {port_text!r}, which is not a port")
     # gRPC would otherwise share a port that another cluster's service has.
-    options = [*protos.MESSAGE_LIMITS, ("grpc.so_reuseport", 0)]
+    options = [*protocol.MESSAGE_LIMITS, ("grpc.so_reuseport", 0)]
     try:
         return transport.bind_server(int(text), options)
     except RuntimeError as error:
         raise CannotStartError(
             f"it cannot listen on port {text} of the head node. Free the port, or set "
-            f"{protos.PORT_VARIABLE} to another ({error})"
+            f"{protocol.PORT_VARIABLE} to another ({error})"
         ) from None
 
 
@@ -54,13 +55,14 @@ class Service:
         self._grpc_server, address = _bind(port_text)
         self.endpoint = service_pb2.Endpoint(
             address=address,
-            protocol=protos.PROTOCOL,
-            package_version=ray_pg_resize.__version__,  # type: ignore[attr-defined]
+            protocol=protocol.PROTOCOL,
+            package_version=importlib.metadata.version("ray-pg-resize"),
             pid=os.getpid(),
             run_id=uuid.uuid4().hex,
         )
-        self._gcs = AsyncGcs(protos.NAMESPACE)
-        self._host = Host(self._gcs, self.endpoint.run_id, _die)
+        self._gcs = AsyncGcs()
+        self._kv = KeyValues(self._gcs, protocol.NAMESPACE)
+        self._host = Host(self._gcs, Journal(self._kv, self.endpoint.run_id), _die)
 
     async def start(self) -> None:
         host = self._host
@@ -75,14 +77,12 @@ class Service:
         self._grpc_server.add_generic_rpc_handlers([server.handler()])
         await self._grpc_server.start()
         endpoint = self.endpoint.SerializeToString()
-        await persistently(lambda: self._gcs.put(protos.ENDPOINT_KEY, endpoint, overwrite=True))
+        await self._kv.put(protocol.ENDPOINT_KEY, endpoint, overwrite=True)
         host.spawn(metrics.keep_current())
         if host.had_predecessor:
             metrics.record_restart()
 
     async def wait_ready(self, request: bytes) -> None:
-        reply = await self._host.request(
-            "WaitReady", service_pb2.WaitReadyRequest.FromString(request)
-        )
-        if reply["refusal"]:
-            raise error_for(REFUSAL_CODES[reply["refusal"]], reply["message"])
+        reply = await self._host.request(service_pb2.WaitReadyRequest.FromString(request))
+        if reply.refusal:
+            raise refusals.ERRORS[REFUSAL_CODES[reply.refusal]](reply.message)

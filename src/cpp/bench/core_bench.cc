@@ -1,6 +1,6 @@
 // What the core and the view cost as a group and its cluster grow. Prints one JSON object.
 //
-//   cd src/cpp && g++ -std=c++17 -O2 -I. bench/core_bench.cc {core,model,view}/*.cc -o core_bench
+//   bazel/run run //src/cpp/bench:core_bench
 //
 // Figures are the thread's own CPU time, the least of several rounds, so other work on the
 // machine matters little.
@@ -48,33 +48,33 @@ std::string NodeId(int number) {
   return digits + std::string(56 - digits.size(), 'a');
 }
 
-// "slot" never runs out, so that a resize that asks for it never waits for a picture.
-Picture EmptyCluster(int nodes) {
-  Picture picture;
+// "slot" never runs out, so that a resize that asks for it never waits for a snapshot.
+ClusterSnapshot EmptyCluster(int nodes) {
+  ClusterSnapshot snapshot;
   const Amounts total{{"CPU", kBundlesPerNode}, {"memory", 1e10}, {"slot", 1e9}};
-  for (int n = 0; n < nodes; ++n) picture.nodes.push_back({NodeId(n), {}, total, total});
-  return picture;
+  for (int n = 0; n < nodes; ++n) snapshot.nodes.push_back({NodeId(n), {}, total, total});
+  return snapshot;
 }
 
 // A core with one nearly full group, beside a Ray that does everything at once.
 class Rig {
  public:
-  explicit Rig(int nodes) : picture_(EmptyCluster(nodes)) {
+  explicit Rig(int nodes) : snapshot_(EmptyCluster(nodes)) {
     core_.Load(now_ms_, {});
     CreateGroup create{id_, {}, {}, {}};
     create.settings.job_id = kJob;
     create.bundles.assign(nodes * kBundlesPerNode - 1, {{{{{"CPU", 1}}, {}}}});
-    picture_.reserved.push_back(id_);
+    snapshot_.reserved.push_back(id_);
     Run(Request{1, create});
     for (const auto& [index, bundle] : group().bundles()) {
-      picture_.reserved.push_back(CarrierId(id_, index));
+      snapshot_.reserved.push_back(CarrierId(id_, index));
     }
     Require(group().Count(BundleState::kReady) == create.bundles.size(), "the group is not placed");
     LookAgain();
   }
 
   void AddAndRemove(const Labels& selector) {
-    surveys_ = false;  // Pictures come with time, resizes or not, and are measured apart.
+    polls_ = false;  // Snapshots come with time, resizes or not, and are measured apart.
     const uint32_t index = group().record().next_index;
     const std::string name = std::to_string(index);
     Run(Request{1, AddBundles{id_, "+" + name, "", version(), {{{{{{"slot", 1}}, selector}}}}}});
@@ -101,11 +101,11 @@ class Rig {
         if (auto* await = std::get_if<AwaitNative>(&effect)) inputs.push_back(Done{await->op});
         if (auto* remove = std::get_if<RemoveNative>(&effect)) inputs.push_back(Done{remove->op});
         if (auto* read = std::get_if<ReadNative>(&effect)) {
-          inputs.push_back(NativeSeen{read->op, NativeState::kPlaced, {NodeId(0)}, 1, kJob, true});
+          inputs.push_back(NativeInfo{read->op, NativeState::kPlaced, {NodeId(0)}, 1, kJob, true});
         }
-        if (auto* survey = std::get_if<Survey>(&effect); survey != nullptr && surveys_) {
-          picture_.op = survey->op;
-          inputs.push_back(picture_);
+        if (auto* poll = std::get_if<ReadCluster>(&effect); poll != nullptr && polls_) {
+          snapshot_.op = poll->op;
+          inputs.push_back(snapshot_);
         }
       }
     }
@@ -113,9 +113,9 @@ class Rig {
 
   const std::string id_ = MakeGroupId("0123456789ab", kJob, false);
   Core core_{1};
-  Picture picture_;
+  ClusterSnapshot snapshot_;
   int64_t now_ms_ = 1700000000000;
-  bool surveys_ = true;
+  bool polls_ = true;
 };
 
 // Long enough to include its share of snapshots. A bundle that names its node needs no search.
@@ -127,15 +127,15 @@ double AddAndRemoveUs(int nodes) {
 
 double PlanUs(int nodes, Strategy strategy) {
   Context context;
-  Cluster cluster(context);
+  ClusterCache cluster(context);
   cluster.Replace(EmptyCluster(nodes));
   GroupSettings settings;
   settings.strategy = strategy;
   // Half the nodes are the group's. A STRICT_PACK group searches only while it has none.
-  Seats seats;
-  for (int n = 0; n < nodes && strategy != Strategy::kStrictPack; n += 2) seats[NodeId(n)] = 1;
+  BundlesByNode by_node;
+  for (int n = 0; n < nodes && strategy != Strategy::kStrictPack; n += 2) by_node[NodeId(n)] = 1;
   const Shape shape({{{{{"CPU", 1}}, {}}}});
-  const Demand demand{settings, seats, {&shape}, {}};
+  const Demand demand{settings, by_node, {&shape}, {}};
   return MicrosecondsEach(100000 / nodes,
                           [&] { Require(MakePlan(cluster, demand).has_value(), "no plan"); });
 }
@@ -166,7 +166,7 @@ double BindUs(uint32_t bundles) {
   });
 }
 
-double PictureUs(int nodes) {
+double SnapshotUs(int nodes) {
   Rig rig(nodes);
   return MicrosecondsEach(10000 / nodes, [&] { rig.LookAgain(); });
 }
@@ -185,7 +185,7 @@ int main() {
   std::printf("{\n");
   rpg::PrintPair("add_and_remove_us", kSmall, rpg::AddAndRemoveUs(10), kLarge,
                  rpg::AddAndRemoveUs(1000));
-  rpg::PrintPair("picture_us", kSmall, rpg::PictureUs(10), kLarge, rpg::PictureUs(1000));
+  rpg::PrintPair("snapshot_us", kSmall, rpg::SnapshotUs(10), kLarge, rpg::SnapshotUs(1000));
   rpg::PrintPair("bind_and_release_us", "10_bundles", rpg::BindUs(10), "1000_bundles",
                  rpg::BindUs(1000));
   std::printf("  \"plan_us_by_nodes\": {\n");

@@ -1,7 +1,7 @@
-// Converts between the core's plain structs and Python, field by field and by name.
+// Converts between the generated structs and Python's protobuf messages, field by field and by
+// name. An enum keeps the number that its .proto gives it.
 //
-// From Python, a struct is read from any object with those attributes, such as a protobuf
-// message. To Python, it becomes a dict, which a protobuf message's constructor takes.
+// To Python, a struct becomes a dict, which its message's constructor takes.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -9,7 +9,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <vector>
 
@@ -17,43 +16,19 @@ namespace rpg::bindings {
 
 namespace py = pybind11;
 
-template <typename T>
-struct Fields;
-
-// Lists every field of a struct, in order. The compiler rejects a list of the wrong length.
-#define RPG_FIELDS(Type, ...)                              \
-  template <>                                              \
-  struct Fields<Type> {                                    \
-    static constexpr const char* kName = #Type;            \
-    template <typename Struct, typename Visit>             \
-    static void Each(Struct& whole, Visit visit) {         \
-      static const auto names = InternNames(#__VA_ARGS__); \
-      auto& [__VA_ARGS__] = whole;                         \
-      VisitAll(names.data(), visit, __VA_ARGS__);          \
-    }                                                      \
-  }
-
-#define RPG_NO_FIELDS(Type)                     \
-  template <>                                   \
-  struct Fields<Type> {                         \
-    static constexpr const char* kName = #Type; \
-    template <typename Struct, typename Visit>  \
-    static void Each(Struct&, Visit) {}         \
-  }
-
-// The strings are never freed, so that nothing touches the interpreter after it has shut down.
-inline std::vector<py::handle> InternNames(const char* list) {
-  std::vector<py::handle> names;
-  std::istringstream stream(list);
-  for (std::string name; std::getline(stream >> std::ws, name, ',');) {
-    names.push_back(PyUnicode_InternFromString(name.c_str()));
-  }
-  return names;
-}
-
-template <typename Visit, typename... Members>
-void VisitAll(const py::handle* name, Visit visit, Members&... members) {
-  (visit(*name++, members), ...);
+// Calls `visit` with each field's name, as a Python string, and its member.
+template <typename Struct, typename Visit>
+void EachField(Struct& whole, Visit visit) {
+  // They are never freed, so that nothing touches the interpreter after it has shut down.
+  static const auto names = [&whole] {
+    std::vector<py::handle> interned;
+    Struct::EachField(whole, [&interned](const char* name, const auto&) {
+      interned.push_back(PyUnicode_InternFromString(name));
+    });
+    return interned;
+  }();
+  auto name = names.begin();
+  Struct::EachField(whole, [&](const char*, auto& member) { visit(*name++, member); });
 }
 
 template <typename T>
@@ -67,7 +42,7 @@ struct Convert {
       return static_cast<T>(from.cast<int>());
     } else {
       T value;
-      Fields<T>::Each(value, [from](py::handle name, auto& member) {
+      EachField(value, [from](py::handle name, auto& member) {
         member = Convert<std::decay_t<decltype(member)>>::From(py::getattr(from, name));
       });
       return value;
@@ -81,7 +56,7 @@ struct Convert {
       return py::int_(static_cast<int>(value));
     } else {
       py::dict dict;
-      Fields<T>::Each(value, [&dict](py::handle name, const auto& member) {
+      EachField(value, [&dict](py::handle name, const auto& member) {
         dict[name] = Convert<std::decay_t<decltype(member)>>::To(member);
       });
       return std::move(dict);
@@ -119,9 +94,6 @@ struct Convert<std::map<std::string, T>> {
 
 template <typename T>
 struct Convert<std::optional<T>> {
-  static std::optional<T> From(py::handle from) {
-    return from.is_none() ? std::nullopt : std::optional(Convert<T>::From(from));
-  }
   static py::object To(const std::optional<T>& value) {
     return value ? Convert<T>::To(*value) : py::none();
   }
@@ -134,5 +106,10 @@ struct Convert<std::shared_ptr<const T>> {
   }
   static py::object To(const std::shared_ptr<const T>& value) { return Convert<T>::To(*value); }
 };
+
+template <typename T>
+T FromPython(PyObject* from) {
+  return Convert<T>::From(from);
+}
 
 }  // namespace rpg::bindings

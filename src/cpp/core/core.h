@@ -11,9 +11,8 @@
 //  - If a Store finds that another service has taken over, stop.
 #pragma once
 
-#include "core/occupancy.h"
-#include "core/strangers.h"
-#include "core/surveyor.h"
+#include "core/ray/stray_cleaner.h"
+#include "core/requests/router.h"
 
 namespace rpg {
 
@@ -33,95 +32,39 @@ class Core {
   const Groups& groups() const { return groups_; }
 
  private:
-  struct Held {
-    uint64_t call;
-    std::variant<GetGroup, WaitReady, UseBundle, RemoveGroup, Explain> request;
-    uint64_t since_op = 0;
-  };
-
-  // Requests that change a table, in resizing.cc.
-  void Handle(uint64_t call, const CreateGroup& request);
-  void Handle(uint64_t call, const AddBundles& request);
-  void Handle(uint64_t call, const RemoveBundles& request);
-  void Handle(uint64_t call, const Resize& request);
-  void Handle(uint64_t call, const RemoveGroup& request);
-  template <typename Resizing>
-  Group* Admit(uint64_t call, const Resizing& request);
-  bool AdmitManager(uint64_t call, const Group& group, const std::string& manager);
-  bool AdmitGrowth(uint64_t call, const Group& group, size_t count);
-  bool AdmitDrain(uint64_t call, double timeout_s);
-  void AddBatch(Group& group, const std::vector<BundleSpec>& specs);
-  std::vector<uint32_t> ChooseSurplus(Group& group, const std::set<uint32_t>& indexes,
-                                      size_t count);
-  std::vector<uint32_t> Shrink(Group& group, const std::vector<uint32_t>& indexes, double drain_s);
-  void RemoveNow(Group& group, Bundle& bundle);
-  void Dissolve(Group& group);
-  void Acknowledge(uint64_t call, Group& group, Receipt receipt, uint64_t since);
-  void Repeat(uint64_t call, const Group* group, const Receipt& receipt, uint64_t since);
-
-  // Requests that read or wait, in reading.cc. Serve returns false to be tried again later.
-  void Handle(uint64_t call, const GetGroup& request);
-  void Handle(uint64_t call, const ListGroups& request);
-  void Handle(uint64_t call, const WaitReady& request);
-  void Handle(uint64_t call, const UseBundle& request);
-  void Handle(uint64_t call, const ClaimBundle& request);
-  void Handle(uint64_t call, const Explain& request);
-  void Hold(const std::string& group_id, Held held);
-  void ServeHeld(const std::string& group_id);
-  bool Serve(const Held& held, Group& group, const GetGroup& request);
-  bool Serve(const Held& held, Group& group, const WaitReady& request);
-  bool Serve(const Held& held, Group& group, const UseBundle& request);
-  bool Serve(const Held& held, Group& group, const RemoveGroup& request);
-  bool Serve(const Held& held, Group& group, const Explain& request);
-  Group* FindLiveGroup(uint64_t call, const std::string& group_id);
-  bool AdmitProcess(uint64_t call, const Process& process);
-  void RefuseIndex(uint64_t call, Group& group, int64_t index);
-
-  // The step itself, in core.cc.
-  void On(const Tick&);
-  void On(const Request& request);
-  void On(const Abandon& abandon);
-  void On(const Failed& failed);
-  void On(const Picture& picture);
+  // Each passes an input to the parts that it concerns.
+  void On(const Tick& tick) { router_.On(tick); }
+  void On(const Request& request) { router_.On(request); }
+  void On(const Abandon& abandon) { router_.On(abandon); }
+  void On(const Report& report) { usage_.submitters().On(report); }
+  void On(const StreamChanged& stream) { usage_.submitters().On(stream); }
+  void On(const ProcessDied& died) { usage_.submitters().On(died); }
   void On(const Done& done) { natives_.On(done); }
-  void On(const NativeSeen& seen);
-  void On(const ActorsSeen& seen);
-  template <typename News>
-  void On(const News& news) {
-    occupancy_.On(news);
-  }
-  bool MustWait(const Request& request) const;
-  void Anchor(const Group& group);
+  void On(const Failed& failed);
+  void On(const NativeInfo& info);
+  void On(const ClusterSnapshot& snapshot);
+  void On(const ActorList& list);
+  // Has every part act on what is now true, until none has more to do.
   void Settle();
-  void EndDrains();
-  void ForgetOldGroups();
-  void Remember(Receipt receipt);
-  Entry TakeEntry();
 
+  // Each part uses only parts that are listed before it. docs/architecture.md has a map.
   Context context_;
   Groups groups_;
-  Cluster cluster_{context_};
-  Natives natives_;
+  Receipts receipts_{context_};
+  Journal journal_{context_, groups_, receipts_};
+  ClusterCache cluster_{context_};
+  ClusterPoller poller_{context_, cluster_};
+  NativeGroups natives_;
+  StrayCleaner strays_{context_, natives_};
   Placer placer_{context_, groups_, cluster_, natives_};
-  Occupancy occupancy_{context_, groups_};
-  Surveyor surveyor_{context_, cluster_, natives_, placer_};
-  Strangers strangers_{context_};
-
-  // Requests whose answers depend on where work is, while a new service does not know.
-  std::vector<Request> early_;
-  std::map<std::string, std::vector<Held>> held_;
-  std::set<std::string> touched_;  // Groups whose held requests may now have an answer.
-  std::set<std::tuple<int64_t, std::string, uint32_t>> drain_deadlines_;
-  std::multimap<std::string, std::string> managed_;  // Live groups, by their manager's actor.
-  std::deque<std::string> removed_groups_;
-  // Removed groups that only the journal still has. One created again would make it unreadable.
-  std::set<std::string> forgotten_;
-  std::unordered_map<std::string, Receipt> receipts_;  // By group id and request id.
-  std::deque<std::string> receipt_order_;
-  std::vector<Receipt> unstored_receipts_;
-  // In records: the size of the last snapshot, and of the journal since.
-  size_t snapshot_size_ = 0, journal_size_ = 0;
-  int64_t stored_ms_ = 0;
+  Usage usage_{context_, groups_};
+  Lifecycle lifecycle_{context_, groups_, journal_, natives_, placer_, usage_};
+  UnknownGroups unknown_{context_};
+  ReadHandler reads_{context_, groups_,           cluster_, poller_,
+                     natives_, placer_.batches(), usage_,   unknown_};
+  ResizeHandler resizes_{context_, groups_,           receipts_, journal_,   poller_,
+                         natives_, placer_.batches(), usage_,    lifecycle_, reads_};
+  Router router_{context_, groups_, usage_, reads_, resizes_};
 };
 
 }  // namespace rpg

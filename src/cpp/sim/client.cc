@@ -99,7 +99,7 @@ Report Client::TakeReport(const std::string& group_id) {
           ++followed.sequence,
           followed.view.group().version,
           followed.view.Busy(),
-          std::exchange(followed.births, {})};
+          std::exchange(followed.created_actors, {})};
 }
 
 void Client::SendReport(const std::string& group_id) {
@@ -118,7 +118,7 @@ void Client::Connect(bool resumed) {
   connected_ = true;
   host_run_ = host_.run();
   last_arrival_ms_ = 0;
-  host_.Step(Presence{process_.worker_id, true, resumed});
+  host_.Step(StreamChanged{process_.worker_id, true, resumed});
   for (auto& [group_id, followed] : followed_) {
     followed.loads_since = 0;
     SendReport(group_id);
@@ -132,7 +132,7 @@ void Client::BreakStream() {
   for (auto& [group_id, followed] : followed_) followed.fetching = false;
   // The service may notice only after the next stream has opened.
   world_.After(world_.Latency(), [this, run = host_run_] {
-    if (run == host_.run()) host_.Step(Presence{process_.worker_id, false, false});
+    if (run == host_.run()) host_.Step(StreamChanged{process_.worker_id, false, false});
   });
   After(world_.random.Between(1, 1000), [this] { Connect(true); });
 }
@@ -200,7 +200,7 @@ std::string Client::Aim(const std::string& group_id, uint32_t index) const {
 void Client::Release(const std::string& group_id, uint32_t index, const Resources& need) {
   Followed& followed = followed_.at(group_id);
   followed.view.Release(index, need);
-  if (followed.view.HasDraining() || !followed.births.empty()) SendReport(group_id);
+  if (followed.view.HasDraining() || !followed.created_actors.empty()) SendReport(group_id);
 }
 
 void Client::SubmitTask(const std::string& group_id, int64_t index, const Amounts& amounts) {
@@ -230,7 +230,7 @@ void Client::CreateActor(const std::string& group_id, int64_t index, const Amoun
   Call(ClaimBundle{group_id, claim_id, since, need, need, report}, [=](const Answer* answer) {
     if (answer != nullptr)
       return StartActor(group_id, answer->index, need, {claim_id, report.sequence});
-    followed_.at(group_id).births.push_back({"", 0, {}, claim_id});
+    followed_.at(group_id).created_actors.push_back({"", 0, {}, claim_id});
     SendReport(group_id);
   });
 }
@@ -241,7 +241,7 @@ void Client::StartActor(const std::string& group_id, int64_t index, const Amount
   Bind(group_id, index, need, [=](int64_t bound) {
     Followed& followed = followed_.at(group_id);
     if (bound < 0) {
-      followed.births.push_back({"", 0, {}, claim.id});
+      followed.created_actors.push_back({"", 0, {}, claim.id});
       return SendReport(group_id);
     }
     Random& random = world_.random;
@@ -251,7 +251,7 @@ void Client::StartActor(const std::string& group_id, int64_t index, const Amount
     if (random.Chance(0.5)) {
       world_.After(random.Between(1, 5000), [this, actor_id] { host_.EndActor(actor_id); });
     }
-    followed.births.push_back({actor_id, static_cast<uint32_t>(bound), amounts, claim.id});
+    followed.created_actors.push_back({actor_id, static_cast<uint32_t>(bound), amounts, claim.id});
     followed.view.AddActor(bound, need, claim.id.empty() ? followed.sequence + 1 : claim.sequence);
     Release(group_id, bound, need);
   });

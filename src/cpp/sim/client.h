@@ -22,7 +22,7 @@ class Client {
   void Call(Body body, Then then = [](const Answer*) {});
   // For a CreateGroup or GetGroup that names this process.
   void Join(const std::string& group_id, Body body);
-  // The next report, which takes the births that no report has carried yet.
+  // The next report, which takes the created_actors that no report has carried yet.
   Report TakeReport(const std::string& group_id);
   void SubmitTask(const std::string& group_id, int64_t index, const Amounts& need);
   void CreateActor(const std::string& group_id, int64_t index, const Amounts& need);
@@ -44,7 +44,7 @@ class Client {
     explicit Followed(uint32_t salt) : view(salt) {}
     View view;
     uint64_t sequence = 0, loads_since = 0;
-    std::vector<Birth> births;
+    std::vector<ActorCreated> created_actors;
     bool fetching = false, stale = false;
   };
 

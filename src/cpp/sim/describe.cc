@@ -26,28 +26,29 @@ struct Describer {
     std::string text = Op("report", report.sequence) + " of " + report.worker_id.substr(0, 4) +
                        " on " + report.group_id + " v" + std::to_string(report.version) +
                        " busy [" + Ranges(report.busy) + "]";
-    for (const Birth& birth : report.births) text += " born " + birth.actor_id.substr(0, 4);
+    for (const ActorCreated& created : report.created_actors)
+      text += " created " + created.actor_id.substr(0, 4);
     return text;
   }
-  std::string operator()(const Presence& presence) {
-    return presence.worker_id.substr(0, 4) + (presence.connected ? " connected" : " left");
+  std::string operator()(const StreamChanged& stream) {
+    return stream.worker_id.substr(0, 4) + (stream.connected ? " connected" : " left");
   }
   std::string operator()(const Failed& failed) { return Op("failed", failed.op); }
   std::string operator()(const Done& done) { return Op("done", done.op); }
-  std::string operator()(const NativeSeen& seen) {
+  std::string operator()(const NativeInfo& seen) {
     constexpr const char* kNames[] = {"absent", "placing", "parked", "placed", "removed"};
     return Op(kNames[static_cast<int>(seen.state)], seen.op) + Nodes(seen.node_ids);
   }
-  std::string operator()(const Picture& picture) {
-    std::string text = Op("picture", picture.op);
-    for (const NodeSeen& node : picture.nodes) {
+  std::string operator()(const ClusterSnapshot& snapshot) {
+    std::string text = Op("snapshot", snapshot.op);
+    for (const NodeInfo& node : snapshot.nodes) {
       text += Nodes({node.id}) + (node.draining ? " draining " : " ") + Describe(node.available);
     }
     return text;
   }
-  std::string operator()(const ActorsSeen& seen) {
+  std::string operator()(const ActorList& seen) {
     std::string text = Op("actors", seen.op);
-    for (const ActorSeen& actor : seen.actors) {
+    for (const ActorInfo& actor : seen.actors) {
       text += " " + actor.actor_id.substr(0, 4) + (actor.dead ? " dead" : " alive");
     }
     return text;
@@ -86,12 +87,12 @@ struct Describer {
   std::string operator()(const RemoveNative& remove) {
     return Op("remove", remove.op) + " " + remove.id;
   }
-  std::string operator()(const MendNative& mend) {
-    return Op("mend", mend.op) + " " + mend.id + Nodes(mend.node_ids);
+  std::string operator()(const ReleaseLeak& leak) {
+    return Op("release", leak.op) + " " + leak.id + Nodes(leak.node_ids);
   }
-  std::string operator()(const Survey& survey) { return Op("survey", survey.op); }
+  std::string operator()(const ReadCluster& poll) { return Op("poll", poll.op); }
   std::string operator()(const ReadActors& read) {
-    return Op(read.actor_ids.empty() ? "census" : "read actors", read.op);
+    return Op(read.actor_ids.empty() ? "recount" : "read actors", read.op);
   }
   std::string operator()(const KillActor& kill) { return "kill " + kill.actor_id.substr(0, 4); }
   std::string operator()(const CheckProcess& check) {

@@ -1,8 +1,8 @@
 // One line for an input or an effect, for traces.
 #pragma once
 
-#include "core/effects.h"
-#include "core/inputs.h"
+#include "core/step/effects.h"
+#include "core/step/inputs.h"
 
 namespace rpg::sim {
 

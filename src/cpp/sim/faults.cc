@@ -62,7 +62,7 @@ void RemoveByHand(Stage& stage) {
   std::vector<std::string> ids;
   for (const auto& [id, native] : stage.gcs.natives()) {
     if (KindOf(id) != kind || native.phase == Gcs::Phase::kRemoved) continue;
-    // The service cannot mend what someone else leaks of a group that it has never heard of.
+    // The service cannot release what someone else leaks of a group that it has never heard of.
     const bool known = native.spec.name != kStrayName && stage.ledger.tables().count(GroupOf(id));
     if (known || native.phase == Gcs::Phase::kCreated) ids.push_back(id);
   }

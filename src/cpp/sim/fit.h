@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/effects.h"
+#include "core/step/effects.h"
 
 namespace rpg::sim {
 

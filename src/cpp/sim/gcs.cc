@@ -49,7 +49,7 @@ void Gcs::Await(const std::string& id, std::function<void(bool)> waiter) {
   natives_.at(id).waiters.push_back(std::move(waiter));
 }
 
-NativeSeen Gcs::Read(const std::string& id) const {
+NativeInfo Gcs::Read(const std::string& id) const {
   const Native* native = Find(id);
   if (native == nullptr) return {};
   const NativeState state = native->phase == Phase::kRemoved   ? NativeState::kRemoved
@@ -81,31 +81,31 @@ void Gcs::Remove(const std::string& id) {
   Wake(native, false);
 }
 
-void Gcs::Mend(const std::string& id, const std::vector<std::string>& node_ids) {
+void Gcs::ReleaseLeak(const std::string& id, const std::vector<std::string>& node_ids) {
   // A raylet that is told too early takes the commit afterwards, and the leak stays.
   if (Placing(id)) return;
   for (const auto& node_id : node_ids) Release(id, node_id);
 }
 
-Picture Gcs::Survey(bool thorough) {
+ClusterSnapshot Gcs::ReadCluster(bool full) {
   const bool hazy = world_.now() < hazy_until_ms_;
-  Picture picture;
+  ClusterSnapshot snapshot;
   for (const auto& [node_id, raylet] : raylets_) {
     if (!raylet.alive || (hazy && world_.random.Chance(0.3))) continue;
     const bool silent = hazy && world_.random.Chance(0.5);
-    picture.nodes.push_back({node_id, raylet.labels, raylet.total.ToAmounts(),
-                             (silent ? raylet.total : raylet.seen_free).ToAmounts(),
-                             raylet.draining});
+    snapshot.nodes.push_back({node_id, raylet.labels, raylet.total.ToAmounts(),
+                              (silent ? raylet.total : raylet.seen_free).ToAmounts(),
+                              raylet.draining});
     if (silent) continue;
-    picture.reserved.insert(picture.reserved.end(), raylet.seen_held.begin(),
-                            raylet.seen_held.end());
+    snapshot.reserved.insert(snapshot.reserved.end(), raylet.seen_held.begin(),
+                             raylet.seen_held.end());
   }
-  if (!thorough) return picture;
-  picture.waiting.emplace();
+  if (!full) return snapshot;
+  snapshot.full = true;
   for (const auto& [id, native] : natives_) {
-    if (native.phase < Phase::kCreated) picture.waiting->push_back(id);
+    if (native.phase < Phase::kCreated) snapshot.waiting.push_back(id);
   }
-  return picture;
+  return snapshot;
 }
 
 // Placing.
@@ -327,7 +327,7 @@ void Gcs::Restart(int64_t downtime_ms) {
     for (auto& [id, native] : natives_) {
       if (native.phase == Phase::kWaiting) Enqueue(id);
       // The raylets are told which groups exist, and drop the rest.
-      if (native.phase == Phase::kRemoved) Mend(id, native.node_ids);
+      if (native.phase == Phase::kRemoved) ReleaseLeak(id, native.node_ids);
     }
   });
 }

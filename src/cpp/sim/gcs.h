@@ -10,8 +10,8 @@
 #include <deque>
 #include <set>
 
-#include "core/effects.h"
-#include "core/inputs.h"
+#include "core/step/effects.h"
+#include "core/step/inputs.h"
 #include "sim/world.h"
 
 namespace rpg::sim {
@@ -56,10 +56,10 @@ class Gcs {
   bool up() const { return up_; }
   void Create(const std::string& id, const NativeSpec& spec);
   void Await(const std::string& id, std::function<void(bool placed)> waiter);
-  NativeSeen Read(const std::string& id) const;
+  NativeInfo Read(const std::string& id) const;
   void Remove(const std::string& id);
-  void Mend(const std::string& id, const std::vector<std::string>& node_ids);
-  Picture Survey(bool thorough);
+  void ReleaseLeak(const std::string& id, const std::vector<std::string>& node_ids);
+  ClusterSnapshot ReadCluster(bool full);
 
   // What happens to a cluster.
   std::string AddNode(const Amounts& total, Labels labels);

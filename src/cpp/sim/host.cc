@@ -134,7 +134,7 @@ void Host::Respond(uint64_t op, Input input, const std::string& about) {
     input = Failed{op};
   }
   auto deliver = [this, op, input = std::move(input), about] {
-    const auto* seen = std::get_if<NativeSeen>(&input);
+    const auto* seen = std::get_if<NativeInfo>(&input);
     if (seen != nullptr && latest_read_[about] == op) ledger_.OnSeen(about, seen->state);
     Step(input);
   };
@@ -143,8 +143,8 @@ void Host::Respond(uint64_t op, Input input, const std::string& about) {
 }
 
 void Host::EndActor(const std::string& actor_id) {
-  ActorSeen& actor = work_.actors.at(actor_id);
-  if (!std::exchange(actor.dead, true)) Respond(0, ActorsSeen{0, {actor}});
+  ActorInfo& actor = work_.actors.at(actor_id);
+  if (!std::exchange(actor.dead, true)) Respond(0, ActorList{0, {actor}});
 }
 
 void Host::Do(const Reply& reply) {
@@ -173,7 +173,7 @@ void Host::Do(const AwaitNative& await) {
 void Host::Do(const ReadNative& read) {
   latest_read_[read.id] = read.op;
   if (!Reaches(read.op)) return;
-  NativeSeen seen = gcs_.Read(read.id);
+  NativeInfo seen = gcs_.Read(read.id);
   seen.op = read.op;
   Respond(read.op, std::move(seen), read.id);
 }
@@ -189,23 +189,23 @@ void Host::Do(const RemoveNative& remove) {
   Respond(remove.op, Done{remove.op});
 }
 
-void Host::Do(const MendNative& mend) {
-  if (!Reaches(mend.op)) return;
-  ledger_.OnMend(mend.id);
-  gcs_.Mend(mend.id, mend.node_ids);
-  Respond(mend.op, Done{mend.op});
+void Host::Do(const ReleaseLeak& leak) {
+  if (!Reaches(leak.op)) return;
+  ledger_.OnReleaseLeak(leak.id);
+  gcs_.ReleaseLeak(leak.id, leak.node_ids);
+  Respond(leak.op, Done{leak.op});
 }
 
-void Host::Do(const Survey& survey) {
-  if (!Reaches(survey.op)) return;
-  Picture picture = gcs_.Survey(survey.thorough);
-  picture.op = survey.op;
-  Respond(survey.op, std::move(picture));
+void Host::Do(const ReadCluster& poll) {
+  if (!Reaches(poll.op)) return;
+  ClusterSnapshot snapshot = gcs_.ReadCluster(poll.full);
+  snapshot.op = poll.op;
+  Respond(poll.op, std::move(snapshot));
 }
 
 void Host::Do(const ReadActors& read) {
   if (!Reaches(read.op)) return;
-  ActorsSeen seen{read.op, {}};
+  ActorList seen{read.op, {}};
   for (const auto& actor_id : read.actor_ids) {
     if (work_.actors.count(actor_id) != 0) seen.actors.push_back(work_.actors.at(actor_id));
   }

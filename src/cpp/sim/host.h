@@ -40,7 +40,7 @@ class Host {
   const std::map<uint64_t, Call>& calls() const { return calls_; }
   bool idle() const { return outbox_.empty(); }
   // Groups that no table owns, and that a crashed service had been removing. Nothing stored names
-  // them, so no later service can know that they need mending.
+  // them, so no later service can know that they have leaked.
   const std::set<std::string>& orphans() const { return orphans_; }
 
   std::function<void(const std::string& group_id)> on_publish;
@@ -70,8 +70,8 @@ class Host {
   void Do(const AwaitNative& await);
   void Do(const ReadNative& read);
   void Do(const RemoveNative& remove);
-  void Do(const MendNative& mend);
-  void Do(const Survey& survey);
+  void Do(const ReleaseLeak& leak);
+  void Do(const ReadCluster& poll);
   void Do(const ReadActors& read);
   void Do(const KillActor& kill);
   void Do(const CheckProcess& check);

@@ -256,8 +256,8 @@ void Ledger::OnRemove(const std::string& id) {
   world_.Fail(id + " was removed although work may be in it");
 }
 
-void Ledger::OnMend(const std::string& id) {
-  if (LiveRow(id) != nullptr && gcs_.Registered(id)) world_.Fail(id + " was mended while alive");
+void Ledger::OnReleaseLeak(const std::string& id) {
+  if (LiveRow(id) != nullptr && gcs_.Registered(id)) world_.Fail(id + " was released while alive");
 }
 
 void Ledger::OnKill(const std::string& actor_id) {

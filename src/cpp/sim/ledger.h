@@ -36,7 +36,7 @@ class Ledger {
   void OnCreate(const std::string& id);
   void OnPlaced(const std::string& id);
   void OnRemove(const std::string& id);
-  void OnMend(const std::string& id);
+  void OnReleaseLeak(const std::string& id);
   void OnKill(const std::string& actor_id);
 
   const std::map<std::string, Table>& tables() const { return tables_; }

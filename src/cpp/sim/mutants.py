@@ -14,96 +14,96 @@ import tempfile
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parents[1]
-FOLDERS = ["model", "core", "view", "sim"]
+FOLDERS = ["protos", "model", "core", "view", "sim"]
 
 # The file, the text to replace, and what replaces it.
 MUTANTS = {
     "forget-request-ids-on-restart": (
-        "core/core.cc",
-        "for (const Receipt& receipt : entry.receipts) Remember(receipt);",
+        "core/state/journal.cc",
+        "for (const Receipt& receipt : entry.receipts) receipts_.Remember(receipt);",
         "",
     ),
     "answer-before-storing": (
         "core/core.cc",
-        "effects.push_back(Store{TakeEntry()});",
-        "context_.effects.push_back(Store{TakeEntry()});",
+        "effects.push_back(Store{std::move(*entry)});",
+        "context_.effects.push_back(Store{std::move(*entry)});",
     ),
     "skip-the-fence": (
-        "core/natives.cc",
+        "core/ray/native_groups.cc",
         "if (undisturbed || harmless || !IsHex(seen.job_id, 8)) return Forget(id);",
         "if (undisturbed || harmless || seen.node_ids.empty()) return Forget(id);"
         "native.node_ids = seen.node_ids;"
-        "return Schedule(id, native, Step::kMend);",
+        "return Schedule(id, native, Step::kReleaseLeak);",
     ),
     "count-own-actors-twice": (
         "view/view.cc",
         "CountUnheard(index, held, -1);",
         "",
     ),
-    "never-mend": (
-        "core/natives.cc",
+    "never-release-a-leak": (
+        "core/ray/native_groups.cc",
         "} else if (!native.node_ids.empty()) {",
         "} else if (false) {",
     ),
     "create-a-spoiled-id-again": (
-        "core/natives.cc",
+        "core/ray/native_groups.cc",
         "native.spoiled = !seen.node_ids.empty();",
         "",
     ),
     "create-an-id-before-the-removed-group-is-due": (
-        "core/natives.cc",
+        "core/ray/native_groups.cc",
         "} else if (native.linger_ms > 0) {",
         "} else if (false) {",
     ),
     "leave-actors-on-a-spoiled-id": (
-        "core/occupancy.cc",
-        " || share.generation < bundle->record.generation",
+        "core/usage/actors.cc",
+        " || actor.generation < bundle->record.generation",
         "",
     ),
     "repeat-a-create-blindly": (
-        "core/natives.cc",
-        "native.step == Step::kMend ? Step::kMend : Step::kRead",
+        "core/ray/native_groups.cc",
+        "native.step == Step::kReleaseLeak ? Step::kReleaseLeak : Step::kRead",
         "native.step == Step::kRemove ? Step::kRead : native.step",
     ),
     "share-a-node-under-strict-spread": (
-        "core/planner.cc",
-        "if (seats_[n] == 0 && Capacity(",
+        "core/placement/planner.cc",
+        "if (by_node_[n] == 0 && Capacity(",
         "if (Capacity(",
     ),
     "leave-the-topology-domain": (
-        "core/planner.cc",
-        "if (label.empty() || seats.empty()) return domain;",
+        "core/placement/planner.cc",
+        "if (label.empty() || by_node.empty()) return domain;",
         "return domain;",
     ),
     "give-back-a-used-carrier": (
-        "core/advancing.cc",
-        "if (bundle.record.used && bundle.carrier != Carrier::kPlanned) continue;",
+        "core/placement/placer.cc",
+        "if (bundle.record.used && carrier != Carrier::kPlanned) continue;",
         "",
     ),
     "keep-carriers-while-waiting": (
-        "core/advancing.cc",
+        "core/placement/placer.cc",
         "if (!GiveBack(batch, group)) Wait(",
         "Wait(",
     ),
     "ignore-where-ray-put-the-probe": (
-        "core/advancing.cc",
+        "core/placement/placer.cc",
         "if (!plan) plan = FollowProbe(batch, demand);",
         "",
     ),
     "drain-without-acknowledgements": (
-        "core/occupancy.cc",
+        "core/usage/usage.cc",
         "bundle.record.version <= seen_by_all && ",
         "",
     ),
     "ignore-gaps-in-reports": (
-        "core/occupancy.cc",
+        "core/usage/submitters.cc",
         "+ 1 != report.sequence;",
         "> report.sequence;",
     ),
-    "never-take-a-census": (
-        "core/occupancy.cc",
-        "void Occupancy::Doubt(const std::string& group_id) {",
-        "void Occupancy::Doubt(const std::string& group_id) { return;",
+    "never-recount-actors": (
+        "core/usage/actors.cc",
+        "void Actors::Recount(const std::string& group_id) {",
+        "void Actors::Recount(const std::string& group_id) { return;",
     ),
     "apply-late-updates-to-a-view": (
         "view/view.cc",
@@ -120,7 +120,7 @@ def compile_file(root, source):
 
 
 def link(root, program):
-    subprocess.run(["g++", *root.glob("*/*.o"), "-o", root / program], check=True)
+    subprocess.run(["g++", *root.glob("**/*.o"), "-o", root / program], check=True)
 
 
 def simulate(program, first, seeds):
@@ -159,7 +159,7 @@ def main():
         root = Path(scratch)
         for folder in FOLDERS:
             shutil.copytree(SOURCES / folder, root / folder)
-        for path in sorted(root.glob("*/*.cc")):
+        for path in sorted(root.glob("**/*.cc")):
             compile_file(root, str(path.relative_to(root)))
         link(root, "sound")
         survivors = 0

@@ -5,7 +5,7 @@
 #include <set>
 #include <string>
 
-#include "core/inputs.h"
+#include "core/step/inputs.h"
 
 namespace rpg::sim {
 
@@ -24,7 +24,7 @@ struct Work {
   // Each live process, with the carrier of each task that it has outstanding.
   std::map<std::string, std::multiset<std::string>> tasks;
   // All are restartable, so one outlives its carrier until it is killed.
-  std::map<std::string, ActorSeen> actors;
+  std::map<std::string, ActorInfo> actors;
 };
 
 }  // namespace rpg::sim

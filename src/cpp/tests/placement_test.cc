@@ -29,7 +29,7 @@ class SafeRemoval : public Story {
     Done("remove " + name);
     Seen(name, kRemoved, "a");
     PassFence();
-    Done("mend " + name);
+    Done("release " + name);
   }
   static GetGroup JoinWithoutGenerations() {
     GetGroup request;
@@ -46,7 +46,7 @@ TEST_F(SafeRemoval, WaitsWhileRayIsPlacingTheCarrier) {
   EXPECT_EQ(Seen("c0", kPlaced, "a"), "remove c0");
 }
 
-TEST_F(SafeRemoval, MendsALeakOnlyAfterTheFenceHasHadItsTurn) {
+TEST_F(SafeRemoval, ReleasesALeakOnlyAfterTheFenceHasHadItsTurn) {
   Remove({0});
   EXPECT_EQ(Seen("c0", kParked), "remove c0");
   EXPECT_EQ(Done("remove c0"), "read c0");
@@ -54,9 +54,9 @@ TEST_F(SafeRemoval, MendsALeakOnlyAfterTheFenceHasHadItsTurn) {
   EXPECT_EQ(specs_.at("fence").job_id, kJob);
   EXPECT_EQ(Done("create fence"), "await fence");
   EXPECT_EQ(Done("await fence"), "read fence");
-  EXPECT_EQ(Seen("fence", kPlaced, "a"), "store; mend c0 @a; read fence");
+  EXPECT_EQ(Seen("fence", kPlaced, "a"), "store; release c0 @a; read fence");
   EXPECT_FALSE(group().bundles().at(0).record.released);
-  Done("mend c0");
+  Done("release c0");
   EXPECT_TRUE(group().bundles().at(0).record.released);
 }
 
@@ -78,7 +78,7 @@ TEST_F(SafeRemoval, UsesAnIdAgainOnlyAfterTheRemovedGroupHasHadItsLastTurn) {
 TEST_F(SafeRemoval, NeverUsesASpoiledIdAgain) {
   Spoil("c0");
   EXPECT_EQ(Look(), "create c0' @a");
-  EXPECT_EQ(Restart(), "census; read anchor; read c0'");
+  EXPECT_EQ(Restart(), "recount; read anchor; read c0'");
   Seen("c0'", kPlaced, "a");
   EXPECT_EQ(Table(), "0:READY@a");
   EXPECT_EQ(Remove({0}), "store; reply removed 0; remove c0'");
@@ -89,7 +89,7 @@ TEST_F(SafeRemoval, LearnsAfterARestartThatAnIdIsSpoiledAndTellsWhoWantsToUseIt)
   EXPECT_EQ(Ask(UseBundle{kGroup, 0, version()}), "");
   Seen("c0", kRemoved, "a");
   PassFence();
-  EXPECT_PRED2(Has, Done("mend c0"), "store; reply");
+  EXPECT_PRED2(Has, Done("release c0"), "store; reply");
   EXPECT_EQ(reply_.answer.update->bundles.at(0).generation, 1u);
 }
 
@@ -106,15 +106,15 @@ TEST_F(SafeRemoval, EndsOnlyTheActorsThatWaitForASpoiledId) {
   Ask(UseBundle{kGroup, 0});
   Spoil("c0");
   Restart();
-  EXPECT_EQ(Census({{ActorId('1'), false, CarrierId(kGroup, 0, 0), {}},
-                    {ActorId('2'), false, CarrierId(kGroup, 0, 1), {}}}),
+  EXPECT_EQ(Recount({{ActorId('1'), false, CarrierId(kGroup, 0, 0), {}},
+                     {ActorId('2'), false, CarrierId(kGroup, 0, 1), {}}}),
             "store; kill 1");
 }
 
 TEST_F(SafeRemoval, RemovesABundleThatHasUsedUpItsIds) {
   for (std::string name = "c0"; name != "c0''''''''"; name += "'") {
     if (name != "c0") {
-      // A node that keeps refusing is shunned for a while.
+      // A node that keeps refusing is excluded for a while.
       After(60000);
       for (int looks = 0; !Has(Look(), "create " + name); ++looks) ASSERT_LT(looks, 10);
       Done("create " + name);
@@ -131,7 +131,7 @@ TEST_F(SafeRemoval, RemovesABundleWhoseNextIdASubmitterCouldNotFollow) {
   Restart();
   Seen("c0", kRemoved, "a");
   PassFence();
-  Done("mend c0");
+  Done("release c0");
   EXPECT_EQ(Table(), "");
 }
 
@@ -173,7 +173,7 @@ TEST_F(SafeRemoval, HoldsWorkBackFromACarrierThatIsOnItsWayOut) {
 TEST_F(SafeRemoval, IsFinishedByTheNextService) {
   Remove({0});
   Seen("c0", kParked);
-  EXPECT_EQ(Restart(), "store; census; read anchor; read c0");
+  EXPECT_EQ(Restart(), "store; recount; read anchor; read c0");
   EXPECT_EQ(Seen("c0", kRemoved, "a"), "create fence");
 }
 
@@ -298,7 +298,7 @@ TEST_F(Recovery, AStrictPackGroupMovesAsOne) {
   EXPECT_EQ(Table(), "0:READY@c 1:READY@c");
 }
 
-TEST_F(Recovery, AnIncompletePictureMovesNothing) {
+TEST_F(Recovery, AnIncompleteSnapshotMovesNothing) {
   Begin({{'a', 2}, {'b', 1}}, {Cpus(1)});
   nodes_.erase('a');
   Look();
@@ -308,7 +308,7 @@ TEST_F(Recovery, AnIncompletePictureMovesNothing) {
 TEST_F(Recovery, ANewServiceAdoptsWhatTheOldOneCreated) {
   Begin({{'a', 2}, {'b', 4}}, {});
   Add({Cpus(1)});
-  EXPECT_EQ(Restart(), "census; read anchor; read c0");
+  EXPECT_EQ(Restart(), "recount; read anchor; read c0");
   EXPECT_EQ(Seen("c0", kPlaced, "b"), "store");
   EXPECT_EQ(Table(), "0:READY@b");
 }
@@ -335,21 +335,21 @@ TEST_F(Recovery, AGroupGoesWhenItsManagerIsDeadForGood) {
   settings_.manager_actor_id = ActorId('1');
   Begin({{'a', 2}}, {Cpus(1)});
   Restart();
-  Tell(ActorsSeen{0, {{ActorId('1'), false, "", {}}, {ActorId('2'), true, "", {}}}});
+  Tell(ActorList{0, {{ActorId('1'), false, "", {}}, {ActorId('2'), true, "", {}}}});
   EXPECT_EQ(Table(), "0:READY@a");
-  Tell(ActorsSeen{0, {{ActorId('1'), true, "", {}}}});
+  Tell(ActorList{0, {{ActorId('1'), true, "", {}}}});
   EXPECT_TRUE(group().removed());
 }
 
-using Pictures = Story;
+using Snapshots = Story;
 
-TEST_F(Pictures, RoomThatIsTakenButNotYetListedIsCountedOnce) {
+TEST_F(Snapshots, RoomThatIsTakenButNotYetListedIsCountedOnce) {
   unlisted_ = {"c0"};
   Begin({{'a', 2}, {'b', 1}}, {Cpus(1)});
   EXPECT_TRUE(Has(Add({Cpus(1)}), "create c1 @a"));
 }
 
-TEST_F(Pictures, RoomThatWasNeverListedIsWaitedForWhenItIsGivenBack) {
+TEST_F(Snapshots, RoomThatWasNeverListedIsWaitedForWhenItIsGivenBack) {
   unlisted_ = {"c0"};
   Begin({{'a', 2}, {'b', 1}}, {Cpus(1), Cpus(1)});
   Remove({0});

@@ -6,12 +6,12 @@ namespace {
 class Planner : public testing::Test {
  protected:
   void AddNode(char letter, double cpus, Labels labels = {}) {
-    picture_.nodes.push_back({NodeId(letter), labels, {{"CPU", cpus}}, {{"CPU", cpus}}});
+    snapshot_.nodes.push_back({NodeId(letter), labels, {{"CPU", cpus}}, {{"CPU", cpus}}});
   }
   Demand Want(Strategy strategy, const std::vector<BundleSpec>& specs) {
-    cluster_.Replace(picture_);
+    cluster_.Replace(snapshot_);
     settings_.strategy = strategy;
-    Demand demand{settings_, seats_, {}, {}};
+    Demand demand{settings_, by_node_, {}, {}};
     for (const auto& spec : specs) demand.bundles.push_back(&shapes_.emplace_back(spec));
     return demand;
   }
@@ -27,17 +27,17 @@ class Planner : public testing::Test {
   }
 
   Context context_;
-  Cluster cluster_{context_};
-  Picture picture_;
+  ClusterCache cluster_{context_};
+  ClusterSnapshot snapshot_;
   GroupSettings settings_;
-  Seats seats_;
+  BundlesByNode by_node_;
   std::deque<Shape> shapes_;
 };
 
 TEST_F(Planner, PackPrefersTheGroupsNodeAndThenOverflows) {
   AddNode('a', 1);
   AddNode('b', 8);
-  seats_[NodeId('a')] = 1;
+  by_node_[NodeId('a')] = 1;
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "a");
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1), Cpus(1)}), "ab");
 }
@@ -46,7 +46,7 @@ TEST_F(Planner, SpreadPrefersTheNodeWithFewestThatHasRoom) {
   AddNode('a', 8);
   AddNode('b', 2);
   AddNode('c', 0);
-  seats_ = {{NodeId('a'), 2}, {NodeId('b'), 1}};
+  by_node_ = {{NodeId('a'), 2}, {NodeId('b'), 1}};
   EXPECT_EQ(Place(Strategy::kSpread, {Cpus(1)}), "b");
 }
 
@@ -54,7 +54,7 @@ TEST_F(Planner, StrictPackWaitsRatherThanLeaveItsNode) {
   AddNode('a', 1);
   AddNode('b', 8);
   EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(1), Cpus(1)}), "bb");
-  seats_[NodeId('a')] = 1;
+  by_node_[NodeId('a')] = 1;
   EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(1)}), "a");
   EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(2)}), "none");
 }
@@ -71,7 +71,7 @@ TEST_F(Planner, StrictSpreadMovesASmallBundleAsideForALargeOne) {
   AddNode('a', 4);
   AddNode('b', 1);
   EXPECT_EQ(Place(Strategy::kStrictSpread, {Cpus(1), Cpus(4)}), "ba");
-  seats_[NodeId('b')] = 1;
+  by_node_[NodeId('b')] = 1;
   EXPECT_EQ(Place(Strategy::kStrictSpread, {Cpus(1), Cpus(1)}), "none");
 }
 
@@ -81,7 +81,7 @@ TEST_F(Planner, KeepsToSelectorsAndAvoidsDrainingNodes) {
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{"zone", "!x"}})}), "b");
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{kNodeIdLabel, NodeId('b')}})}), "b");
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{kNodeIdLabel, NodeId('c')}})}), "none");
-  picture_.nodes[0].draining = true;
+  snapshot_.nodes[0].draining = true;
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "b");
 }
 
@@ -91,7 +91,7 @@ TEST_F(Planner, StaysInOneDomain) {
   AddNode('c', 8);
   settings_.topology_label = "rack";
   EXPECT_EQ(Place(Strategy::kSpread, {Cpus(1), Cpus(1)}), "bb");
-  seats_[NodeId('a')] = 1;
+  by_node_[NodeId('a')] = 1;
   EXPECT_EQ(Place(Strategy::kSpread, {Cpus(2)}), "none");
 }
 
@@ -105,7 +105,7 @@ TEST_F(Planner, ABundlesPartsFollowItsOwnStrategy) {
 
 TEST_F(Planner, AProbeAsksOnlyForWhereTheBatchMayGo) {
   AddNode('a', 1);
-  seats_[NodeId('a')] = 1;
+  by_node_[NodeId('a')] = 1;
   const auto probe = MakeProbe(cluster_, Want(Strategy::kStrictSpread, {Cpus(1)}));
   EXPECT_EQ(probe.value().parts, Cpus(1, {{kNodeIdLabel, "!" + NodeId('a')}}).parts);
   const BundleSpec impossible = Cpus(1, {{kNodeIdLabel, NodeId('a')}});
@@ -114,8 +114,8 @@ TEST_F(Planner, AProbeAsksOnlyForWhereTheBatchMayGo) {
 
 TEST_F(Planner, CountsOnReleasedRoomBeforeTheGcsSeesIt) {
   AddNode('a', 0);
-  picture_.reserved = {"old"};
-  cluster_.Replace(picture_);
+  snapshot_.reserved = {"old"};
+  cluster_.Replace(snapshot_);
   const Footprint footprint{{NodeId('a'), Resources::Requested({{"CPU", 1}})}};
   cluster_.Release("old", footprint);
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "a");

@@ -75,7 +75,7 @@ class Arbitrary {
   }
   Report AnyReport() {
     return {Group(), Worker(), Version(), Version(), Some([&] { return Index(); }), Some([&] {
-              return Birth{Actor(), Index(), Need(), Text("1")};
+              return ActorCreated{Actor(), Index(), Need(), Text("1")};
             })};
   }
 
@@ -119,7 +119,7 @@ class Arbitrary {
       case 0:
         return AnyReport();
       case 1:
-        return Presence{Worker(), Coin(), Coin()};
+        return StreamChanged{Worker(), Coin(), Coin()};
       case 2:
         return ProcessDied{Worker()};
       case 3:
@@ -136,14 +136,14 @@ class Arbitrary {
     if (auto* create = std::get_if<CreateNative>(&effect)) return Ending(create->op);
     if (auto* await = std::get_if<AwaitNative>(&effect)) return Ending(await->op);
     if (auto* remove = std::get_if<RemoveNative>(&effect)) return Ending(remove->op);
-    if (auto* mend = std::get_if<MendNative>(&effect)) return Ending(mend->op);
+    if (auto* leak = std::get_if<ReleaseLeak>(&effect)) return Ending(leak->op);
     if (auto* read = std::get_if<ReadActors>(&effect)) return AnyActors(read->op);
-    if (auto* survey = std::get_if<Survey>(&effect)) return AnyPicture(survey->op);
+    if (auto* poll = std::get_if<ReadCluster>(&effect)) return AnySnapshot(poll->op);
     auto* read = std::get_if<ReadNative>(&effect);
     if (read == nullptr) return std::nullopt;
     if (Odd()) return Ending(read->op);
     const bool anchor = KindOf(read->id) == IdKind::kAnchor;
-    return NativeSeen{
+    return NativeInfo{
         read->op,
         (anchor && !Odd()) || Coin() ? NativeState::kPlaced : Enumerator<NativeState>(4),
         Some([&] { return Node(); }),
@@ -194,19 +194,20 @@ class Arbitrary {
   bool Odd() { return random.Chance(0.05); }
   bool Coin() { return random.Chance(0.5); }
   Input Ending(uint64_t op) { return Odd() ? Input(Failed{op}) : Input(Done{op}); }
-  ActorsSeen AnyActors(uint64_t op) {
+  ActorList AnyActors(uint64_t op) {
     return {op, Some([&] {
-              return ActorSeen{Actor(), Coin(), Text(CarrierId(kGroup, Index())), Need()};
+              return ActorInfo{Actor(), Coin(), Text(CarrierId(kGroup, Index())), Need()};
             })};
   }
-  Picture AnyPicture(uint64_t op) {
-    Picture picture{op, {}, Some([&] { return Text(CarrierId(kGroup, Index())); }), std::nullopt};
+  ClusterSnapshot AnySnapshot(uint64_t op) {
+    ClusterSnapshot snapshot{op, {}, Some([&] { return Text(CarrierId(kGroup, Index())); })};
     for (int i = 0; i < 3; ++i) {
       const Amounts room{{"CPU", Amount() * 4}};
-      picture.nodes.push_back({Node(), {{Text("zone"), Text("x")}}, room, room, Odd()});
+      snapshot.nodes.push_back({Node(), {{Text("zone"), Text("x")}}, room, room, Odd()});
     }
-    if (Coin()) picture.waiting = Some([&] { return Text(ProbeId(kGroup, Index())); });
-    return picture;
+    snapshot.full = Coin();
+    if (snapshot.full) snapshot.waiting = Some([&] { return Text(ProbeId(kGroup, Index())); });
+    return snapshot;
   }
 };
 

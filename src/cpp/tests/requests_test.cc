@@ -59,7 +59,7 @@ TEST_F(Resizing, RemovingTheGroupIsAnsweredOnceItsNameIsFree) {
 
 TEST_F(Resizing, TheGroupGoesWithItsAnchor) {
   Begin({{'a', 4}}, {Cpus(1)});
-  EXPECT_EQ(Restart(), "census; read anchor");
+  EXPECT_EQ(Restart(), "recount; read anchor");
   Seen("anchor", NativeState::kAbsent);
   EXPECT_TRUE(group().removed());
   EXPECT_EQ(Done("remove c0"), "");
@@ -259,7 +259,7 @@ class Explaining : public Story {
   Explanation Why(const std::vector<BundleSpec>& bundles) {
     Add(bundles);
     Obey();
-    EXPECT_EQ(Ask(Explain{kGroup}), "") << "it should wait for a new picture";
+    EXPECT_EQ(Ask(Explain{kGroup}), "") << "it should wait for a new snapshot";
     Obey();
     return reply_.answer.explanations.at(0);
   }

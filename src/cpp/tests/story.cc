@@ -78,14 +78,14 @@ std::string Story::Note(const Effect& effect) {
     removed_.insert(NameOf(remove->id));
     return Expect("remove", remove->id, remove->op);
   }
-  if (auto* mend = std::get_if<MendNative>(&effect)) {
-    return Expect("mend", mend->id, mend->op) + " @" + mend->node_ids.at(0)[0];
+  if (auto* leak = std::get_if<ReleaseLeak>(&effect)) {
+    return Expect("release", leak->id, leak->op) + " @" + leak->node_ids.at(0)[0];
   }
   if (auto* kill = std::get_if<KillActor>(&effect)) return "kill " + kill->actor_id.substr(0, 1);
-  if (auto* survey = std::get_if<Survey>(&effect)) ops_["survey"] = survey->op;
+  if (auto* poll = std::get_if<ReadCluster>(&effect)) ops_["poll"] = poll->op;
   if (auto* read = std::get_if<ReadActors>(&effect); read && read->actor_ids.empty()) {
-    ops_["census"] = read->op;
-    return "census";
+    ops_["recount"] = read->op;
+    return "recount";
   }
   return "";
 }
@@ -140,41 +140,41 @@ std::string Story::Failed(const std::string& effect) { return Tell(rpg::Failed{T
 
 std::string Story::Seen(const std::string& native, NativeState state, const std::string& nodes) {
   if (state == NativeState::kPlaced) once_placed_.insert(native);
-  NativeSeen seen{TakeOp("read " + native),        state,    {}, 1, kJob,
+  NativeInfo seen{TakeOp("read " + native),        state,    {}, 1, kJob,
                   once_placed_.count(native) != 0, retry_ms_};
   for (char letter : nodes) seen.node_ids.push_back(NodeId(letter));
   state == NativeState::kPlaced ? void(placed_.insert(native)) : void(placed_.erase(native));
   return Tell(seen);
 }
 
-std::string Story::Census(const std::vector<ActorSeen>& actors) {
-  return Tell(ActorsSeen{TakeOp("census"), actors});
+std::string Story::Recount(const std::vector<ActorInfo>& actors) {
+  return Tell(ActorList{TakeOp("recount"), actors});
 }
 
 std::string Story::Look() {
   std::string text;
-  while (ops_.count("survey") == 0) text += After(core_->NextWake() - now_ms_);
-  Picture picture{TakeOp("survey"), {}, strays_, std::nullopt};
-  std::map<char, NodeSeen> nodes = nodes_;
+  while (ops_.count("poll") == 0) text += After(core_->NextWake() - now_ms_);
+  ClusterSnapshot snapshot{TakeOp("poll"), {}, strays_};
+  std::map<char, NodeInfo> nodes = nodes_;
   for (const auto& name : placed_) {
-    if (unlisted_.count(name) == 0) picture.reserved.push_back(ids_[name]);
+    if (unlisted_.count(name) == 0) snapshot.reserved.push_back(ids_[name]);
     if (name[0] != 'c') continue;
     const char letter = PinsOf(specs_.at(name))[0];
     if (nodes.count(letter) == 0) continue;
     nodes.at(letter).available["CPU"] -= specs_.at(name).parts[0].resources.at("CPU");
   }
-  for (const auto& [letter, node] : nodes) picture.nodes.push_back(node);
-  const std::string more = Tell(picture);
+  for (const auto& [letter, node] : nodes) snapshot.nodes.push_back(node);
+  const std::string more = Tell(snapshot);
   return text + (text.empty() || more.empty() ? "" : "; ") + more;
 }
 
 bool Story::ObeyOne() {
   for (const auto& entry : ops_) {
     const std::string effect = entry.first, name = effect.substr(effect.find(' ') + 1);
-    if (effect == "survey") {
+    if (effect == "poll") {
       Look();
-    } else if (effect == "census") {
-      Census({});
+    } else if (effect == "recount") {
+      Recount({});
     } else if (effect.rfind("await p", 0) == 0) {
       continue;
     } else if (effect.rfind("read ", 0) != 0) {

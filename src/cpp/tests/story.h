@@ -47,8 +47,8 @@ class Story : public testing::Test {
   std::string Done(const std::string& effect);
   std::string Failed(const std::string& effect);
   std::string Seen(const std::string& native, NativeState state, const std::string& nodes = "");
-  std::string Census(const std::vector<ActorSeen>& actors);
-  // Answers the survey that is out, or the next one.
+  std::string Recount(const std::vector<ActorInfo>& actors);
+  // Answers the poll that is out, or the next one.
   std::string Look();
   // Ray places every carrier, parks every probe and removes what it is told to, until all is quiet.
   void Obey();
@@ -58,7 +58,7 @@ class Story : public testing::Test {
   const Group& group() const { return core_->groups().at(kGroup); }
   uint64_t version() const { return group().record().version; }
 
-  std::map<char, NodeSeen> nodes_;  // What others leave available.
+  std::map<char, NodeInfo> nodes_;  // What others leave available.
   std::vector<std::string> strays_;
   std::set<std::string> unlisted_;  // Placed, but not yet in their raylet's report.
   std::vector<Entry> journal_;

@@ -23,7 +23,7 @@ void View::Put(const BundleRecord& record, std::vector<uint32_t>& lost) {
   const bool used = slot.record.used;
   slot.record = record;
   slot.record.used |= used;
-  slot.capacity = Resources::Requested(record.spec->parts[0].resources);
+  slot.capacity = Resources::Requested(record.spec->parts.at(0).resources);
   draining_ += record.state == BundleState::kDraining;
   if (TakesWork(record.state)) {
     chooser_.Set(record.index, slot.capacity, record.state == BundleState::kReady);

@@ -1,0 +1,125 @@
+"""Writes src/cpp/protos/: a plain C++ struct for each message, and an enum class for each enum.
+
+So a type is defined once, in its .proto, and the core needs no protobuf library. `make format` runs
+this, and `make lint` runs it with --check, which fails if a header is out of date.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor, FileDescriptor
+from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_tools import protoc
+
+PROTOS = Path(__file__).resolve().parent
+HEADERS = PROTOS.parent / "src" / "cpp" / "protos"
+SCALARS = {
+    FieldDescriptor.TYPE_BOOL: "bool",
+    FieldDescriptor.TYPE_BYTES: "std::string",
+    FieldDescriptor.TYPE_DOUBLE: "double",
+    FieldDescriptor.TYPE_FIXED32: "uint32_t",
+    FieldDescriptor.TYPE_INT64: "int64_t",
+    FieldDescriptor.TYPE_STRING: "std::string",
+    FieldDescriptor.TYPE_UINT32: "uint32_t",
+    FieldDescriptor.TYPE_UINT64: "uint64_t",
+}
+# Released names stay in the protos.
+PLAINER_NAMES = {"Birth": "ActorCreated", "births": "created_actors"}
+# The many copies of one record share these.
+SHARED = {"ray_pg_resize.v1.BundleRecord.spec"}
+
+
+def name_of(named: Descriptor | EnumDescriptor | FieldDescriptor) -> str:
+    if named.name == "State":  # BundleRecord.State is BundleState.
+        return f"{re.findall('[A-Z][a-z]+', named.full_name)[0]}State"
+    return PLAINER_NAMES.get(named.name, named.name.removesuffix("Request"))
+
+
+def element_type(field: FieldDescriptor) -> str:
+    named = field.message_type or field.enum_type
+    return name_of(named) if named else SCALARS[field.type]
+
+
+def member_type(field: FieldDescriptor, declared: FieldDescriptorProto) -> str:
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return f"std::map<{', '.join(map(element_type, field.message_type.fields))}>"
+    if declared.label == declared.LABEL_REPEATED:
+        return f"std::vector<{element_type(field)}>"
+    if declared.proto3_optional:
+        return f"std::optional<{element_type(field)}>"
+    if field.full_name in SHARED:
+        return f"std::shared_ptr<const {element_type(field)}>"
+    return element_type(field)
+
+
+def enum_lines(enum: EnumDescriptor) -> Iterator[str]:
+    yield f"enum class {name_of(enum)} {{"
+    for value in enum.values:
+        yield f"  k{value.name.title().replace('_', '')} = {value.number},"
+    yield "};\n"
+
+
+def struct_lines(message: Descriptor) -> Iterator[str]:
+    declared = DescriptorProto()
+    message.CopyToProto(declared)
+    yield f"struct {name_of(message)} {{"
+    for field, declaration in zip(message.fields, declared.field, strict=True):
+        yield f"  {member_type(field, declaration)} {name_of(field)}{{}};"
+    yield f'  static constexpr const char* kMessage = "{message.name}";'
+    yield "  template <typename Self, typename Visit>"
+    yield "  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {"
+    for field in message.fields:
+        yield f'    visit("{field.name}", self.{name_of(field)});'
+    yield "  }\n};\n"
+
+
+def header_lines(file: FileDescriptor) -> Iterator[str]:
+    yield f"// Generated from protos/{file.name}, which documents it. Do not edit."
+    yield "// clang-format off\n#pragma once\n"
+    for library in ("cstdint", "map", "memory", "optional", "string", "vector"):
+        yield f"#include <{library}>"
+    for imported in file.dependencies:
+        yield f'#include "protos/{Path(imported.name).stem}.h"'
+    yield "\nnamespace rpg {\n"
+    for enum in file.enum_types_by_name.values():
+        yield from enum_lines(enum)
+    for message in file.message_types_by_name.values():
+        for enum in message.enum_types:
+            yield from enum_lines(enum)
+        yield from struct_lines(message)
+    yield "}  // namespace rpg\n"
+
+
+def parsed_files() -> Iterator[FileDescriptor]:
+    with tempfile.NamedTemporaryFile() as parsed:
+        sources = map(str, PROTOS.glob("**/*.proto"))
+        if protoc.main(["protoc", f"-I{PROTOS}", f"-o{parsed.name}", *sources]) != 0:
+            sys.exit("protoc failed")
+        pool = DescriptorPool()
+        for file in FileDescriptorSet.FromString(parsed.read()).file:
+            yield pool.AddSerializedFile(file.SerializeToString())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    check = parser.parse_args().check
+    for file in parsed_files():
+        path = HEADERS / f"{Path(file.name).stem}.h"
+        text = "\n".join(header_lines(file))
+        if path.exists() and path.read_text() == text:
+            continue
+        if check:
+            sys.exit(f"{path} is out of date. Run: make format")
+        path.write_text(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+# distutils: language = c++
+# cython: language_level = 3, c_string_type = unicode, c_string_encoding = utf8
+"""The C++ view. No method releases the GIL, so each is atomic."""
+
+from cython.operator cimport dereference
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libcpp cimport bool
+from libcpp.map cimport map
+from libcpp.memory cimport make_unique, unique_ptr
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+ctypedef map[string, double] Amounts
+
+cdef extern from "view/view.h" namespace "rpg":
+    cdef enum class BundleState:
+        pass
+    cdef enum class GroupState:
+        kRemoved
+    cdef enum class Outcome:
+        kBound, kBoundUnplaced, kInvalidIndex, kUnknownIndex, kTooLarge, kNoRoom, kGroupRemoved
+
+    cdef cppclass Resources:
+        @staticmethod
+        Resources Requested(const Amounts&)
+
+    # Of the records, only the fields that are read here.
+    cdef cppclass Part:
+        Amounts resources
+
+    cdef cppclass BundleSpec:
+        vector[Part] parts
+
+    cdef cppclass SharedSpec "std::shared_ptr<const rpg::BundleSpec>":
+        const BundleSpec* get()
+
+    cdef cppclass BundleRecord:
+        SharedSpec spec
+        BundleState state
+        vector[string] node_ids
+        bool node_draining
+        uint32_t generation
+
+    cdef cppclass GroupRecord:
+        GroupState state
+        uint64_t version
+        uint32_t next_index
+
+    cdef cppclass Update:
+        pass
+
+    cdef cppclass Binding:
+        Outcome outcome
+        uint32_t index
+
+    cdef cppclass CppView "rpg::View":
+        CppView(uint32_t)
+        vector[uint32_t] Apply(const Update&) except +
+        void ApplyLoads(const Update&) except +
+        Binding Bind(int64_t, const Resources&, bool) except +
+        bool Release(uint32_t, const Resources&) except +
+        void MarkUsed(uint32_t) except +
+        void AddActor(uint32_t, const Resources&, uint64_t) except +
+        void SetOwnShare(int64_t, const Resources&) except +
+        const GroupRecord& group()
+        const BundleRecord* Find(int64_t)
+        vector[uint32_t] Indexes(bool) except +
+        vector[uint32_t] Busy() except +
+        bool HasDraining()
+        string WhyInvalid(int64_t) except +
+
+cdef extern from "bindings/convert.h":
+    Update read_update "rpg::bindings::FromPython<rpg::Update>"(object) except +
+
+BOUND = <int>Outcome.kBound
+BOUND_UNPLACED = <int>Outcome.kBoundUnplaced
+INVALID_INDEX = <int>Outcome.kInvalidIndex
+UNKNOWN_INDEX = <int>Outcome.kUnknownIndex
+TOO_LARGE = <int>Outcome.kTooLarge
+NO_ROOM = <int>Outcome.kNoRoom
+GROUP_REMOVED = <int>Outcome.kGroupRemoved
+
+
+cdef class Need:
+    cdef Resources resources
+    cdef readonly dict amounts
+
+    def __init__(self, amounts):
+        self.amounts = dict(amounts)
+        cdef Amounts converted = self.amounts
+        self.resources = Resources.Requested(converted)
+
+
+cdef class View:
+    cdef unique_ptr[CppView] view
+
+    def __cinit__(self, uint32_t salt):
+        self.view = make_unique[CppView](salt)
+
+    def apply(self, message, bint with_loads):
+        cdef Update update = read_update(message)
+        cdef vector[uint32_t] lost = self.view.get().Apply(update)
+        if with_loads:
+            self.view.get().ApplyLoads(update)
+        return lost
+
+    def bind(self, int64_t index, Need need not None, bint only_free):
+        cdef Binding binding = self.view.get().Bind(index, need.resources, only_free)
+        return <int>binding.outcome, binding.index
+
+    def release(self, uint32_t index, Need need not None):
+        return self.view.get().Release(index, need.resources)
+
+    def mark_used(self, uint32_t index):
+        self.view.get().MarkUsed(index)
+
+    def add_actor(self, uint32_t index, Need held not None, uint64_t sequence):
+        self.view.get().AddActor(index, held.resources, sequence)
+
+    def set_own_share(self, int64_t index, Need held not None):
+        self.view.get().SetOwnShare(index, held.resources)
+
+    @property
+    def version(self):
+        return self.view.get().group().version
+
+    @property
+    def next_index(self):
+        return self.view.get().group().next_index
+
+    @property
+    def removed(self):
+        return self.view.get().group().state == GroupState.kRemoved
+
+    @property
+    def has_draining(self):
+        return self.view.get().HasDraining()
+
+    def is_live(self, int64_t index):
+        return self.view.get().Find(index) != NULL
+
+    def generation(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        if record == NULL:
+            return None
+        return record.generation
+
+    def find(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        if record == NULL:
+            return None
+        cdef BundleRecord copy = dereference(record)
+        cdef vector[Part] parts = copy.spec.get().parts
+        return (
+            [parts[i].resources for i in range(parts.size())],
+            <int>copy.state,
+            copy.node_ids,
+            copy.node_draining,
+        )
+
+    def indexes(self, bint with_draining):
+        return self.view.get().Indexes(with_draining)
+
+    def busy(self):
+        return self.view.get().Busy()
+
+    def why_invalid(self, int64_t index):
+        return self.view.get().WhyInvalid(index)

@@ -1,0 +1,29 @@
+"""What the cluster autoscaler can do for a request. Ray does not publish its node types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ray_pg_resize.compat.gcs import Gcs
+
+
+class Autoscaler(NamedTuple):
+    #: Whether there is one that can add nodes.
+    present: bool
+    #: The types of the nodes that it is adding.
+    adding: list[str]
+    #: The requests for which it has said that it can add no node. Version 1 never says.
+    refused: list[dict[str, float]]
+
+    @classmethod
+    def read(cls, gcs: Gcs) -> Autoscaler:
+        status = gcs.autoscaler_status()
+        # Version 2 knows each node by the id that its cloud gave it.
+        present = status.has_instance_ids or bool(gcs.version_1_node_types())
+        return cls(present, status.adding, status.refused)
+
+    def cannot_supply(self, need: Mapping[str, float]) -> bool:
+        wanted = {name: amount for name, amount in need.items() if amount}
+        # While it adds nodes, a refusal may only mean that it cannot add enough of them.
+        return not self.present or (not self.adding and wanted in self.refused)

@@ -1,0 +1,158 @@
+"""This process's copy of one group's table, the work that it has there, and its reports."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from ray_pg_resize.bundle import STATES, Bundle, total_of
+from ray_pg_resize.client import _view
+from ray_pg_resize.client.connection import Client
+from ray_pg_resize.protocol import ids
+from ray_pg_resize.protos import records_pb2, service_pb2
+
+#: Released names stay in the protos.
+ActorCreated = service_pb2.Birth
+
+
+class CachedGroup:
+    """``on_update`` is told of each update, with the bundles that went or moved, and
+    ``report_soon`` whenever the next report may differ from the last. Any thread may call them."""
+
+    def __init__(
+        self,
+        update: records_pb2.Update,
+        client: Client,
+        worker_id: str,
+        on_update: Callable[[CachedGroup, list[int]], None],
+        report_soon: Callable[[CachedGroup], None],
+    ) -> None:
+        self.id = update.group.id
+        self._client, self._worker_id = client, worker_id
+        self._on_update, self._report_soon = on_update, report_soon
+        self.settings = records_pb2.GroupSettings()
+        self.settings.CopyFrom(update.group.settings)
+        self.view = _view.View(random.SystemRandom().randrange(1, 1 << 32))
+        self.view.apply(update, True)
+        #: Called from any thread when room may have changed, with the bundles that went or moved.
+        self.listeners: list[Callable[[list[int]], None]] = []
+        self._carriers: dict[int, tuple[PlacementGroup, int]] = {}
+        # Orders reports against the new actors that they must include.
+        self._lock = threading.Lock()
+        self._sequence = 0
+        self._reported: tuple[list[int], int] | None = None
+        self._unsent_actors: list[ActorCreated] = []
+        # A call can overtake the stream, so it repeats the actors that may still be on their way.
+        self._recent_actors: deque[ActorCreated] = deque(maxlen=64)
+
+    def apply(self, update: records_pb2.Update, *, streamed: bool = False) -> None:
+        lost = self.view.apply(update, streamed)  # Only the stream's loads come in order.
+        for index in lost:
+            self._carriers.pop(index, None)
+        if self.view.has_draining:
+            self.report_soon()
+        self._on_update(self, lost)
+        for listener in tuple(self.listeners):
+            listener(lost)
+
+    def refresh(self, patience_s: float | None = None) -> None:
+        request = service_pb2.GetGroupRequest(group_id=self.id, since=self.view.version)
+        self.apply(self._client.call(request, patience_s).update)
+
+    def call(self, request: Any, patience_s: float | None = None) -> service_pb2.Answer:
+        """Calls the service about this group, and applies what the answer says of it."""
+        # GetGroup's caller wants a snapshot, which does as well for the view.
+        if not isinstance(request, service_pb2.GetGroupRequest):
+            request.since = self.view.version
+        if hasattr(request, "report"):
+            request.report.CopyFrom(self._call_report())
+        try:
+            answer = self._client.call(request, patience_s)
+        finally:
+            if hasattr(request, "report"):
+                self.report_soon()
+        self.apply(answer.update)
+        return answer
+
+    def bundle(self, index: int) -> Bundle | None:
+        found = self.view.find(index)
+        if found is None:
+            return None
+        parts, state, node_ids, draining = found
+        node_id = node_ids[0] if node_ids else None
+        return Bundle(index, total_of(parts), STATES[state], node_id, draining, idle=False)
+
+    def carrier(self, index: int, need: _view.Need) -> tuple[PlacementGroup, int]:
+        """The bundle's carrier, and its generation."""
+        generation = self.view.generation(index) or 0
+        known = self._carriers.get(index)
+        if known is None or known[1] != generation:
+            found = self.view.find(index)
+            native_id = ids.carrier_id(self.id, index, generation)
+            # If the bundle has just gone, the work is submitted all the same, and then ended.
+            parts = found[0] if found else [need.amounts]
+            known = PlacementGroup(ray.PlacementGroupID.from_hex(native_id), parts), generation
+            if found:
+                self._carriers[index] = known
+        return known
+
+    def release(self, index: int, need: _view.Need) -> None:
+        self.view.release(index, need)
+        self.announce_room()
+
+    def announce_room(self) -> None:
+        self.report_soon()
+        for listener in tuple(self.listeners):
+            listener([])
+
+    def report_soon(self) -> None:
+        self._report_soon(self)
+
+    def note_actor(self, actor: ActorCreated, held: _view.Need, claimed_at: int = 0) -> None:
+        """The service counts a claimed actor from the report that went with the claim."""
+        with self._lock:
+            self._unsent_actors.append(actor)
+            self._recent_actors.append(actor)
+            if actor.actor_id:
+                self.view.add_actor(actor.index, held, claimed_at or self._sequence + 1)
+        self.report_soon()
+
+    def _report(self, busy: list[int], **fields: Any) -> service_pb2.Report:
+        self._sequence += 1
+        return service_pb2.Report(
+            group_id=self.id,
+            worker_id=self._worker_id,
+            sequence=self._sequence,
+            busy=busy,
+            **fields,
+        )
+
+    def stream_report(self, *, always: bool) -> service_pb2.Report | None:
+        """The next report for the stream, if there is anything new to say."""
+        with self._lock:
+            # In this order. Work that is bound after the version is read avoids its drains, and
+            # a new actor is noted before its binding is released.
+            version = self.view.version
+            busy = self.view.busy()
+            actors, self._unsent_actors = self._unsent_actors, []
+            news = busy, version if self.view.has_draining else 0
+            if news == self._reported and not actors and not always:
+                return None
+            self._reported = news
+            for actor in actors:
+                actor.sequence = self._sequence + 1
+            return self._report(busy, version=version, births=actors)
+
+    def _call_report(self) -> service_pb2.Report:
+        """A report to go with a call. It acknowledges no drain: the stream's next one does."""
+        with self._lock:
+            actors = list(self._recent_actors)
+            self._recent_actors.clear()
+            self._reported = None
+            return self._report(self.view.busy(), births=actors)

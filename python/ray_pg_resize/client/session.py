@@ -1,0 +1,114 @@
+"""All that the package holds in a process between ray.init() and ray.shutdown()."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from ray_pg_resize.client.autoscaler import Autoscaler
+from ray_pg_resize.client.cached_group import CachedGroup
+from ray_pg_resize.client.connection import Client
+from ray_pg_resize.client.infeasible import InfeasibleWarnings
+from ray_pg_resize.client.subscription import Subscription
+from ray_pg_resize.compat import process
+from ray_pg_resize.compat.gcs import Gcs
+from ray_pg_resize.protos import records_pb2, service_pb2
+
+
+class Session:
+    def __init__(self) -> None:
+        self.process = records_pb2.Process(
+            worker_id=process.worker_id(),
+            node_id=ray.get_runtime_context().get_node_id(),
+            knows_generations=True,
+        )
+        self.client = Client()
+        #: By id, until each is removed.
+        self.groups: dict[str, CachedGroup] = {}
+        self.subscription = Subscription(self.client, self.process.worker_id, self.groups)
+        self.infeasible = InfeasibleWarnings(self.client, self.groups, self.autoscaler)
+        #: Each is called, from any thread, when a bundle of any group has lost its carrier.
+        self.on_carrier_lost: list[Callable[[], None]] = []
+        #: Each is called once, the last first, when Ray shuts down in this process.
+        self.closers: list[Callable[[], None]] = [self.subscription.stop, self.infeasible.stop]
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def gcs(self) -> Gcs:
+        gcs = Gcs()
+        self.closers.append(gcs.close)
+        return gcs
+
+    def autoscaler(self) -> Autoscaler:
+        return Autoscaler.read(self.gcs)
+
+    def close(self) -> None:
+        self.client.close()
+        for closer in self.closers[::-1]:
+            closer()
+
+    def group(self, group_id: str) -> CachedGroup:
+        """Joins the group on first use. From then on its drains wait for this process's word."""
+        group = self.groups.get(group_id)
+        if group is None:
+            request = service_pb2.GetGroupRequest(
+                group_id=group_id, process=self.process, with_loads=True
+            )
+            group = self.admit(self.client.call(request).update)
+        return group
+
+    def admit(self, update: records_pb2.Update) -> CachedGroup:
+        with self._lock:
+            group = self.groups.get(update.group.id) or CachedGroup(
+                update,
+                self.client,
+                self.process.worker_id,
+                self._on_update,
+                self.subscription.report_soon,
+            )
+            if not group.view.removed:
+                self.groups[group.id] = group
+                group.report_soon()
+                self.subscription.start()
+        group.apply(update)
+        return group
+
+    def _on_update(self, group: CachedGroup, lost: list[int]) -> None:
+        for callback in self.on_carrier_lost if lost else ():
+            callback()
+        if group.view.removed:
+            self.groups.pop(group.id, None)
+
+    def call(self, request: Any, patience_s: float | None = None) -> service_pb2.Answer:
+        """Calls the service about a group, and keeps this process's copy, if any, up to date."""
+        return (self.groups.get(request.group_id) or self.client).call(request, patience_s)
+
+
+_lock = threading.Lock()
+_session: Session | None = None
+
+
+def current() -> Session:
+    global _session
+    session = _session
+    if session is None:
+        process.connect()
+        with _lock:
+            session = _session = _session or Session()
+    return session
+
+
+def _close() -> None:
+    global _session
+    with _lock:
+        session = _session
+    if session is not None:
+        session.close()
+    _session = None
+
+
+process.before_disconnect(_close)

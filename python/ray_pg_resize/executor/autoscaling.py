@@ -1,0 +1,100 @@
+"""Grows a group with an executor's backlog, and drains the bundles that stay idle."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+from ray_pg_resize import errors
+from ray_pg_resize.bundle import Bundle, BundleState
+from ray_pg_resize.client import _view, session
+from ray_pg_resize.client.cached_group import CachedGroup
+from ray_pg_resize.client.sizing import Difference, Shape, Sizer, SizingThread, shape_of
+from ray_pg_resize.executor.dispatcher import Demand
+from ray_pg_resize.protos import records_pb2, service_pb2
+
+logger = logging.getLogger("ray_pg_resize")
+
+_GROW_AT_MOST_EVERY_S = 0.05
+_REST_AFTER_REFUSAL_S = 10
+
+
+class Autoscaling:
+    def __init__(
+        self,
+        group: CachedGroup,
+        demand: Demand,
+        bundle: Mapping[str, float] | None,
+        sizes: range,
+        idle_timeout_s: float,
+    ) -> None:
+        self._group, self._demand, self._sizer = group, demand, Sizer(group)
+        self._sizes, self._idle_timeout_s = sizes, idle_timeout_s
+        self._infeasible = session.current().infeasible
+        specs = list(map(records_pb2.BundleSpec.FromString, set(self._sizer.shapes().values())))
+        if bundle is not None:
+            resources = {name: amount for name, amount in bundle.items() if amount}
+            specs = [each for each in specs if each.parts[0].resources == resources]
+            specs = specs or [records_pb2.BundleSpec(parts=[{"resources": resources}])]
+        if len(specs) != 1:
+            raise ValueError(
+                f"The group has {'several shapes or selectors' if specs else 'no bundles'}, so the "
+                "executor cannot tell what to add. Name the shape, as in bundle={'CPU': 1}."
+            )
+        self._shape, self._resources = shape_of(specs[0]), dict(specs[0].parts[0].resources)
+        self._idle_since: dict[int, float] = {}
+        #: Stopping it gives back what is idle, without waiting for the quiet time.
+        self.thread = SizingThread(self._run_round)
+
+    def share_of_a_bundle(self, need: _view.Need) -> float | None:
+        """None if the need does not fit the shape."""
+        fit = [self._resources.get(name, 0) / each for name, each in need.amounts.items() if each]
+        at_once = math.floor(min(fit) + 1e-9) if fit else math.inf
+        return 1 / at_once if at_once else None
+
+    def _run_round(self) -> float:
+        try:
+            self._infeasible.note_added(self._group.id, self._sizer.reconcile(self._difference))
+        except errors.ResizeError:
+            pass  # It passes with time, or the group is gone and the backlog fails.
+        except ValueError as error:
+            logger.warning("The executor could not resize its group: %s", error)
+            return _REST_AFTER_REFUSAL_S
+        return _GROW_AT_MOST_EVERY_S
+
+    def _difference(self, shapes: dict[int, Shape]) -> Difference:
+        bundles = (self._group.bundle(i) for i, shape in shapes.items() if shape == self._shape)
+        own, (needs, version) = [each for each in bundles if each], self._demand.backlog
+        if self._group.view.removed or (needs and version != self._group.view.version):
+            # A bundle may have turned ready since. The dispatcher is about to look again.
+            return Difference(Counter())
+        demand = sum((self.share_of_a_bundle(need) or 0) * n for need, n in needs)
+        waiting = any(self.share_of_a_bundle(need) is not None for need, _ in needs)
+        # A task waits only if every ready bundle is full.
+        ready = sum(each.state == BundleState.READY for each in own)
+        wanted = max(ready + math.ceil(demand - 1e-9), 1) if waiting else 0
+        wanted = min(max(wanted, self._sizes.start), self._sizes.stop - 1)
+        if waiting or len(own) <= self._sizes.start:
+            self._idle_since.clear()
+            return Difference(Counter({self._shape: wanted - len(own)}))
+        return Difference(Counter(), self._quiet(own)[: len(own) - self._sizes.start])
+
+    def _quiet(self, own: list[Bundle]) -> list[int]:
+        """Those that have been idle for long enough, the first to go first."""
+        request = service_pb2.GetGroupRequest(group_id=self._group.id, with_idle=True)
+        now, idle = time.monotonic(), set(self._group.call(request).idle)
+        self._idle_since = {
+            each.index: max(
+                self._idle_since.get(each.index, now),
+                min(self._demand.last_used.get(each.index, 0), now),
+            )
+            for each in own
+            if each.index in idle
+        }
+        quiet_s = 0 if self.thread.stopping else self._idle_timeout_s
+        quiet = {index for index, since in self._idle_since.items() if now - since >= quiet_s}
+        own.sort(key=lambda each: (each.state == BundleState.READY, -each.index))
+        return [each.index for each in own if each.index in quiet]

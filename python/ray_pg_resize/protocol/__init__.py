@@ -1,0 +1,17 @@
+"""What the service and users' processes share, besides the messages in ``protos``."""
+
+#: Raised only when an older client could not work with a newer service, or the reverse.
+PROTOCOL = 1
+
+SERVICE_NAME = "ray_pg_resize.v1.ResizeService"
+#: Of the service's actor, and of its keys in the GCS.
+NAMESPACE = "ray_pg_resize"
+ACTOR_NAME = "ray-pg-resize-service"
+ENDPOINT_KEY = b"endpoint"
+PORT_VARIABLE = "RAY_PG_RESIZE_PORT"
+
+# A group of 10,000 bundles with long label selectors passes gRPC's default of 4 MB.
+MESSAGE_LIMITS = (
+    ("grpc.max_send_message_length", 256 << 20),
+    ("grpc.max_receive_message_length", 256 << 20),
+)

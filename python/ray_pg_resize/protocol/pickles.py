@@ -1,0 +1,35 @@
+"""Values that only the process which unpickles them builds. That may run another release."""
+
+import pkgutil
+from typing import Any
+
+
+class _Named:
+    """Unpickles as the function of that name."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *args: Any) -> Any:
+        return pkgutil.resolve_name(self._name)(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+
+class _Call:
+    def __init__(self, name: str, *args: Any) -> None:
+        self._call = _Named(name), args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def activating(value: Any) -> Any:
+    """Unpickles as ``value``, and activates the package in that process."""
+    return _Call("ray_pg_resize.worker.hooks:arrive", value)
+
+
+def group_handle(group_id: str) -> Any:
+    """Unpickles as the group's ``ResizablePlacementGroup``."""
+    return _Call("ray_pg_resize.group:ResizablePlacementGroup.from_hex", group_id)

@@ -1,0 +1,146 @@
+"""Finds, creates, sizes and removes the controller's groups, on a thread of its own, so that the
+controller's loop makes no call to the service.
+
+Nothing is stored for it: a restarted controller finds its groups by their manager, and its
+replicas' bundles in the GCS.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RaySystemError
+
+from ray_pg_resize.client import arguments, groups, session
+from ray_pg_resize.client.sizing import Difference, Shape, Sizer, SizingThread
+from ray_pg_resize.compat import process, serve
+from ray_pg_resize.protocol import ids
+from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.serve.controller.pool import Holding, Pool
+
+logger = logging.getLogger("ray.serve")
+
+_REST_AFTER_ERROR_S = 0.5
+
+
+def manager_name(controller_id: str) -> str:
+    return f"Ray Serve controller {controller_id[:12]}"
+
+
+class ControllerGroups:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.pools: dict[str, Pool] = {}
+        #: Replicas from before a restart, whose bundles are not known yet, and whether they stop.
+        self.recovering: dict[Any, bool] = {}
+        #: Until then, a bundle that looks free may have a replica in it.
+        self.recovered = False
+        self._controller_id = ray.get_runtime_context().get_actor_id() or ""
+        self._manager = manager_name(self._controller_id)
+        self._sizers: dict[str, Sizer] = {}  # By the pool's name.
+        self.thread = SizingThread(self._run_round)
+
+    def _run_round(self) -> float:
+        if not self.recovered:
+            self._attempt(self._recover, "find its placement groups")
+        with self.lock:
+            pools = list(self.pools.values()) if self.recovered else []
+        for pool in pools:
+            self._attempt(functools.partial(self._reconcile, pool), f"resize {pool.name}")
+        return 0
+
+    def _attempt(self, work: Callable[[], None], what: str) -> None:
+        try:
+            work()
+        except Exception as error:
+            expected = isinstance(error, RaySystemError | ValueError)
+            logger.warning(
+                "ray-pg-resize could not %s, and will try again: %s",
+                what,
+                error,
+                exc_info=not expected,
+            )
+            time.sleep(_REST_AFTER_ERROR_S)
+
+    def _recover(self) -> None:
+        here, found, placements = session.current(), {}, {}
+        for summary in groups.summaries():
+            if summary.group.settings.manager == self._manager:
+                found[summary.group.id] = here.group(summary.group.id)
+        with self.lock:
+            replicas = list(self.recovering) if found else []
+        for replica_id in replicas:
+            if actor_id := serve.replica_actor_id(replica_id):
+                placements[replica_id] = here.gcs.placement_of_actor(actor_id)
+        with self.lock:
+            for group in found.values():
+                name, strategy = group.settings.name, group.settings.strategy
+                pool = self.pools.setdefault(name, Pool(name, records_pb2.Strategy.Name(strategy)))
+                pool.group, self._sizers[name] = group, Sizer(group)
+            for replica_id, carrier in placements.items():
+                if ids.kind_of(carrier) == ids.CARRIER and ids.group_of(carrier) in found:
+                    pool = self.pools[found[ids.group_of(carrier)].settings.name]
+                    # Which kind it is can no longer be told, so its bundle is not used again.
+                    stopping = self.recovering[replica_id]
+                    pool.held[replica_id] = Holding(ids.number_of(carrier), stopping, True)
+            self.recovering.clear()
+            self.recovered = True
+
+    def _reconcile(self, pool: Pool) -> None:
+        with self.lock:
+            stopping = [replica for replica, holding in pool.held.items() if holding.stopping]
+        stopped = [replica for replica in stopping if serve.replica_actor_id(replica) is None]
+        with self.lock:
+            for replica_id in stopped:
+                pool.release(replica_id)
+            abandoned = not pool.wanted and not pool.held
+            if abandoned:
+                pool.free.clear()
+        if abandoned:
+            return self._close(pool)
+        if pool.group is None or pool.group.view.removed:
+            self._open(pool)
+
+        def difference(shapes: dict[int, Shape]) -> Difference:
+            with self.lock:
+                pool.update(shapes)
+                return pool.rebalance()
+
+        sizer = self._sizers[pool.name]
+        if sizer.reconcile(difference):
+            shapes = sizer.shapes()
+            with self.lock:
+                pool.update(shapes)
+
+    def _open(self, pool: Pool) -> None:
+        # An anchor with this name was left by an earlier controller, or an interrupted creation.
+        leftover = process.group_id_by_name(pool.name, None)
+        if leftover and ids.kind_of(leftover) == ids.ANCHOR and ids.is_managed(leftover):
+            process.remove_native_group(ray.PlacementGroupID.from_hex(leftover))
+        settings = records_pb2.GroupSettings(
+            name=pool.name,
+            strategy=arguments.strategy_number(pool.strategy),
+            manager=self._manager,
+            manager_actor_id=self._controller_id,
+        )
+        group = session.current().group(groups.create(settings, [], detached=True))
+        self._sizers[pool.name] = Sizer(group)
+        with self.lock:
+            pool.group = group
+            for index_keyed in (pool.held, pool.free, pool.shapes, pool.leaving):
+                index_keyed.clear()
+
+    def _close(self, pool: Pool) -> None:
+        if pool.group is not None:
+            groups.remove(pool.group.id, self._manager)
+        self._sizers.pop(pool.name, None)
+        with self.lock:
+            pool.group = None
+            if not pool.wanted:
+                del self.pools[pool.name]

@@ -1,0 +1,51 @@
+"""Which resizable group and bundle this code runs in, and which a submission is for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ray_pg_resize.compat import process, submission
+from ray_pg_resize.compat.submission import Options
+from ray_pg_resize.protocol import ids
+
+
+def current_bundle() -> tuple[str, int] | None:
+    """The group and index of the bundle that this code runs in. A Serve replica has none."""
+    carrier = process.native_group_id()
+    if ids.kind_of(carrier) != ids.CARRIER or ids.is_managed(carrier):
+        return None
+    return ids.group_of(carrier), ids.number_of(carrier)
+
+
+def group_id_of(group: object) -> str | None:
+    """Also for a plain handle, which Ray's look-up gave out before the package was active."""
+    if not isinstance(group, PlacementGroup):
+        return None
+    group_id: str = group.id.hex()
+    return group_id if ids.kind_of(group_id) == ids.ANCHOR else None
+
+
+def target_of(options: Options) -> tuple[str, Any] | None:
+    """The resizable group and the index that a submission is for, by Ray's own rules."""
+    strategy = options.get("scheduling_strategy")
+    if strategy is None:
+        group = options.get("placement_group", "default")
+        index = options.get("placement_group_bundle_index", -1)
+        capture = options.get("placement_group_capture_child_tasks")
+    elif isinstance(strategy, PlacementGroupSchedulingStrategy):
+        group, index = strategy.placement_group, strategy.placement_group_bundle_index
+        capture = strategy.placement_group_capture_child_tasks
+    else:
+        return None
+    if not isinstance(group, str):
+        group_id = group_id_of(group)
+        return None if group_id is None else (group_id, index)
+    if not process.in_worker() or not (
+        submission.captures_by_default() if capture is None else capture
+    ):
+        return None
+    parent = current_bundle()
+    return parent and (parent[0], index)

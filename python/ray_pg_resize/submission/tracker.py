@@ -1,0 +1,145 @@
+"""Ends this process's tasks whose carrier is gone for good, which Ray would leave waiting.
+
+Ray fails only the tasks that are queued in a group at the moment of its removal. One that is
+retried, still waits for its arguments, or is run again to rebuild a lost result waits for the
+group to come back. A task's ref is held until the task ends, because Ray cannot cancel it
+otherwise. After that only its id is kept, so no result is fetched or kept alive.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from ray_pg_resize.client import _view, session
+from ray_pg_resize.client.cached_group import CachedGroup
+from ray_pg_resize.compat import tasks
+from ray_pg_resize.submission._task import Task
+
+logger = logging.getLogger("ray_pg_resize")
+
+_ROUND_EVERY_S = 0.5
+# Results that are still in use are looked at again this many at a time.
+_RECHECKS_PER_ROUND = 1000
+
+# A result's id, and where its task ran: the group, the index and the carrier's generation.
+_Result = tuple[bytes, CachedGroup, int, int]
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self._outstanding: set[Task] = set()
+        self._finished: deque[_Result] = deque()
+        self._finished_streams: deque[_Result] = deque()
+        self._rebuildable: deque[_Result] = deque()
+        self._may_be_stranded = False
+        self._woken = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="rpg-tracker", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._woken.set()
+        self._thread.join()
+        tasks.stop_waiting()
+
+    def track(
+        self,
+        group: CachedGroup,
+        index: int,
+        generation: int,
+        need: _view.Need,
+        submitted: Any,
+        on_end: Callable[[], None] | None,
+    ) -> None:
+        """Takes what ``.remote()`` returned."""
+        finished = self._finished
+        if isinstance(submitted, ray.ObjectRef):
+            refs = [submitted]
+        elif isinstance(submitted, list):
+            refs = list(submitted)
+        else:
+            refs, finished = [submitted.completed()], self._finished_streams
+        task = Task(group, index, generation, need, refs, self._outstanding, finished, on_end)
+        self._outstanding.add(task)
+        tasks.on_ready(refs[0], task)
+        if group.view.generation(index) != generation:
+            self.wake()
+
+    def wake(self) -> None:
+        """A carrier has gone."""
+        self._may_be_stranded = True
+        if self._outstanding:
+            self._woken.set()
+
+    def _run(self) -> None:
+        while not self._stopped:
+            self._woken.wait(_ROUND_EVERY_S)
+            self._woken.clear()
+            for duty in (self._cancel_stranded, self._sift_results, self._cancel_rebuilding):
+                try:
+                    if not self._stopped:
+                        duty()
+                except Exception:
+                    logger.exception("ray-pg-resize could not look after its tasks, and goes on.")
+
+    def _cancel_stranded(self) -> None:
+        if not self._may_be_stranded:
+            return
+        self._may_be_stranded = False
+        for task in self._outstanding.copy():
+            if task.group.view.generation(task.index) != task.generation:
+                # Again next round: a cancellation can cross with a retry.
+                self._may_be_stranded = True
+                for ref in task.refs[:1]:
+                    tasks.cancel(ref)
+
+    def _sift_results(self) -> None:
+        if streams := [
+            self._finished_streams.popleft() for _ in range(len(self._finished_streams))
+        ]:
+            yielded = tasks.streamed_results(stream[0] for stream in streams)
+            for stream in streams:
+                self._finished.extend((each, *stream[1:]) for each in yielded[stream[0]])
+        rechecks = min(len(self._rebuildable), _RECHECKS_PER_ROUND + 2 * len(self._finished))
+        results = [self._rebuildable.popleft() for _ in range(rechecks)]
+        results += [self._finished.popleft() for _ in range(len(self._finished))]
+        if results:
+            kept = tasks.may_be_rebuilt(result[0] for result in results)
+            self._rebuildable.extend(result for result in results if result[0] in kept)
+
+    def _cancel_rebuilding(self) -> None:
+        if self._rebuildable and tasks.is_rebuilding():
+            for object_id, group, index, generation in self._rebuildable:
+                if group.view.generation(index) != generation:
+                    tasks.cancel(tasks.ref_of(object_id))
+
+
+_lock = threading.Lock()
+_tracker: Tracker | None = None
+
+
+def current() -> Tracker:
+    """This session's, which starts with its first task."""
+    global _tracker
+    if _tracker is None:
+        with _lock:
+            if _tracker is None:
+                here, tracker = session.current(), Tracker()
+                here.on_carrier_lost.append(tracker.wake)
+                here.closers.insert(0, _stop)  # Last, since an executor submits until it is closed.
+                _tracker = tracker
+    return _tracker
+
+
+def _stop() -> None:
+    global _tracker
+    if _tracker is not None:
+        _tracker.stop()
+    _tracker = None

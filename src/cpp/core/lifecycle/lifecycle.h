@@ -1,0 +1,61 @@
+// Starts and ends groups and bundles, whether a request, a deadline or a death in Ray is the cause,
+// and keeps placement and usage in step with that. It checks nothing: its callers have.
+#pragma once
+
+#include <functional>
+
+#include "core/placement/placer.h"
+#include "core/state/journal.h"
+#include "core/usage/usage.h"
+
+namespace rpg {
+
+class Lifecycle {
+ public:
+  Lifecycle(Context& context, Groups& groups, Journal& journal, NativeGroups& natives,
+            Placer& placer, Usage& usage)
+      : context_(context),
+        groups_(groups),
+        journal_(journal),
+        natives_(natives),
+        placer_(placer),
+        usage_(usage) {}
+
+  Group& Create(const CreateGroup& request);
+  // Takes up a group that was loaded from the store.
+  void Recover(Group& group);
+  void Remove(Group& group);
+  size_t LiveGroups() const { return groups_.size() - removed_groups_.size(); }
+
+  void AddBatch(Group& group, const std::vector<BundleSpec>& specs);
+  // Removes the bundles, or drains them for up to `drain_s`. Returns those that this changed.
+  std::vector<uint32_t> Shrink(Group& group, const std::vector<uint32_t>& indexes, double drain_s);
+  // Removes the bundles that will get no other carrier.
+  void RemoveLostBundles();
+  // Removes the draining bundles that are idle, or whose time is up.
+  void EndDrains();
+  int64_t NextWake() const;
+
+  // Removes the groups whose managers are among the dead.
+  void On(const ActorList& list);
+  // Asks the GCS about the managers, because news of a death can be lost.
+  void CheckManagers();
+  // Drops the oldest removed groups, once nothing is left of them and no request is `held` on them.
+  void ForgetOldGroups(const std::function<bool(const std::string&)>& held);
+
+ private:
+  void Watch(const Group& group);
+  void Remove(Group& group, Bundle& bundle);
+
+  Context& context_;
+  Groups& groups_;
+  Journal& journal_;
+  NativeGroups& natives_;
+  Placer& placer_;
+  Usage& usage_;
+  std::set<std::tuple<int64_t, std::string, uint32_t>> drain_deadlines_;
+  std::multimap<std::string, std::string> managed_;  // Live groups, by their manager's actor.
+  std::deque<std::string> removed_groups_;
+};
+
+}  // namespace rpg

@@ -1,0 +1,92 @@
+// The book-keeping of placement: each bundle's carrier and assigned nodes, and the batches in which
+// bundles wait. None of it is stored: a new service asks Ray.
+#pragma once
+
+#include <array>
+#include <unordered_map>
+
+#include "core/placement/planner.h"
+
+namespace rpg {
+
+// Where a bundle's carrier stands.
+enum class Carrier { kNone, kUnknown, kPlanned, kCreating, kHeld, kLeaving };
+
+struct Assignment {
+  Carrier carrier = Carrier::kNone;
+  std::vector<std::string> node_ids;  // That the carrier has or is meant for, by part.
+  uint64_t batch = 0;                 // The batch that the bundle waits in, if it waits.
+};
+
+struct GroupPlacement {
+  std::unordered_map<uint32_t, Assignment> assignments;
+  BundlesByNode by_node;
+  // Bundles whose carriers are Carrier::kUnknown. Nothing is planned while there are any.
+  size_t unknown_carriers = 0;
+  // The batch that displaced bundles join, in a group that must move as one.
+  uint64_t moving_batch = 0;
+};
+
+// Bundles that are placed together or not at all.
+struct Batch {
+  // A node on which Ray has refused the batch's carriers.
+  struct BackOff {
+    int refusals = 0;
+    int64_t until_ms = 0;
+  };
+
+  std::string group_id;
+  std::set<uint32_t> members;
+  std::array<size_t, 6> carriers{};  // How many members are in each Carrier state.
+  int64_t started_ms = 0;
+  uint64_t changed_op = 0;  // Only a snapshot newer than this can prove that there is no room.
+  int64_t room_deadline_ms = kNever;
+  std::map<std::string, BackOff> back_offs;
+  bool lost_room = false;
+
+  std::string probe_id;
+  NativeSpec probe;
+  bool probe_leaving = false;
+  std::vector<std::string> probe_nodes;  // Where Ray placed the probe.
+
+  size_t Count(Carrier carrier) const { return carriers[static_cast<int>(carrier)]; }
+};
+
+class Batches {
+ public:
+  explicit Batches(Context& context) : context_(context) {}
+
+  // For a group or bundle that has never been placed or waited, these are empty.
+  const GroupPlacement& Of(const Group& group) const;
+  const Assignment& Of(const Group& group, const Bundle& bundle) const;
+  // By serial, and so oldest first.
+  std::map<uint64_t, Batch>& all() { return batches_; }
+  const std::map<uint64_t, Batch>& all() const { return batches_; }
+  std::vector<Bundle*> Members(const Batch& batch, Group& group, Carrier carrier) const;
+  // Whether the batch must let the group's displaced bundles choose a node or domain first.
+  bool YieldsToMove(const Group& group, uint64_t serial) const;
+
+  uint64_t Start(const Group& group);
+  // The batch for a displaced bundle: its own, unless the group must move as one.
+  uint64_t ForDisplaced(const Group& group);
+  void Join(const Group& group, const Bundle& bundle, uint64_t serial);
+  void Leave(const Group& group, const Bundle& bundle);
+  void SetCarrier(const Group& group, const Bundle& bundle, Carrier carrier);
+  void Assign(const Group& group, const Bundle& bundle, std::vector<std::string> node_ids);
+  // These take what has no carrier and no batch any more.
+  void Forget(const Group& group, const Bundle& bundle);
+  void Forget(const std::string& group_id) { groups_.erase(group_id); }
+
+  // The batches that something has happened to since they were last advanced.
+  std::set<uint64_t> dirty;
+  // Whether one of them cannot go on without a newer snapshot.
+  bool wants_snapshot = false;
+
+ private:
+  Context& context_;
+  std::unordered_map<std::string, GroupPlacement> groups_;
+  std::map<uint64_t, Batch> batches_;
+  uint64_t last_serial_ = 0;
+};
+
+}  // namespace rpg

@@ -1,0 +1,162 @@
+#include "core/placement/carriers.h"
+
+#include <algorithm>
+
+#include "model/ids.h"
+
+namespace rpg {
+namespace {
+
+// Removing a refused carrier can spoil its id, which ends the work that waits for it. The usual
+// cause of a refusal passes within 100 ms, and the GCS then places the carrier by itself: after a
+// pause of 100 ms, at the next turn of its queue, which on a quiet cluster comes once a second.
+constexpr int64_t kRefusedPatienceMs = 1500;
+
+bool AreNodesFor(const Shape& shape, const std::vector<std::string>& node_ids) {
+  return node_ids.size() == shape.parts.size() &&
+         std::all_of(node_ids.begin(), node_ids.end(), [](auto& id) { return IsHex(id, 56); });
+}
+
+}  // namespace
+
+void Carriers::Recover(Group& group) {
+  std::map<uint32_t, uint64_t> serials;  // By the batch that is stored.
+  for (auto& [index, bundle] : group.bundles()) {
+    const BundleRecord& record = bundle.record;
+    const std::string id = CarrierOf(group, bundle);
+    if (record.state == BundleState::kRemoved) {
+      if (!record.released) natives_.Retire(id);
+    } else if (!record.node_ids.empty()) {
+      batches_.SetCarrier(group, bundle, Carrier::kHeld);
+      batches_.Assign(group, bundle, record.node_ids);
+      natives_.AdoptPlaced(id, record.node_ids);
+    } else {
+      uint64_t& serial = serials[record.batch];
+      if (record.batch == kMovedBatch) serial = batches_.ForDisplaced(group);
+      if (serial == 0) serial = batches_.Start(group);
+      batches_.Join(group, bundle, serial);
+      batches_.SetCarrier(group, bundle, Carrier::kUnknown);
+      natives_.Adopt(id);
+    }
+  }
+}
+
+void Carriers::Release(Group& group, Bundle& bundle) {
+  const std::string id = CarrierOf(group, bundle);
+  const Assignment& assignment = batches_.Of(group, bundle);
+  if (assignment.carrier == Carrier::kHeld || assignment.carrier == Carrier::kCreating) {
+    cluster_.Release(id, FootprintOf(*bundle.shape, assignment.node_ids));
+  } else {
+    cluster_.Cancel(id);
+  }
+  const bool exists = natives_.Tracks(id);
+  batches_.SetCarrier(group, bundle, exists ? Carrier::kLeaving : Carrier::kNone);
+  if (exists) natives_.Retire(id);
+}
+
+void Carriers::Remove(Group& group, Bundle& bundle) {
+  BundleRecord record = bundle.record;
+  record.state = BundleState::kRemoved;
+  group.Publish(bundle, std::move(record));
+  batches_.Leave(group, bundle);
+  Release(group, bundle);
+  batches_.Assign(group, bundle, {});
+  // Even one that holds nothing is released by way of an event, so that no caller has a bundle
+  // dropped from the table under its feet.
+  if (batches_.Of(group, bundle).carrier == Carrier::kNone) {
+    never_created_.push_back(CarrierOf(group, bundle));
+  }
+  batches_.Forget(group, bundle);
+}
+
+void Carriers::Displace(Group& group, Bundle& bundle) {
+  BundleRecord record = bundle.record;
+  record.state = BundleState::kRescheduling;
+  record.node_ids.clear();
+  record.node_draining = false;
+  record.used = true;
+  record.batch = kMovedBatch;
+  group.Publish(bundle, std::move(record));
+  batches_.Join(group, bundle, batches_.ForDisplaced(group));
+}
+
+void Carriers::MarkLost(Group& group, Bundle& bundle) {
+  batches_.SetCarrier(group, bundle, Carrier::kLeaving);
+  lost_.emplace_back(group.id(), bundle.record.index);
+}
+
+void Carriers::RenewId(Group& group, Bundle& bundle) {
+  if (batches_.Of(group, bundle).carrier == Carrier::kPlanned) Release(group, bundle);
+  if (bundle.record.generation == kLastGeneration || !group.CanRenewIds()) {
+    group.RememberSpec();
+    return MarkLost(group, bundle);
+  }
+  BundleRecord record = bundle.record;
+  ++record.generation;
+  group.Publish(bundle, std::move(record));
+}
+
+void Carriers::On(Group& group, Bundle& bundle, const NativeEvent& event) {
+  if (bundle.record.state == BundleState::kRemoved) {
+    if (event.kind == NativeEvent::kGone) group.MarkReleased(bundle);
+    return;
+  }
+  const Assignment& assignment = batches_.Of(group, bundle);
+  // A stray copy of its carrier, which is being cleared away.
+  if (assignment.carrier == Carrier::kNone || assignment.carrier == Carrier::kPlanned) {
+    if (event.spoiled) RenewId(group, bundle);
+    return;
+  }
+  if (event.kind == NativeEvent::kPlaced) return OnPlaced(group, bundle, event);
+  const bool was_placed = assignment.batch == 0;
+  if (was_placed && bundle.record.state == BundleState::kDraining) {
+    // Its work went with its carrier, so there is nothing left to wait for.
+    return MarkLost(group, bundle);
+  }
+  if (was_placed) Displace(group, bundle);
+  Batch& batch = batches_.all().at(assignment.batch);
+  batch.changed_op = context_.last_op;
+  if (event.kind == NativeEvent::kParked) return OnParked(group, bundle, batch);
+  batches_.SetCarrier(group, bundle, Carrier::kNone);
+  if (event.spoiled) RenewId(group, bundle);
+}
+
+void Carriers::OnPlaced(Group& group, Bundle& bundle, const NativeEvent& event) {
+  cluster_.Placed(event.id);
+  const Carrier carrier = batches_.Of(group, bundle).carrier;
+  if (carrier == Carrier::kHeld) return;
+  if (!AreNodesFor(*bundle.shape, event.node_ids)) {
+    // Something else has the carrier's id. Storing its nodes would make the journal unreadable.
+    natives_.Retire(event.id);
+    if (carrier != Carrier::kUnknown) batches_.SetCarrier(group, bundle, Carrier::kLeaving);
+    return;
+  }
+  batches_.Assign(group, bundle, event.node_ids);
+  batches_.SetCarrier(group, bundle, Carrier::kHeld);
+}
+
+void Carriers::OnParked(Group& group, Bundle& bundle, Batch& batch) {
+  const Assignment& assignment = batches_.Of(group, bundle);
+  const bool refused = assignment.carrier == Carrier::kCreating;
+  if (refused) {
+    batch.lost_room = true;
+    for (const auto& node_id : assignment.node_ids) {
+      // Once is a stale snapshot. More may be something that no snapshot shows, such as a GPU's
+      // worth of room that is split over two devices.
+      Batch::BackOff& back_off = batch.back_offs[node_id];
+      if (back_off.until_ms > context_.now_ms) continue;
+      const int refusals = std::min(back_off.refusals++, 7);
+      back_off.until_ms = context_.now_ms + (refusals == 0 ? 1 : 250 << refusals);
+    }
+  }
+  const std::string id = CarrierOf(group, bundle);
+  cluster_.Cancel(id);
+  // It keeps its nodes meanwhile: if Ray places it after all, work may start in it, and it stays.
+  natives_.Retire(id, /*unless_placed=*/true,
+                  refused && bundle.record.used ? kRefusedPatienceMs : 0);
+  if (assignment.carrier != Carrier::kUnknown) {
+    batches_.SetCarrier(group, bundle, Carrier::kLeaving);
+  }
+}
+
+}  // namespace rpg

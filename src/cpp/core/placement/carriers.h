@@ -1,0 +1,45 @@
+// Follows each bundle's carrier through what Ray does with it, and takes carriers away.
+//
+// Each event only notes what is now true, and marks the bundle's batch dirty. The placer goes on
+// from there, so recovery needs no path of its own.
+#pragma once
+
+#include "core/placement/batches.h"
+#include "core/ray/native_groups.h"
+
+namespace rpg {
+
+class Carriers {
+ public:
+  Carriers(Context& context, ClusterCache& cluster, NativeGroups& natives, Batches& batches)
+      : context_(context), cluster_(cluster), natives_(natives), batches_(batches) {}
+
+  // Takes up the bundles of a group that was loaded from the store.
+  void Recover(Group& group);
+  // Marks a live bundle REMOVED and retires its carrier.
+  void Remove(Group& group, Bundle& bundle);
+  // Gives up the bundle's carrier, whether that is only planned or exists.
+  void Release(Group& group, Bundle& bundle);
+  void On(Group& group, Bundle& bundle, const NativeEvent& event);
+
+  // The carriers of removed bundles that Ray never had. The caller treats each as gone.
+  std::vector<std::string> TakeNeverCreated() { return std::exchange(never_created_, {}); }
+  // Bundles that will get no other carrier, by group id and index. The caller removes them.
+  std::vector<std::pair<std::string, uint32_t>> TakeLost() { return std::exchange(lost_, {}); }
+
+ private:
+  void OnPlaced(Group& group, Bundle& bundle, const NativeEvent& event);
+  void OnParked(Group& group, Bundle& bundle, Batch& batch);
+  void Displace(Group& group, Bundle& bundle);
+  void MarkLost(Group& group, Bundle& bundle);
+  void RenewId(Group& group, Bundle& bundle);
+
+  Context& context_;
+  ClusterCache& cluster_;
+  NativeGroups& natives_;
+  Batches& batches_;
+  std::vector<std::string> never_created_;
+  std::vector<std::pair<std::string, uint32_t>> lost_;
+};
+
+}  // namespace rpg

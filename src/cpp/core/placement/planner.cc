@@ -1,0 +1,319 @@
+#include "core/placement/planner.h"
+
+#include <algorithm>
+#include <numeric>
+#include <queue>
+
+namespace rpg {
+namespace {
+
+using Nodes = std::vector<const Node*>;
+using Pieces = std::vector<const Piece*>;
+
+// Assigns pieces to some nodes under one strategy.
+class Packing {
+ public:
+  Packing(const Nodes& nodes, const BundlesByNode& by_node, const Pieces& pieces)
+      : nodes_(nodes),
+        has_nodes_(!by_node.empty()),
+        by_node_(nodes.size()),
+        result_(pieces.size()) {
+    // Both are in order of id, so a node's entry is usually the next one.
+    auto entry = by_node.begin();
+    for (size_t n = 0; n < nodes.size() && entry != by_node.end(); ++n) {
+      if (entry->first < nodes[n]->id) entry = by_node.lower_bound(nodes[n]->id);
+      if (entry != by_node.end() && entry->first == nodes[n]->id) by_node_[n] = entry++->second;
+    }
+    std::unordered_map<const Piece*, size_t> kind_of;
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      auto [it, added] = kind_of.emplace(pieces[i], kinds_.size());
+      if (added) kinds_.push_back({pieces[i], {}});
+      kinds_[it->second].positions.push_back(i);
+    }
+  }
+
+  bool Solve(Strategy strategy, const std::string& favourite) {
+    if (strategy == Strategy::kStrictPack) return OnOneNode(favourite);
+    if (strategy == Strategy::kStrictSpread) return OnDistinctNodes();
+    if (strategy == Strategy::kPack && OnOneNode(favourite)) return true;
+    return Greedily(strategy == Strategy::kSpread);
+  }
+
+  const Nodes& result() const { return result_; }
+  bool ideal() const { return ideal_; }
+
+ private:
+  struct Kind {
+    const Piece* piece;
+    std::vector<size_t> positions;
+  };
+
+  size_t Capacity(size_t n, const Piece& piece, size_t most) const {
+    if (!piece.selector.Matches(nodes_[n]->labels)) return 0;
+    auto it = room_.find(n);
+    return (it == room_.end() ? nodes_[n]->room_soon : it->second)
+        .TimesCovered(piece.resources, most);
+  }
+
+  // Among the group's own nodes if it has any. The roomiest wins, so that the group can grow.
+  bool OnOneNode(const std::string& favourite) {
+    Piece all;
+    for (const auto& kind : kinds_) {
+      all.resources.Add(kind.piece->resources, kind.positions.size());
+      all.selector.Narrow(kind.piece->selector);
+    }
+    const Node* best = nullptr;
+    std::tuple<bool, int, size_t> best_score;
+    for (size_t n = 0; n < nodes_.size(); ++n) {
+      const size_t capacity = has_nodes_ && by_node_[n] == 0 ? 0 : Capacity(n, all, kPlenty);
+      const std::tuple score{nodes_[n]->id == favourite, by_node_[n], capacity};
+      if (capacity > 0 && (best == nullptr || score > best_score)) {
+        best = nodes_[n];
+        best_score = score;
+      }
+    }
+    if (best == nullptr) return false;
+    std::fill(result_.begin(), result_.end(), best);
+    ideal_ = has_nodes_ || favourite.empty() || best->id == favourite;
+    return true;
+  }
+
+  // The kinds with the least room go first.
+  void SortKinds() {
+    if (kinds_.size() < 2) return;
+    std::unordered_map<const Piece*, size_t> room;
+    for (const auto& kind : kinds_) {
+      for (size_t n = 0; n < nodes_.size(); ++n) {
+        room[kind.piece] += Capacity(n, *kind.piece, kPlenty);
+      }
+    }
+    std::stable_sort(kinds_.begin(), kinds_.end(),
+                     [&](const Kind& a, const Kind& b) { return room[a.piece] < room[b.piece]; });
+  }
+
+  bool Greedily(bool spread) {
+    SortKinds();
+    for (const auto& kind : kinds_) {
+      // Preference, capacity, node. The largest is best.
+      using Offer = std::tuple<int, size_t, size_t>;
+      const auto offer = [&](size_t n, size_t capacity) {
+        return Offer{spread ? -by_node_[n] : by_node_[n], capacity, n};
+      };
+      std::vector<Offer> all;
+      for (size_t n = 0; n < nodes_.size(); ++n) {
+        if (size_t capacity = Capacity(n, *kind.piece, kPlenty)) all.push_back(offer(n, capacity));
+      }
+      std::priority_queue<Offer> offers({}, std::move(all));
+      for (size_t position : kind.positions) {
+        if (offers.empty()) return false;
+        const auto [preference, capacity, n] = offers.top();
+        offers.pop();
+        ideal_ &= (by_node_[n]++ == 0) == spread;
+        room_.try_emplace(n, nodes_[n]->room_soon).first->second.Add(kind.piece->resources, -1);
+        result_[position] = nodes_[n];
+        if (capacity > 1) offers.push(offer(n, capacity - 1));
+      }
+    }
+    return true;
+  }
+
+  // A maximum matching of kinds to nodes, so this one never misses a fit.
+  bool OnDistinctNodes() {
+    if (result_.size() > nodes_.size()) return false;
+    std::vector<std::vector<size_t>> fits(kinds_.size());
+    for (size_t k = 0; k < kinds_.size(); ++k) {
+      for (size_t n = 0; n < nodes_.size(); ++n) {
+        if (by_node_[n] == 0 && Capacity(n, *kinds_[k].piece, 1) > 0) fits[k].push_back(n);
+      }
+    }
+    std::vector<size_t> holder(nodes_.size(), kNobody), next_free(kinds_.size());
+    for (size_t k = 0; k < kinds_.size(); ++k) {
+      for (size_t i = 0; i < kinds_[k].positions.size(); ++i) {
+        if (!Augment(k, fits, holder, next_free)) return false;
+      }
+    }
+    std::vector<size_t> filled(kinds_.size());
+    for (size_t n = 0; n < nodes_.size(); ++n) {
+      const size_t k = holder[n];
+      if (k != kNobody) result_[kinds_[k].positions[filled[k]++]] = nodes_[n];
+    }
+    return true;
+  }
+
+  // Finds one more node for `start`, moving other kinds out of the way if need be.
+  static bool Augment(size_t start, const std::vector<std::vector<size_t>>& fits,
+                      std::vector<size_t>& holder, std::vector<size_t>& next_free) {
+    // For each kind reached: the kind that wants one of its nodes, and that node.
+    std::unordered_map<size_t, std::pair<size_t, size_t>> asked{{start, {kNobody, kNobody}}};
+    for (std::deque<size_t> queue{start}; !queue.empty(); queue.pop_front()) {
+      size_t k = queue.front();
+      size_t& next = next_free[k];
+      while (next < fits[k].size() && holder[fits[k][next]] != kNobody) ++next;
+      if (next < fits[k].size()) {
+        for (size_t n = fits[k][next]; k != kNobody; std::tie(k, n) = std::pair(asked[k])) {
+          holder[n] = k;
+        }
+        return true;
+      }
+      for (size_t n : fits[k]) {
+        if (asked.try_emplace(holder[n], k, n).second) queue.push_back(holder[n]);
+      }
+    }
+    return false;
+  }
+
+  static constexpr size_t kPlenty = 1 << 20, kNobody = static_cast<size_t>(-1);
+
+  const Nodes& nodes_;
+  bool has_nodes_;
+  std::vector<int> by_node_;
+  std::vector<Kind> kinds_;
+  std::unordered_map<size_t, Resources> room_;  // Of the nodes that this plan has used.
+  Nodes result_;
+  bool ideal_ = true;
+};
+
+std::optional<Plan> PlanWhole(const Nodes& nodes, const Demand& demand) {
+  Pieces pieces;
+  for (const Shape* shape : demand.bundles) pieces.push_back(&shape->whole);
+  Packing packing(nodes, demand.by_node, pieces);
+  if (!packing.Solve(demand.settings.strategy, demand.settings.soft_target_node_id)) {
+    return std::nullopt;
+  }
+  Plan plan{{}, packing.ideal()};
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    plan.node_ids.emplace_back(demand.bundles[i]->parts.size(), packing.result()[i]->id);
+  }
+  return plan;
+}
+
+std::optional<Plan> PlanParts(const Nodes& nodes, const Shape& shape) {
+  Pieces pieces;
+  for (const Piece& part : shape.parts) pieces.push_back(&part);
+  Packing packing(nodes, {}, pieces);
+  if (!packing.Solve(shape.spec.strategy, "")) return std::nullopt;
+  Plan plan{{{}}, packing.ideal()};
+  for (const Node* node : packing.result()) plan.node_ids[0].push_back(node->id);
+  return plan;
+}
+
+bool HasSeveralParts(const Demand& demand) {
+  return demand.bundles.size() == 1 && demand.bundles[0]->parts.size() > 1;
+}
+
+std::optional<Plan> PlanOn(const Nodes& nodes, const Demand& demand) {
+  if (!HasSeveralParts(demand)) return PlanWhole(nodes, demand);
+  const Shape& shape = *demand.bundles[0];
+  if (shape.spec.strategy == Strategy::kPack || shape.spec.strategy == Strategy::kStrictPack) {
+    auto plan = PlanWhole(nodes, demand);
+    if (plan || shape.spec.strategy == Strategy::kStrictPack) return plan;
+  }
+  return PlanParts(nodes, shape);
+}
+
+// The nodes worth looking at. A batch that is tied to some need not pay for the cluster's size.
+Nodes Candidates(const ClusterCache& cluster, const Demand& demand) {
+  Nodes nodes;
+  const auto consider = [&](const std::string& node_id) {
+    if (const Node* node = cluster.Find(node_id)) nodes.push_back(node);
+  };
+  const bool single = demand.bundles.size() == 1 && !HasSeveralParts(demand);
+  const auto* named = single ? demand.bundles[0]->whole.selector.OnlyValues(kNodeIdLabel) : nullptr;
+  if (demand.settings.strategy == Strategy::kStrictPack && !demand.by_node.empty()) {
+    consider(demand.by_node.begin()->first);
+  } else if (named != nullptr) {
+    std::for_each(named->begin(), named->end(), consider);
+  } else {
+    for (const Node& node : cluster.nodes()) nodes.push_back(&node);
+  }
+  return nodes;
+}
+
+// The nodes of the group's topology domain. Nothing if none of its nodes is in the snapshot.
+std::optional<Selector> OwnDomain(const ClusterCache& cluster, const std::string& label,
+                                  const BundlesByNode& by_node) {
+  Selector domain;
+  if (label.empty() || by_node.empty()) return domain;
+  for (const auto& [node_id, count] : by_node) {
+    const Node* node = cluster.Find(node_id);
+    if (node == nullptr || node->labels.count(label) == 0) continue;
+    domain.Narrow(label, {false, {node->labels.at(label)}});
+    return domain;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Footprint FootprintOf(const Shape& shape, const std::vector<std::string>& node_ids) {
+  Footprint footprint;
+  for (size_t i = 0; i < std::min(node_ids.size(), shape.parts.size()); ++i) {
+    footprint[node_ids[i]].Add(shape.parts[i].resources);
+  }
+  return footprint;
+}
+
+Footprint FootprintOf(const NativeSpec& spec, const std::vector<std::string>& node_ids) {
+  Footprint footprint;
+  for (size_t i = 0; i < std::min(node_ids.size(), spec.parts.size()); ++i) {
+    footprint[node_ids[i]].Add(Resources::Requested(spec.parts[i].resources));
+  }
+  return footprint;
+}
+
+std::optional<Selector> OpenNodes(const ClusterCache& cluster, const GroupSettings& settings,
+                                  const BundlesByNode& by_node) {
+  auto open = OwnDomain(cluster, settings.topology_label, by_node);
+  if (!open || by_node.empty() || !IsStrict(settings.strategy)) return open;
+  Condition condition{settings.strategy == Strategy::kStrictSpread, {}};
+  for (const auto& [node_id, count] : by_node) {
+    if (!condition.negated && cluster.Find(node_id) == nullptr) return std::nullopt;
+    condition.values.insert(condition.values.end(), node_id);
+  }
+  open->Narrow(kNodeIdLabel, condition);
+  return open;
+}
+
+std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand) {
+  const std::string& label = demand.settings.topology_label;
+  const auto open = OwnDomain(cluster, label, demand.by_node);
+  if (!open) return std::nullopt;
+  std::map<std::string, Nodes> domains;
+  std::string favourite_domain;
+  for (const Node* candidate : Candidates(cluster, demand)) {
+    const Node& node = *candidate;
+    if (node.draining || demand.excluded.count(node.id) || !open->Matches(node.labels)) continue;
+    if (!label.empty() && node.labels.count(label) == 0) continue;
+    const std::string domain = label.empty() ? "" : node.labels.at(label);
+    domains[domain].push_back(&node);
+    if (node.id == demand.settings.soft_target_node_id) favourite_domain = domain;
+  }
+  if (auto favourite = domains.extract(favourite_domain)) {
+    if (auto plan = PlanOn(favourite.mapped(), demand)) return plan;
+  }
+  for (const auto& [domain, nodes] : domains) {
+    if (auto plan = PlanOn(nodes, demand)) return plan;
+  }
+  return std::nullopt;
+}
+
+std::optional<NativeSpec> MakeProbe(const ClusterCache& cluster, const Demand& demand) {
+  const auto open = OpenNodes(cluster, demand.settings, demand.by_node);
+  if (!open) return std::nullopt;
+  NativeSpec probe;
+  probe.job_id = demand.settings.job_id;
+  probe.strategy =
+      HasSeveralParts(demand) ? demand.bundles[0]->spec.strategy : demand.settings.strategy;
+  if (demand.by_node.empty()) probe.topology_label = demand.settings.topology_label;
+  for (const Shape* shape : demand.bundles) {
+    for (size_t i = 0; i < shape->parts.size(); ++i) {
+      Selector selector = shape->parts[i].selector;
+      selector.Narrow(*open);
+      if (!selector.Satisfiable()) return std::nullopt;
+      probe.parts.push_back({shape->spec.parts[i].resources, selector.Written()});
+    }
+  }
+  return probe;
+}
+
+}  // namespace rpg

@@ -1,0 +1,49 @@
+// Chooses nodes for a batch, so that the strategy holds over the whole group. These are pure
+// functions of the snapshot. They cost O(nodes) for each distinct shape in the batch.
+//
+// Packing mixed shapes is NP-hard, so the planner can miss a fit. The batch's probe then lets
+// Ray try, which is why a group places whatever a native one would.
+#pragma once
+
+#include <optional>
+
+#include "core/ray/cluster_cache.h"
+#include "core/state/group.h"
+
+namespace rpg {
+
+// How many of a group's bundles are assigned to each node.
+using BundlesByNode = std::map<std::string, int>;
+
+struct Demand {
+  const GroupSettings& settings;
+  const BundlesByNode& by_node;
+  // A bundle whose parts may be apart is alone in its batch.
+  std::vector<const Shape*> bundles;
+  // Nodes to leave out, because Ray keeps refusing what the snapshot promises there.
+  std::set<std::string> excluded;
+};
+
+struct Plan {
+  // By bundle, then by part.
+  std::vector<std::vector<std::string>> node_ids;
+  // Whether no newer snapshot could offer a node that the strategy likes better.
+  bool ideal = true;
+};
+
+std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand);
+
+// What parts take on the nodes that they are given.
+Footprint FootprintOf(const Shape& shape, const std::vector<std::string>& node_ids);
+Footprint FootprintOf(const NativeSpec& spec, const std::vector<std::string>& node_ids);
+
+// Which nodes the group's assigned nodes leave open to another bundle. Nothing while that cannot be
+// told, because those nodes are not in the snapshot.
+std::optional<Selector> OpenNodes(const ClusterCache& cluster, const GroupSettings& settings,
+                                  const BundlesByNode& by_node);
+
+// The native group that fits exactly where the batch may go, without its name. Nothing if no
+// node, present or future, could do.
+std::optional<NativeSpec> MakeProbe(const ClusterCache& cluster, const Demand& demand);
+
+}  // namespace rpg

@@ -1,0 +1,75 @@
+// The latest snapshot of the nodes, corrected by what the core has done since.
+//
+// The GCS learns that room was given back up to 100 ms late, and refuses groups meanwhile. So
+// each node has two figures: plans count on the room that it will have soon, and a carrier is
+// created only when the GCS can see the room now. The GCS counts room as taken at once, but lists
+// the group that took it only as late.
+#pragma once
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "core/step/context.h"
+#include "core/step/inputs.h"
+
+namespace rpg {
+
+struct Node {
+  std::string id;
+  Labels labels;
+  bool draining = false;
+  Resources total, room_now, room_soon;
+};
+
+// What a native group takes, by node id.
+using Footprint = std::map<std::string, Resources>;
+
+class ClusterCache {
+ public:
+  explicit ClusterCache(Context& context) : context_(context) {}
+
+  void Replace(const ClusterSnapshot& snapshot);
+  // Whether the snapshot was asked for after `op`.
+  bool NewerThan(uint64_t op) const { return snapshot_op_ > op; }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const Node* Find(const std::string& node_id) const;
+  const std::unordered_set<std::string>& reserved() const { return reserved_; }
+  bool HasRoom(const Footprint& footprint, Resources Node::* room) const;
+  // Whether a footprint that is already planned has lost its room, or a node.
+  bool Overbooked(const Footprint& footprint) const;
+  bool AwaitsRelease() const { return !releases_.empty(); }
+
+  // A native group's life, in order. Cancel ends it where it turned out to hold nothing.
+  void Plan(const std::string& id, Footprint footprint);
+  void Create(const std::string& id);
+  void Placed(const std::string& id);
+  void Cancel(const std::string& id);
+  void Release(const std::string& id, Footprint footprint);
+  void Gone(const std::string& id);
+
+ private:
+  struct Correction {
+    Footprint footprint;
+    bool created = false;
+    // Whether the snapshot counts its room as taken, and whether one has listed its id.
+    bool in_snapshot = false, listed = false;
+    uint64_t placed_op = 0;  // A release had been placed by then.
+    // When Ray finished placing or removing it.
+    int64_t done_ms = kNever;
+    uint64_t done_op = 0;
+  };
+
+  bool Counts(const std::string& id, Correction& release) const;
+  void ApplyTaking(const Correction& taking, int sign);
+  void ApplyRelease(const Correction& release, int sign);
+  void Shift(const Footprint& footprint, Resources Node::* room, int sign);
+
+  Context& context_;
+  uint64_t snapshot_op_ = 0;
+  std::vector<Node> nodes_;
+  std::unordered_map<std::string, size_t> positions_;
+  std::unordered_set<std::string> reserved_;
+  std::map<std::string, Correction> takings_, releases_;
+};
+
+}  // namespace rpg

@@ -1,0 +1,51 @@
+#include "core/ray/cluster_poller.h"
+
+#include <algorithm>
+
+namespace rpg {
+namespace {
+
+constexpr int64_t kIdleEveryMs = 1000, kWaitingEveryMs = 200, kAwaitingRoomEveryMs = 10;
+constexpr int64_t kFullEveryMs = 5000, kActiveForMs = 10000;
+
+}  // namespace
+
+bool ClusterPoller::On(const ClusterSnapshot& snapshot) {
+  if (op_ == 0 || snapshot.op != op_) return false;
+  op_ = 0;
+  failed_ = false;
+  answered_ms_ = context_.now_ms;
+  cluster_.Replace(snapshot);
+  return true;
+}
+
+void ClusterPoller::On(const Failed& failed) {
+  if (op_ == 0 || failed.op != op_) return;
+  op_ = 0;
+  failed_ = true;
+  answered_ms_ = context_.now_ms;
+}
+
+int64_t ClusterPoller::NextWake(Urgency urgency) const {
+  if (op_ != 0) return asked_ms_ + kAnswerTimeoutMs;
+  if (failed_) return answered_ms_ + kWaitingEveryMs;
+  if (hurried_ || urgency == Urgency::kWantsSnapshot) return answered_ms_;
+  // On a large cluster a poll takes a while. Keep it to a small share of the time.
+  const int64_t took = answered_ms_ - asked_ms_;
+  if (urgency == Urgency::kAwaitsRoom) return answered_ms_ + std::max(kAwaitingRoomEveryMs, took);
+  const bool active = answered_ms_ - active_ms_ < kActiveForMs &&
+                      (urgency == Urgency::kBatchesWait || cluster_.AwaitsRelease());
+  const int64_t every = active ? kWaitingEveryMs : kIdleEveryMs;
+  return answered_ms_ + std::clamp(took * 10, every, 2 * kIdleEveryMs);
+}
+
+void ClusterPoller::Advance(Urgency urgency) {
+  if (context_.now_ms < NextWake(urgency)) return;
+  const bool full = context_.now_ms - full_ms_ >= kFullEveryMs;
+  if (full) full_ms_ = context_.now_ms;
+  hurried_ = false;
+  asked_ms_ = context_.now_ms;
+  context_.effects.push_back(ReadCluster{op_ = context_.NextOp(), full});
+}
+
+}  // namespace rpg

@@ -1,0 +1,38 @@
+// Decides when to read the cluster's nodes, and puts what it reads in the cache.
+#pragma once
+
+#include "core/ray/cluster_cache.h"
+
+namespace rpg {
+
+// How much the bundles that wait depend on the next snapshot.
+enum class Urgency {
+  kNone,
+  kBatchesWait,
+  kAwaitsRoom,     // A batch is planned on room that is on its way back.
+  kWantsSnapshot,  // A batch cannot go on without a newer one.
+};
+
+class ClusterPoller {
+ public:
+  ClusterPoller(Context& context, ClusterCache& cluster) : context_(context), cluster_(cluster) {}
+
+  // Returns whether the snapshot is the one that was asked for, and so is now in the cache.
+  bool On(const ClusterSnapshot& snapshot);
+  void On(const Failed& failed);
+  // The next snapshot is wanted without delay.
+  void Hurry() { hurried_ = true; }
+  // A request has changed what waits, so snapshots are wanted more often for a while.
+  void NoteActivity() { active_ms_ = context_.now_ms; }
+  void Advance(Urgency urgency);
+  int64_t NextWake(Urgency urgency) const;
+
+ private:
+  Context& context_;
+  ClusterCache& cluster_;
+  uint64_t op_ = 0;
+  bool hurried_ = true, failed_ = false;
+  int64_t asked_ms_ = 0, answered_ms_ = 0, full_ms_ = 0, active_ms_ = 0;
+};
+
+}  // namespace rpg

@@ -1,0 +1,292 @@
+#include "core/ray/native_groups.h"
+
+#include <algorithm>
+
+#include "model/ids.h"
+
+namespace rpg {
+namespace {
+
+constexpr size_t kMostOps = 64, kMostAdmitted = 16;
+constexpr int64_t kFirstLookMs = 15, kLongestPauseMs = 250;
+// The GCS's pause before another attempt starts at 100 ms and grows by half, by default to 1 s.
+constexpr int64_t kShortestRetryMs = 100, kLongestRetryMs = 30000;
+
+}  // namespace
+
+void NativeGroups::Create(const std::string& id, NativeSpec spec, std::vector<std::string> pins) {
+  Native& native = natives_[id];
+  native.spec = std::move(spec);
+  native.pinned = !pins.empty();
+  native.node_ids = std::move(pins);
+  native.step = Step::kQueued;
+  queued_[GroupOf(id)].push_back(id);
+}
+
+void NativeGroups::Adopt(const std::string& id) {
+  if (!Tracks(id)) Schedule(id, natives_[id], Step::kRead);
+}
+
+void NativeGroups::AdoptPlaced(const std::string& id, std::vector<std::string> node_ids) {
+  Native& native = natives_[id];
+  native.node_ids = std::move(node_ids);
+  native.pinned = native.placed = true;
+}
+
+void NativeGroups::Retire(const std::string& id, bool unless_placed, int64_t patience_ms) {
+  context_.must_store = true;
+  Native& native = natives_[id];
+  const bool unsent = native.step == Step::kCreate && native.op == 0;
+  if (native.step == Step::kQueued || unsent) return Forget(id);
+  native.goal = unless_placed ? Goal::kRetireUnlessPlaced : Goal::kRetire;
+  if (native.step != Step::kRest) return;  // The step under way leads on to the goal.
+  // Ray never moves a pinned group, so once placed it cannot be in the middle of an attempt.
+  const bool safe = native.placed && native.pinned && !unless_placed;
+  Schedule(id, native, safe ? Step::kRemove : Step::kRead, patience_ms);
+}
+
+void NativeGroups::SetTimer(const std::string& id, Native& native, int64_t due_ms) {
+  if (native.due_ms != kNever) timers_.erase({native.due_ms, id});
+  native.due_ms = due_ms;
+  if (due_ms != kNever) timers_.emplace(due_ms, id);
+}
+
+void NativeGroups::DropOp(Native& native) { ops_.erase(std::exchange(native.op, 0)); }
+
+void NativeGroups::Schedule(const std::string& id, Native& native, Step step, int64_t delay_ms) {
+  DropOp(native);
+  native.step = step;
+  const bool sends = step != Step::kRest && step != Step::kFence;
+  SetTimer(id, native, sends && delay_ms > 0 ? context_.now_ms + delay_ms : kNever);
+  if (!sends || delay_ms > 0) return;
+  // What was just read goes stale, so a removal that rests on it does not queue.
+  if (step == Step::kRemove && !native.placed) return Send(id, native);
+  sendable_.push_back(id);
+}
+
+void NativeGroups::Send(const std::string& id, Native& native) {
+  const uint64_t op = native.op = context_.NextOp();
+  ops_[op] = id;
+  SetTimer(id, native, context_.now_ms + kAnswerTimeoutMs);
+  auto& effects = context_.effects;
+  if (native.step == Step::kCreate) effects.push_back(CreateNative{op, id, native.spec});
+  if (native.step == Step::kRead) effects.push_back(ReadNative{op, id});
+  if (native.step == Step::kRemove) effects.push_back(RemoveNative{op, id});
+  if (native.step == Step::kReleaseLeak) effects.push_back(ReleaseLeak{op, id, native.node_ids});
+}
+
+void NativeGroups::Retry(const std::string& id, Native& native) {
+  // Reading and releasing twice are harmless. The others are safe only after another look: a create
+  // may no longer be wanted, or may have been applied and its group removed since.
+  native.unconfirmed |= native.step == Step::kCreate;
+  Schedule(id, native, native.step == Step::kReleaseLeak ? Step::kReleaseLeak : Step::kRead,
+           kLongestPauseMs);
+}
+
+void NativeGroups::EndAdmission(Native& native) {
+  if (std::exchange(native.admitted, false)) --admitted_;
+}
+
+void NativeGroups::Rest(const std::string& id, Native& native, NativeEvent::Kind verdict) {
+  Schedule(id, native, Step::kRest);
+  EndAdmission(native);
+  native.goal = Goal::kKeep;
+  native.placed = verdict == NativeEvent::kPlaced;
+  native.rested_at_op = context_.last_op;
+  native.pause_ms = 0;
+  native.spec = {};
+  if (id != fence_) return events_.push_back({verdict, id, native.node_ids});
+  EndFence(true);
+  Retire(id);
+}
+
+void NativeGroups::Forget(std::string id) {
+  Native& native = natives_.at(id);
+  Schedule(id, native, Step::kRest);
+  EndAdmission(native);
+  awaits_.erase(native.await_op);
+  const bool spoiled = native.spoiled;
+  natives_.erase(id);
+  if (id == fence_) EndFence(false);
+  if (KindOf(id) == IdKind::kFence) return;
+  events_.push_back({NativeEvent::kGone, std::move(id), {}, spoiled});
+}
+
+void NativeGroups::On(const Done& done) {
+  if (auto await = awaits_.extract(done.op)) {
+    const std::string& id = await.mapped();
+    Native& native = natives_.at(id);
+    if (native.step != Step::kRead && native.step != Step::kRest) return;
+    if (native.pinned && native.goal == Goal::kKeep) {
+      if (!native.placed) Rest(id, native, NativeEvent::kPlaced);
+    } else {
+      // A read that is under way may predate this, and must not lead to a removal.
+      Schedule(id, native, Step::kRead);
+    }
+    return;
+  }
+  auto op = ops_.extract(done.op);
+  if (!op) return;
+  const std::string& id = op.mapped();
+  Native& native = natives_.at(id);
+  if (native.step == Step::kCreate) {
+    // Waiting tells of success soonest. Only a read tells of failure.
+    awaits_[native.await_op = context_.NextOp()] = id;
+    context_.effects.push_back(AwaitNative{native.await_op, id});
+    native.pause_ms = kFirstLookMs * static_cast<int64_t>(std::max<size_t>(admitted_ / 2, 1));
+    Schedule(id, native, Step::kRead, native.pause_ms);
+  } else if (native.step == Step::kReleaseLeak ||
+             (native.step == Step::kRemove && native.placed && native.pinned)) {
+    Forget(id);
+  } else {
+    Schedule(id, native, Step::kRead);
+  }
+}
+
+void NativeGroups::On(const Failed& failed) {
+  if (auto await = awaits_.extract(failed.op)) {
+    Native& native = natives_.at(await.mapped());
+    if (native.step == Step::kRest) Schedule(await.mapped(), native, Step::kRead);
+  } else if (auto op = ops_.extract(failed.op)) {
+    Retry(op.mapped(), natives_.at(op.mapped()));
+  }
+}
+
+void NativeGroups::On(const NativeInfo& seen) {
+  auto op = ops_.extract(seen.op);
+  if (!op) return;
+  const std::string& id = op.mapped();
+  Native& native = natives_.at(id);
+  if (native.step != Step::kRead) return Retry(id, native);
+  if (seen.state == NativeState::kRemoved) return OnRemoved(id, native, seen);
+  const bool resend = std::exchange(native.unconfirmed, false) && native.goal == Goal::kKeep;
+  if (seen.state == NativeState::kAbsent) {
+    return resend ? Schedule(id, native, Step::kCreate) : Forget(id);
+  }
+  awaits_.erase(seen.state == NativeState::kPlaced ? native.await_op : 0);
+  native.placed = seen.state == NativeState::kPlaced;
+  if (native.placed) {
+    native.node_ids = seen.node_ids;
+    native.attempts = seen.attempts;
+    native.pinned = KindOf(id) == IdKind::kCarrier;
+    if (native.goal == Goal::kRetire) return Schedule(id, native, Step::kRemove);
+    Rest(id, native, NativeEvent::kPlaced);
+  } else if (seen.state == NativeState::kParked) {
+    if (native.goal != Goal::kKeep) return Schedule(id, native, Step::kRemove);
+    Rest(id, native, NativeEvent::kParked);
+  } else {
+    native.pause_ms = std::clamp<int64_t>(native.pause_ms * 2, 2, kLongestPauseMs);
+    Schedule(id, native, Step::kRead, native.pause_ms);
+  }
+}
+
+void NativeGroups::OnRemoved(const std::string& id, Native& native, const NativeInfo& seen) {
+  const bool undisturbed =
+      native.placed && seen.was_placed && (native.pinned || native.attempts == seen.attempts);
+  // Only a carrier's id is ever used again, and one that was placed gets no further attempt.
+  const bool reused = KindOf(id) == IdKind::kCarrier;
+  if (reused && !seen.was_placed) {
+    native.spoiled = !seen.node_ids.empty();
+    native.linger_ms = 2 * std::clamp(seen.retry_ms, kShortestRetryMs, kLongestRetryMs);
+  }
+  const bool harmless = seen.node_ids.empty() && !reused;
+  if (undisturbed || harmless || !IsHex(seen.job_id, 8)) return Forget(id);
+  if (id == fence_) EndFence(false);
+  EndAdmission(native);
+  native.node_ids = seen.node_ids;
+  native.spec.job_id = seen.job_id;
+  AwaitFence(id, native);
+}
+
+void NativeGroups::AwaitFence(const std::string& id, Native& native) {
+  Schedule(id, native, Step::kFence);
+  need_fence_.push_back(id);
+}
+
+void NativeGroups::StartFence() {
+  behind_fence_ = std::exchange(need_fence_, {});
+  // The GCS aborts on a job that it does not know, so the fence borrows one that it does.
+  const std::string job_id = natives_.at(behind_fence_.front()).spec.job_id;
+  fence_ = MakeFenceId(random_(), job_id);
+  Native& fence = natives_[fence_];
+  fence.spec = {"rpg/" + fence_.substr(0, 20) + "/fence",
+                job_id,
+                Strategy::kPack,
+                "",
+                {Part{{{"node:__internal_head__", kSmallestAmount}}, {}}}};
+  Schedule(fence_, fence, Step::kCreate);
+}
+
+void NativeGroups::EndFence(bool passed) {
+  fence_.clear();
+  for (const auto& id : std::exchange(behind_fence_, {})) {
+    Native& native = natives_.at(id);
+    if (!passed) {
+      need_fence_.push_back(id);
+    } else if (!native.node_ids.empty()) {
+      Schedule(id, native, Step::kReleaseLeak);
+    } else if (native.linger_ms > 0) {
+      Schedule(id, native, Step::kLinger, std::exchange(native.linger_ms, 0));
+    } else {
+      Forget(id);
+    }
+  }
+}
+
+void NativeGroups::Compare(const ClusterSnapshot& snapshot,
+                           const std::unordered_set<std::string>& reserved) {
+  std::unordered_set<std::string> alive, waiting;
+  for (const auto& node : snapshot.nodes) alive.insert(node.id);
+  waiting.insert(snapshot.waiting.begin(), snapshot.waiting.end());
+  for (auto& [id, native] : natives_) {
+    if (native.step != Step::kRest || native.rested_at_op >= snapshot.op) continue;
+    bool contradicted = (reserved.count(id) != 0) != native.placed;
+    if (native.placed) {
+      for (const auto& node_id : native.node_ids) contradicted |= alive.count(node_id) == 0;
+    } else {
+      contradicted |= snapshot.full && waiting.count(id) == 0;
+    }
+    if (contradicted) Schedule(id, native, Step::kRead);
+  }
+}
+
+void NativeGroups::Admit() {
+  while (admitted_ < kMostAdmitted && !queued_.empty()) {
+    auto turn = queued_.upper_bound(last_turn_);
+    if (turn == queued_.end()) turn = queued_.begin();
+    last_turn_ = turn->first;
+    auto it = natives_.find(turn->second.front());
+    turn->second.pop_front();
+    if (turn->second.empty()) queued_.erase(turn);
+    if (it == natives_.end() || it->second.step != Step::kQueued) continue;
+    it->second.admitted = true;
+    ++admitted_;
+    Schedule(it->first, it->second, Step::kCreate);
+  }
+}
+
+void NativeGroups::Advance() {
+  while (NextWake() <= context_.now_ms) {
+    const std::string id = timers_.begin()->second;
+    Native& native = natives_.at(id);
+    if (native.op != 0) {
+      Retry(id, native);
+    } else if (native.step == Step::kLinger) {
+      AwaitFence(id, native);
+    } else {
+      Schedule(id, native, native.step);
+    }
+  }
+  Admit();
+  if (fence_.empty() && !need_fence_.empty()) StartFence();
+  for (; ops_.size() < kMostOps && !sendable_.empty(); sendable_.pop_front()) {
+    auto it = natives_.find(sendable_.front());
+    if (it == natives_.end()) continue;
+    Native& native = it->second;
+    const bool sends = native.step == Step::kCreate || native.step == Step::kRead ||
+                       native.step == Step::kRemove || native.step == Step::kReleaseLeak;
+    if (sends && native.due_ms == kNever) Send(it->first, native);
+  }
+}
+
+}  // namespace rpg

@@ -1,0 +1,116 @@
+// Creates, watches and removes native placement groups without tripping Ray's faults. Removing a
+// group while the GCS is placing it can do three kinds of harm:
+//
+//   1. The room that the raylets had reserved stays reserved.
+//   2. If room was reserved, the id may be spoiled: creating it again, however much later, crashes
+//      the GCS. Creating it before the attempt has ended always does.
+//   3. The removed group goes back into the queue. If its id exists again when its turn comes, both
+//      are placed.
+//
+// So a group is removed only once it was seen placed or parked. A parked one can be retried at any
+// moment, so its removal is followed by a fence: the GCS places one group at a time, so when a
+// group created after the removal has had its turn, no earlier attempt is still running. If room
+// was reserved, the raylets are then told to drop it, and the id is reported spoiled. If not, a
+// carrier's id lingers until the removed group is due again, and then behind a second fence.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <random>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "core/step/context.h"
+#include "core/step/inputs.h"
+
+namespace rpg {
+
+struct NativeEvent {
+  enum Kind {
+    kPlaced,
+    kParked,  // It found no room, or lost its node.
+    kGone,    // Whether or not that was asked for. It holds nothing.
+  };
+  Kind kind;
+  std::string id;
+  std::vector<std::string> node_ids;
+  bool spoiled = false;  // For kGone: the id must never be created again.
+};
+
+class NativeGroups {
+ public:
+  NativeGroups(Context& context, uint64_t seed) : context_(context), random_(seed) {}
+
+  // Takes an id that is not tracked. `pins` are the nodes that the spec insists on, if it does.
+  void Create(const std::string& id, NativeSpec spec, std::vector<std::string> pins);
+  // Tracks a group in an unknown state, or one that is known to have been placed.
+  void Adopt(const std::string& id);
+  void AdoptPlaced(const std::string& id, std::vector<std::string> node_ids);
+  // Ends in kGone. With `unless_placed` it may end in kPlaced instead, and the group stays.
+  // A parked group has `patience_ms` more to be placed.
+  void Retire(const std::string& id, bool unless_placed = false, int64_t patience_ms = 0);
+  bool Tracks(const std::string& id) const { return natives_.count(id) != 0; }
+
+  // Each ignores an op that it is not waiting for.
+  void On(const Done& done);
+  void On(const Failed& failed);
+  void On(const NativeInfo& seen);
+  // Reads again every group that the snapshot contradicts.
+  void Compare(const ClusterSnapshot& snapshot, const std::unordered_set<std::string>& reserved);
+
+  // Sends whatever is due.
+  void Advance();
+  int64_t NextWake() const { return timers_.empty() ? kNever : timers_.begin()->first; }
+  bool HasEvents() const { return !events_.empty(); }
+  std::vector<NativeEvent> TakeEvents() { return std::exchange(events_, {}); }
+
+ private:
+  // What is being sent for a group, or will be next.
+  enum class Step { kQueued, kCreate, kRead, kRest, kRemove, kFence, kLinger, kReleaseLeak };
+  enum class Goal { kKeep, kRetire, kRetireUnlessPlaced };
+  struct Native {
+    Step step = Step::kRest;
+    Goal goal = Goal::kKeep;
+    NativeSpec spec;
+    std::vector<std::string> node_ids;
+    bool pinned = false;
+    bool placed = false;
+    bool unconfirmed = false;  // Its create failed, and may not have been applied.
+    bool admitted = false;     // It counts against the groups being placed at once.
+    bool spoiled = false;
+    uint64_t attempts = 0;  // When it was seen placed.
+    uint64_t op = 0, await_op = 0, rested_at_op = 0;
+    int64_t due_ms = kNever, pause_ms = 0, linger_ms = 0;
+  };
+
+  void Schedule(const std::string& id, Native& native, Step step, int64_t delay_ms = 0);
+  void SetTimer(const std::string& id, Native& native, int64_t due_ms);
+  void Send(const std::string& id, Native& native);
+  void DropOp(Native& native);
+  void Retry(const std::string& id, Native& native);
+  void Rest(const std::string& id, Native& native, NativeEvent::Kind verdict);
+  void OnRemoved(const std::string& id, Native& native, const NativeInfo& seen);
+  void Forget(std::string id);
+  void EndAdmission(Native& native);
+  void Admit();
+  void AwaitFence(const std::string& id, Native& native);
+  void StartFence();
+  void EndFence(bool passed);
+
+  Context& context_;
+  std::mt19937_64 random_;
+  std::map<std::string, Native> natives_;
+  std::unordered_map<uint64_t, std::string> ops_, awaits_;
+  std::set<std::pair<int64_t, std::string>> timers_;
+  std::deque<std::string> sendable_;
+  // Groups take turns at creating, so that a large resize does not hold up a small one.
+  std::map<std::string, std::deque<std::string>> queued_;
+  std::string last_turn_;
+  size_t admitted_ = 0;
+  std::string fence_;
+  std::vector<std::string> behind_fence_, need_fence_;
+  std::vector<NativeEvent> events_;
+};
+
+}  // namespace rpg

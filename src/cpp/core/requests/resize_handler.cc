@@ -1,0 +1,227 @@
+#include "core/requests/resize_handler.h"
+
+#include <algorithm>
+
+#include "core/requests/checks.h"
+#include "model/ids.h"
+#include "model/text.h"
+#include "model/validation.h"
+
+namespace rpg {
+
+template <typename Resizing>
+Group* ResizeHandler::Admit(uint64_t call, const Resizing& request) {
+  if (request.request_id.empty() || request.request_id.size() > 128) {
+    context_.Refuse(call, Refusal::kInvalidArgument,
+                    "Invalid request_id: it must have 1 to 128 bytes, and be the same in a retry.");
+    return nullptr;
+  }
+  if (const Receipt* receipt = receipts_.Find(request.group_id, request.request_id)) {
+    Repeat(call, FindGroup(groups_, request.group_id), *receipt, request.since);
+    return nullptr;
+  }
+  Group* group = FindLiveGroup(context_, groups_, call, request.group_id);
+  if (group == nullptr || !AdmitManager(call, *group, request.manager)) return nullptr;
+  if (group->record().state == GroupState::kPending) {
+    context_.Refuse(call, Refusal::kGroupScheduling,
+                    "Cannot resize: the placement group is in scheduling now. Wait until its first "
+                    "bundles are placed, with wait() or ready(), or create it empty.");
+    return nullptr;
+  }
+  return group;
+}
+
+bool ResizeHandler::AdmitManager(uint64_t call, const Group& group, const std::string& manager) {
+  if (manager == group.settings().manager) return true;
+  context_.Refuse(call, Refusal::kManaged,
+                  group.settings().manager.empty()
+                      ? "The placement group has no manager, but the request names one."
+                      : "The placement group belongs to " + Quoted(group.settings().manager) +
+                            ", which alone may change it. Change the deployment instead.");
+  return false;
+}
+
+bool ResizeHandler::AdmitGrowth(uint64_t call, const Group& group, size_t count) {
+  if (group.LiveCount() + count > kMostBundles) {
+    context_.Refuse(call, Refusal::kLimit,
+                    "Too many bundles: the group has " + std::to_string(group.LiveCount()) +
+                        ", and " + std::to_string(count) + " more would pass the limit of 10000.");
+    return false;
+  }
+  if (group.record().next_index + count > kMostIndexes) {
+    context_.Refuse(call, Refusal::kLimit, "The group has used up its indexes. Create another.");
+    return false;
+  }
+  return true;
+}
+
+bool ResizeHandler::AdmitDrain(uint64_t call, double timeout_s) {
+  if (timeout_s >= 0) return true;
+  context_.Refuse(call, Refusal::kInvalidArgument,
+                  "Invalid drain_timeout_s " + Number(timeout_s) + ": it must be zero or more.");
+  return false;
+}
+
+void ResizeHandler::Repeat(uint64_t call, const Group* group, const Receipt& receipt,
+                           uint64_t since) {
+  Answer answer;
+  for (uint32_t i = 0; i < receipt.added_count; ++i) {
+    answer.added.push_back(receipt.first_added + i);
+  }
+  answer.removed = receipt.removed;
+  if (group != nullptr && since != 0) answer.update = group->UpdateSince(since);
+  context_.Answer(call, std::move(answer));
+}
+
+void ResizeHandler::Acknowledge(uint64_t call, Group& group, Receipt receipt, uint64_t since) {
+  receipt.group_id = group.id();
+  receipt.at_ms = context_.now_ms;
+  Repeat(call, &group, receipt, since);
+  if (receipt.added_count > 0 || !receipt.removed.empty()) {
+    context_.effects.push_back(Measure{Metric::kResizes, 1});
+    poller_.NoteActivity();
+  }
+  // Even a request that changed nothing: repeated later, it might.
+  receipts_.Add(std::move(receipt));
+}
+
+void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
+  const std::string& id = request.group_id;
+  if (!AdmitProcess(context_, call, request.process)) return;
+  Group* group = FindGroup(groups_, id);
+  if (group == nullptr) {
+    std::string why = CheckSettings(request.settings);
+    if (why.empty()) why = CheckBundles(request.bundles, request.settings);
+    if (why.empty() &&
+        (KindOf(id) != IdKind::kAnchor || IsManaged(id) == request.settings.manager.empty())) {
+      why = "Invalid group_id " + Quoted(id) + ".";
+    }
+    if (!why.empty()) return context_.Refuse(call, Refusal::kInvalidArgument, why);
+    if (!IsHex(request.settings.job_id, 8) || natives_.Tracks(id) || journal_.HasForgotten(id)) {
+      return context_.Refuse(call, Refusal::kGroupRemoved,
+                             "The placement group's anchor was removed, or never created.");
+    }
+    if (lifecycle_.LiveGroups() >= kMostGroups) {
+      natives_.Retire(id);
+      return context_.Refuse(call, Refusal::kLimit,
+                             "Too many resizable placement groups: a cluster holds at most 5000.");
+    }
+    group = &lifecycle_.Create(request);
+    poller_.NoteActivity();
+  }
+  usage_.submitters().Join(*group, request.process);
+  Answer answer;
+  answer.update = group->UpdateSince(0);
+  context_.Answer(call, std::move(answer));
+  reads_.OnCreated(id);
+}
+
+void ResizeHandler::Handle(uint64_t call, const AddBundles& request) {
+  Group* group = Admit(call, request);
+  if (group == nullptr) return;
+  if (auto why = CheckBundles(request.bundles, group->settings()); !why.empty()) {
+    return context_.Refuse(call, Refusal::kInvalidArgument, why);
+  }
+  if (!AdmitGrowth(call, *group, request.bundles.size())) return;
+  Receipt receipt;
+  receipt.request_id = request.request_id;
+  receipt.first_added = group->record().next_index;
+  receipt.added_count = request.bundles.size();
+  lifecycle_.AddBatch(*group, request.bundles);
+  Acknowledge(call, *group, std::move(receipt), request.since);
+}
+
+void ResizeHandler::Handle(uint64_t call, const RemoveBundles& request) {
+  Group* group = Admit(call, request);
+  if (group == nullptr || !AdmitDrain(call, request.drain_timeout_s)) return;
+  for (int64_t index : request.indexes) {
+    if (index < 0 || index >= group->record().next_index)
+      return RefuseIndex(context_, call, *group, index);
+  }
+  Receipt receipt;
+  receipt.request_id = request.request_id;
+  receipt.removed = lifecycle_.Shrink(*group, {request.indexes.begin(), request.indexes.end()},
+                                      request.drain_timeout_s);
+  Acknowledge(call, *group, std::move(receipt), request.since);
+}
+
+// Pending bundles go first, then idle ones. Among equals: those that lost their node, are about
+// to, or are on the nodes that are soonest emptied.
+std::vector<uint32_t> ResizeHandler::ChooseSurplus(const Group& group,
+                                                   const std::set<uint32_t>& indexes,
+                                                   size_t count) const {
+  using Rank = std::tuple<bool, bool, bool, bool, int, std::string_view, int64_t>;
+  std::vector<Rank> ranks;
+  for (uint32_t index : indexes) {
+    const Bundle& bundle = group.At(index);
+    const bool placed = bundle.record.state == BundleState::kReady;
+    const std::string_view node_id = placed ? std::string_view(bundle.record.node_ids[0]) : "";
+    ranks.emplace_back(bundle.record.state != BundleState::kPending, usage_.HasWork(group, bundle),
+                       placed, !bundle.record.node_draining,
+                       placed ? batches_.Of(group).by_node.at(bundle.record.node_ids[0]) : 0,
+                       node_id, -int64_t{index});
+  }
+  std::partial_sort(ranks.begin(), ranks.begin() + count, ranks.end());
+  std::vector<uint32_t> surplus;
+  for (size_t i = 0; i < count; ++i) surplus.push_back(-std::get<6>(ranks[i]));
+  std::sort(surplus.begin(), surplus.end());
+  return surplus;
+}
+
+void ResizeHandler::Handle(uint64_t call, const Resize& request) {
+  // Whatever becomes of the request, the caller will not tell of these actors again.
+  usage_.submitters().On(request.report);
+  Group* group = Admit(call, request);
+  if (group == nullptr || !AdmitDrain(call, request.drain_timeout_s)) return;
+  const auto refuse = [&](std::string why) {
+    context_.Refuse(call, Refusal::kInvalidArgument, std::move(why));
+  };
+  if (request.count < 0 || request.count > static_cast<int64_t>(kMostBundles)) {
+    return refuse("Invalid count " + std::to_string(request.count) + ": it must be 0 to 10000.");
+  }
+  Receipt receipt;
+  receipt.request_id = request.request_id;
+  receipt.first_added = group->record().next_index;
+
+  const auto& by_spec = group->by_spec();
+  BundleSpec spec{{request.bundle}};
+  if (request.bundle.resources.empty()) {
+    if (by_spec.empty() && request.count == 0) {
+      return Acknowledge(call, *group, std::move(receipt), request.since);
+    }
+    spec = by_spec.empty() ? group->record().last_spec : by_spec.begin()->first;
+    if (by_spec.size() > 1 || spec.parts.empty()) {
+      return refuse(std::string("Cannot tell which bundles to count: the group has ") +
+                    (by_spec.empty() ? "none" : "several shapes") +
+                    ". Name the shape, as in resize(4, {'CPU': 1}).");
+    }
+    if (!request.bundle.label_selector.empty()) {
+      spec.parts[0].label_selector = request.bundle.label_selector;
+    }
+  }
+  if (auto why = CheckBundle(spec, group->settings()); !why.empty()) {
+    return refuse("Invalid bundle: " + why + ".");
+  }
+  const auto alike = by_spec.find(Normalized(spec));
+  const size_t have = alike == by_spec.end() ? 0 : alike->second.size();
+  const auto want = static_cast<size_t>(request.count);
+  if (want > have) {
+    if (!AdmitGrowth(call, *group, want - have)) return;
+    receipt.added_count = want - have;
+    for (size_t i = have; i < want; ++i) lifecycle_.AddBatch(*group, {spec});
+  } else if (want < have) {
+    receipt.removed = lifecycle_.Shrink(*group, ChooseSurplus(*group, alike->second, have - want),
+                                        request.drain_timeout_s);
+  }
+  Acknowledge(call, *group, std::move(receipt), request.since);
+}
+
+void ResizeHandler::Handle(uint64_t call, const RemoveGroup& request) {
+  Group* group = FindGroup(groups_, request.group_id);
+  if (group == nullptr) return context_.Answer(call);
+  if (!AdmitManager(call, *group, request.manager)) return;
+  lifecycle_.Remove(*group);
+  reads_.AwaitRemoval(call, request);
+}
+
+}  // namespace rpg

@@ -1,0 +1,56 @@
+// Answers the requests that change a table. Each checks all that it needs before it changes
+// anything.
+#pragma once
+
+#include "core/lifecycle/lifecycle.h"
+#include "core/requests/read_handler.h"
+
+namespace rpg {
+
+class ResizeHandler {
+ public:
+  ResizeHandler(Context& context, Groups& groups, Receipts& receipts, const Journal& journal,
+                ClusterPoller& poller, NativeGroups& natives, const Batches& batches, Usage& usage,
+                Lifecycle& lifecycle, ReadHandler& reads)
+      : context_(context),
+        groups_(groups),
+        receipts_(receipts),
+        journal_(journal),
+        poller_(poller),
+        natives_(natives),
+        batches_(batches),
+        usage_(usage),
+        lifecycle_(lifecycle),
+        reads_(reads) {}
+
+  void Handle(uint64_t call, const CreateGroup& request);
+  void Handle(uint64_t call, const AddBundles& request);
+  void Handle(uint64_t call, const RemoveBundles& request);
+  void Handle(uint64_t call, const Resize& request);
+  void Handle(uint64_t call, const RemoveGroup& request);
+
+ private:
+  // The group to change. Null if the call has been refused, or answered as a retry.
+  template <typename Resizing>
+  Group* Admit(uint64_t call, const Resizing& request);
+  bool AdmitManager(uint64_t call, const Group& group, const std::string& manager);
+  bool AdmitGrowth(uint64_t call, const Group& group, size_t count);
+  bool AdmitDrain(uint64_t call, double timeout_s);
+  std::vector<uint32_t> ChooseSurplus(const Group& group, const std::set<uint32_t>& indexes,
+                                      size_t count) const;
+  void Acknowledge(uint64_t call, Group& group, Receipt receipt, uint64_t since);
+  void Repeat(uint64_t call, const Group* group, const Receipt& receipt, uint64_t since);
+
+  Context& context_;
+  Groups& groups_;
+  Receipts& receipts_;
+  const Journal& journal_;
+  ClusterPoller& poller_;
+  NativeGroups& natives_;
+  const Batches& batches_;
+  Usage& usage_;
+  Lifecycle& lifecycle_;
+  ReadHandler& reads_;
+};
+
+}  // namespace rpg

@@ -1,0 +1,62 @@
+#include "core/requests/router.h"
+
+#include <algorithm>
+
+namespace rpg {
+namespace {
+
+template <typename Body, typename... Kinds>
+constexpr bool kIsOneOf = (std::is_same_v<Body, Kinds> || ...);
+
+}  // namespace
+
+bool Router::MustWait(const Request& request) const {
+  const std::string* id = nullptr;
+  if (auto* resize = std::get_if<Resize>(&request.body)) id = &resize->group_id;
+  if (auto* claim = std::get_if<ClaimBundle>(&request.body)) id = &claim->group_id;
+  if (auto* read = std::get_if<GetGroup>(&request.body)) {
+    if (read->with_idle || read->with_loads) id = &read->group_id;
+  }
+  const auto it = id == nullptr ? groups_.end() : groups_.find(*id);
+  return it != groups_.end() && !it->second.removed() && !usage_.Informed(it->second);
+}
+
+void Router::On(const Request& request) {
+  if (MustWait(request)) return waiting_.push_back(request);
+  std::visit(
+      [&](const auto& body) {
+        if constexpr (kIsOneOf<std::decay_t<decltype(body)>, CreateGroup, AddBundles, RemoveBundles,
+                               Resize, RemoveGroup>) {
+          resizes_.Handle(request.call, body);
+        } else {
+          reads_.Handle(request.call, body);
+        }
+      },
+      request.body);
+}
+
+void Router::On(const Abandon& abandon) {
+  const auto abandoned = [&](const Request& each) { return each.call == abandon.call; };
+  waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), abandoned), waiting_.end());
+  reads_.On(abandon);
+}
+
+void Router::On(const Tick&) {
+  // As ever, a step makes at most one resize, so that each is an entry of its own.
+  bool resized = false;
+  for (Request& request : std::exchange(waiting_, {})) {
+    const bool resizes = std::holds_alternative<Resize>(request.body);
+    if (MustWait(request) || (resizes && std::exchange(resized, true))) {
+      waiting_.push_back(std::move(request));
+    } else {
+      On(request);
+    }
+  }
+}
+
+int64_t Router::NextWake() const {
+  const auto waits = [this](const Request& request) { return MustWait(request); };
+  return std::all_of(waiting_.begin(), waiting_.end(), waits) ? kNever : context_.now_ms + 1;
+}
+
+}  // namespace rpg

@@ -1,0 +1,222 @@
+#include "core/state/group.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "model/validation.h"
+
+namespace rpg {
+namespace {
+
+constexpr size_t kRemovedKept = 1000, kEventsKept = 1000;
+
+}  // namespace
+
+Bundle* Group::Find(int64_t index) {
+  if (index < 0 || index > kMostIndexes) return nullptr;
+  auto it = bundles_.find(static_cast<uint32_t>(index));
+  return it == bundles_.end() ? nullptr : &it->second;
+}
+
+Bundle* Group::FindLive(int64_t index) {
+  Bundle* bundle = Find(index);
+  return bundle != nullptr && bundle->record.state != BundleState::kRemoved ? bundle : nullptr;
+}
+
+std::vector<uint32_t> Group::WorkingIndexes() const {
+  std::vector<uint32_t> indexes;
+  for (const auto& [index, bundle] : bundles_) {
+    if (TakesWork(bundle.record.state)) indexes.push_back(index);
+  }
+  return indexes;
+}
+
+bool Group::Finished() const {
+  return removed() && probes_.empty() && released_.size() == bundles_.size();
+}
+
+void Group::Touch(bool urgent) {
+  context_.unstored.insert(id());
+  context_.must_store |= urgent;
+}
+
+void Group::Tally(const Bundle& bundle, int sign) {
+  const BundleRecord& record = bundle.record;
+  counts_[static_cast<int>(record.state)] += sign;
+  if (record.state == BundleState::kDraining) {
+    sign > 0 ? void(draining_.insert(record.index)) : void(draining_.erase(record.index));
+  } else if (TakesWork(record.state)) {
+    auto it = by_spec_.try_emplace(*record.spec).first;
+    sign > 0 ? void(it->second.insert(record.index)) : void(it->second.erase(record.index));
+    if (it->second.empty()) by_spec_.erase(it);
+  }
+}
+
+Bundle& Group::Put(BundleRecord record) {
+  auto [it, added] = bundles_.try_emplace(record.index);
+  Bundle& bundle = it->second;
+  if (added) {
+    auto alike = by_spec_.find(*record.spec);
+    bundle.shape = alike == by_spec_.end() ? std::make_shared<const Shape>(*record.spec)
+                                           : bundles_.at(*alike->second.rbegin()).shape;
+  } else {
+    Tally(bundle, -1);
+  }
+  const bool just_released = record.released && !bundle.record.released;
+  record.spec = {bundle.shape, &bundle.shape->spec};
+  bundle.record = std::move(record);
+  Tally(bundle, 1);
+  if (just_released) released_.push_back(it->first);
+  if (released_.size() > kRemovedKept) {
+    Tally(bundles_.at(released_.front()), -1);
+    bundles_.erase(released_.front());
+    released_.pop_front();
+  }
+  return bundle;
+}
+
+void Group::Log(const BundleRecord& record) {
+  // However large a change is, the log holds all of it until the next one.
+  while (log_.size() >= kEventsKept + change_.bundles.size()) {
+    log_since_ = log_.front().version;
+    log_.pop_front();
+  }
+  log_.push_back(record);
+}
+
+Bundle& Group::Append(const BundleSpec& spec, uint32_t batch) {
+  BundleRecord record;
+  record.index = record_.next_index++;
+  record.spec = std::make_shared<const BundleSpec>(Normalized(spec));
+  record.batch = batch;
+  Bundle& bundle = Put(std::move(record));
+  Publish(bundle, bundle.record);
+  return bundle;
+}
+
+void Group::Publish(Bundle& bundle, BundleRecord record) {
+  record.version = ++record_.version;
+  Put(std::move(record));
+  change_.bundles.push_back(bundle.record);
+  Log(bundle.record);
+  Touch(true);
+  context_.unpublished.insert(id());
+}
+
+void Group::SetState(GroupState state) {
+  record_.state = state;
+  ++record_.version;
+  Touch(true);
+  context_.unpublished.insert(id());
+}
+
+void Group::MarkUsed(Bundle& bundle) {
+  if (std::exchange(bundle.record.used, true)) return;
+  change_.bundles.push_back(bundle.record);
+  Touch(true);
+}
+
+void Group::MarkReleased(Bundle& bundle) {
+  if (bundle.record.released) return;
+  BundleRecord record = bundle.record;
+  record.released = true;
+  change_.bundles.push_back(record);
+  Put(std::move(record));
+  Touch(false);
+}
+
+void Group::RememberSpec() {
+  if (by_spec_.empty()) return;
+  record_.last_spec = by_spec_.size() == 1 ? by_spec_.begin()->first : BundleSpec{};
+}
+
+uint32_t Group::StartProbe() {
+  const uint32_t serial = record_.next_probe++;
+  probes_.insert(serial);
+  change_.probes_started.push_back(serial);
+  Touch(true);
+  return serial;
+}
+
+void Group::EndProbe(uint32_t serial) {
+  if (probes_.erase(serial) == 0) return;
+  change_.probes_ended.push_back(serial);
+  Touch(false);
+}
+
+bool Group::CanRenewIds() const {
+  return std::all_of(submitters_.begin(), submitters_.end(),
+                     [](const auto& each) { return each.second.knows_generations; });
+}
+
+bool Group::HasRenewedIds() const {
+  return std::any_of(bundles_.begin(), bundles_.end(), [](const auto& each) {
+    return each.second.record.generation != 0 && each.second.record.state != BundleState::kRemoved;
+  });
+}
+
+void Group::Join(const Process& process) {
+  if (!submitters_.emplace(process.worker_id, process).second) return;
+  auto& left = change_.left;
+  left.erase(std::remove(left.begin(), left.end(), process.worker_id), left.end());
+  change_.joined.push_back(process);
+  Touch(true);
+}
+
+void Group::Leave(const std::string& worker_id) {
+  if (submitters_.erase(worker_id) == 0) return;
+  change_.left.push_back(worker_id);
+  Touch(false);
+}
+
+Update Group::UpdateSince(uint64_t since, bool with_removed) const {
+  Update update;
+  update.group = record_;
+  update.snapshot = since == 0 || since < log_since_ || since > record_.version;
+  if (update.snapshot) {
+    for (const auto& [index, bundle] : bundles_) {
+      if (with_removed || bundle.record.state != BundleState::kRemoved) {
+        update.bundles.push_back(bundle.record);
+      }
+    }
+  } else {
+    auto first = log_.end();
+    while (first != log_.begin() && std::prev(first)->version > since) --first;
+    update.bundles.assign(first, log_.end());
+  }
+  return update;
+}
+
+Change Group::TakeChange() {
+  change_.group = record_;
+  return std::exchange(change_, {});
+}
+
+Change Group::Snapshot() const {
+  Change change;
+  change.group = record_;
+  for (uint32_t index : released_) change.bundles.push_back(bundles_.at(index).record);
+  for (const auto& [index, bundle] : bundles_) {
+    if (!bundle.record.released) change.bundles.push_back(bundle.record);
+  }
+  for (const auto& [worker_id, process] : submitters_) change.joined.push_back(process);
+  change.probes_started.assign(probes_.begin(), probes_.end());
+  return change;
+}
+
+void Group::Replay(const Change& change, bool snapshot) {
+  uint64_t logged = std::exchange(record_, change.group).version;
+  if (snapshot) log_since_ = record_.version;
+  for (const auto& record : change.bundles) {
+    const Bundle& bundle = Put(record);
+    if (snapshot || record.version <= logged) continue;
+    logged = record.version;
+    Log(bundle.record);
+  }
+  for (const auto& process : change.joined) submitters_[process.worker_id] = process;
+  for (const auto& worker_id : change.left) submitters_.erase(worker_id);
+  probes_.insert(change.probes_started.begin(), change.probes_started.end());
+  for (uint32_t serial : change.probes_ended) probes_.erase(serial);
+}
+
+}  // namespace rpg

@@ -1,0 +1,100 @@
+// One group's bundle table and event log. Every change to a record goes through here, which is
+// how it comes to be stored and published.
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "core/state/shape.h"
+#include "core/step/context.h"
+#include "model/ids.h"
+
+namespace rpg {
+
+struct Bundle {
+  BundleRecord record;
+  std::shared_ptr<const Shape> shape;
+};
+
+class Group {
+ public:
+  Group(Context& context, GroupRecord record) : context_(context), record_(std::move(record)) {}
+
+  const GroupRecord& record() const { return record_; }
+  const std::string& id() const { return record_.id; }
+  const GroupSettings& settings() const { return record_.settings; }
+  bool removed() const { return record_.state == GroupState::kRemoved; }
+
+  // The live bundles, and the latest removed ones.
+  std::map<uint32_t, Bundle>& bundles() { return bundles_; }
+  const std::map<uint32_t, Bundle>& bundles() const { return bundles_; }
+  Bundle* Find(int64_t index);
+  const Bundle& At(uint32_t index) const { return bundles_.at(index); }
+  Bundle* FindLive(int64_t index);
+  uint32_t Count(BundleState state) const { return counts_[static_cast<int>(state)]; }
+  size_t LiveCount() const { return bundles_.size() - Count(BundleState::kRemoved); }
+  // The indexes that take work: all of them, and by spec.
+  std::vector<uint32_t> WorkingIndexes() const;
+  const std::map<BundleSpec, std::set<uint32_t>>& by_spec() const { return by_spec_; }
+  const std::set<uint32_t>& draining() const { return draining_; }
+  const std::set<uint32_t>& probes() const { return probes_; }
+  // The processes that may submit work, by worker id.
+  const std::map<std::string, Process>& submitters() const { return submitters_; }
+  // Whether every submitter would follow a bundle to a carrier of another generation.
+  bool CanRenewIds() const;
+  bool HasRenewedIds() const;
+  // Whether it is removed and nothing of it is left in Ray but, perhaps, the anchor.
+  bool Finished() const;
+
+  Bundle& Append(const BundleSpec& spec, uint32_t batch);
+  // Replaces a bundle's record, as an event with the next version.
+  void Publish(Bundle& bundle, BundleRecord record);
+  void SetState(GroupState state);
+  void MarkUsed(Bundle& bundle);
+  // The carrier of a removed bundle is gone. This may drop any released bundle from the table.
+  void MarkReleased(Bundle& bundle);
+  void RememberSpec();
+  uint32_t StartProbe();
+  void EndProbe(uint32_t serial);
+  void Join(const Process& process);
+  void Leave(const std::string& worker_id);
+
+  // The events after `since`, or a snapshot if the log does not reach back that far.
+  Update UpdateSince(uint64_t since, bool with_removed = false) const;
+
+  Change TakeChange();
+  Change Snapshot() const;
+  void Replay(const Change& change, bool snapshot);
+
+ private:
+  Bundle& Put(BundleRecord record);
+  void Tally(const Bundle& bundle, int sign);
+  void Log(const BundleRecord& record);
+  // Changes that no effect depends on wait for the next store.
+  void Touch(bool urgent);
+
+  Context& context_;
+  GroupRecord record_;
+  std::map<uint32_t, Bundle> bundles_;
+  std::array<uint32_t, 5> counts_{};
+  std::map<BundleSpec, std::set<uint32_t>> by_spec_;
+  std::set<uint32_t> draining_, probes_;
+  std::deque<uint32_t> released_;
+  std::map<std::string, Process> submitters_;
+  std::deque<BundleRecord> log_;
+  uint64_t log_since_ = 0;  // The log has every event after this version.
+  Change change_;
+};
+
+inline std::string CarrierOf(const Group& group, const Bundle& bundle) {
+  return CarrierId(group.id(), bundle.record.index, bundle.record.generation);
+}
+
+using Groups = std::map<std::string, Group>;
+
+inline Group* FindGroup(Groups& groups, const std::string& id) {
+  auto it = groups.find(id);
+  return it == groups.end() ? nullptr : &it->second;
+}
+
+}  // namespace rpg

@@ -1,0 +1,61 @@
+#include "core/state/journal.h"
+
+#include <algorithm>
+
+#include "core/state/replay.h"
+
+namespace rpg {
+namespace {
+
+constexpr int64_t kLongestUnstoredMs = 1000;
+constexpr size_t kSmallestJournal = 2000;
+
+size_t SizeOf(const Entry& entry) {
+  size_t size = 1 + entry.receipts.size();
+  for (const Change& change : entry.changes) {
+    size += 1 + change.bundles.size() + change.joined.size();
+  }
+  return size;
+}
+
+}  // namespace
+
+std::string Journal::Load(const std::vector<Entry>& entries) {
+  for (const Entry& entry : entries) {
+    if (auto why = Replay(entry, context_, groups_); !why.empty()) return why;
+    for (const Receipt& receipt : entry.receipts) receipts_.Remember(receipt);
+    entries_size_ = entry.snapshot ? 0 : entries_size_ + SizeOf(entry);
+    if (entry.snapshot) snapshot_size_ = SizeOf(entry);
+  }
+  return "";
+}
+
+std::optional<Entry> Journal::TakeEntry() {
+  const bool overdue =
+      !context_.unstored.empty() && context_.now_ms - stored_ms_ >= kLongestUnstoredMs;
+  if (!std::exchange(context_.must_store, false) && !overdue) return std::nullopt;
+  stored_ms_ = context_.now_ms;
+  Entry entry;
+  for (const auto& id : std::exchange(context_.unstored, {})) {
+    entry.changes.push_back(groups_.at(id).TakeChange());
+  }
+  entry.receipts = receipts_.TakeUnstored();
+  // A snapshot replaces a journal of at least its own size, so its cost per change is constant.
+  const bool due = entries_size_ >= std::max(kSmallestJournal, 2 * snapshot_size_);
+  entries_size_ += SizeOf(entry);
+  if (!due) return entry;
+
+  Entry snapshot{true, {}, receipts_.All()};
+  for (const auto& [id, group] : groups_) snapshot.changes.push_back(group.Snapshot());
+  snapshot_size_ = SizeOf(snapshot);
+  entries_size_ = 0;
+  forgotten_.clear();
+  return snapshot;
+}
+
+void Journal::Forget(const std::string& group_id) {
+  forgotten_.insert(group_id);
+  groups_.erase(group_id);
+}
+
+}  // namespace rpg

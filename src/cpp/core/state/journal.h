@@ -1,0 +1,34 @@
+// Turns changes to the tables into journal entries, and entries back into tables.
+#pragma once
+
+#include "core/state/group.h"
+#include "core/state/receipts.h"
+
+namespace rpg {
+
+class Journal {
+ public:
+  Journal(Context& context, Groups& groups, Receipts& receipts)
+      : context_(context), groups_(groups), receipts_(receipts) {}
+
+  // Takes the entries, oldest first. Returns what is wrong with them, if anything is.
+  std::string Load(const std::vector<Entry>& entries);
+  // What this step must store, if anything: the changes since the last entry, or a snapshot.
+  std::optional<Entry> TakeEntry();
+
+  // Drops a removed group's table. The journal has the group until the next snapshot, and one that
+  // was created again before then would make it unreadable.
+  void Forget(const std::string& group_id);
+  bool HasForgotten(const std::string& group_id) const { return forgotten_.count(group_id) != 0; }
+
+ private:
+  Context& context_;
+  Groups& groups_;
+  Receipts& receipts_;
+  std::set<std::string> forgotten_;
+  // In records: the size of the last snapshot, and of the entries since.
+  size_t snapshot_size_ = 0, entries_size_ = 0;
+  int64_t stored_ms_ = 0;
+};
+
+}  // namespace rpg

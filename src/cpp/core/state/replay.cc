@@ -1,0 +1,107 @@
+#include "core/state/replay.h"
+
+#include "model/ids.h"
+#include "model/text.h"
+#include "model/validation.h"
+
+namespace rpg {
+namespace {
+
+// The settings that earlier bundles were checked against.
+auto Promises(const GroupSettings& settings) {
+  return std::tie(settings.strategy, settings.topology_label, settings.manager);
+}
+
+std::string CheckGroup(const GroupRecord& group, const Group* before) {
+  if (KindOf(group.id) != IdKind::kAnchor) return "its id is malformed";
+  if (auto why = CheckSettings(group.settings); !why.empty()) return why;
+  if (!IsHex(group.settings.job_id, 8)) return "its job id is malformed";
+  if (group.state < GroupState::kPending || group.state > GroupState::kRemoved) {
+    return "its state is unknown";
+  }
+  if (group.next_index > kMostIndexes) return "it has too many indexes";
+  if (!group.last_spec.parts.empty() && !CheckBundle(group.last_spec, group.settings).empty()) {
+    return "its last shape is invalid";
+  }
+  if (before == nullptr) return "";
+  const GroupRecord& old = before->record();
+  if (Promises(group.settings) != Promises(old.settings)) return "its settings have changed";
+  if (group.version < old.version || group.next_index < old.next_index ||
+      group.next_probe < old.next_probe || group.state < old.state) {
+    return "it goes back in time";
+  }
+  return "";
+}
+
+std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
+                        const BundleRecord* before) {
+  if (record.index >= group.next_index) return "the group never had that index";
+  if (record.version > group.version) return "it is newer than its group";
+  if (record.spec == nullptr) return "it has no resources";
+  if (auto why = CheckBundle(*record.spec, group.settings); !why.empty()) return why;
+  if (record.state < BundleState::kPending || record.state > BundleState::kRemoved) {
+    return "its state is unknown";
+  }
+  const bool removed = record.state == BundleState::kRemoved;
+  if (record.released && !removed) return "it is released but not removed";
+  if (record.generation > kLastGeneration) return "its generation is unknown";
+  const bool placed = !record.node_ids.empty();
+  if ((placed && record.node_ids.size() != record.spec->parts.size()) ||
+      (TakesWork(record.state) && placed != (record.state == BundleState::kReady))) {
+    return "its nodes do not match its state";
+  }
+  for (const auto& node_id : record.node_ids) {
+    if (!IsHex(node_id, 56)) return "a node id is malformed";
+  }
+  if (before != nullptr && (!(*before->spec == *record.spec) || before->released ||
+                            record.generation < before->generation ||
+                            (before->state == BundleState::kRemoved && !removed))) {
+    return "it contradicts its earlier record";
+  }
+  return "";
+}
+
+std::string Replay(const Change& change, bool snapshot, Context& context, Groups& groups) {
+  Group* group = FindGroup(groups, change.group.id);
+  if (auto why = CheckGroup(change.group, group); !why.empty()) return why;
+  std::map<uint32_t, const BundleRecord*> latest;
+  for (const BundleRecord& record : change.bundles) {
+    const BundleRecord*& before = latest[record.index];
+    const Bundle* known = group == nullptr ? nullptr : group->Find(record.index);
+    if (before == nullptr && known != nullptr) before = &known->record;
+    if (auto why = CheckRecord(record, change.group, before); !why.empty()) {
+      return "bundle " + std::to_string(record.index) + ": " + why;
+    }
+    before = &record;
+  }
+  for (const Process& process : change.joined) {
+    if (!IsHex(process.worker_id, 56) || !IsHex(process.node_id, 56)) {
+      return "a submitter's id is malformed";
+    }
+  }
+  for (uint32_t serial : change.probes_started) {
+    if (serial >= change.group.next_probe) return "it has a probe that it never started";
+  }
+  if (group == nullptr) {
+    group = &groups.try_emplace(change.group.id, context, GroupRecord{}).first->second;
+  }
+  group->Replay(change, snapshot);
+  return group->removed() && group->LiveCount() > 0 ? "it is removed but has bundles" : "";
+}
+
+}  // namespace
+
+std::string Replay(const Entry& entry, Context& context, Groups& groups) {
+  if (entry.snapshot) groups.clear();
+  for (const Change& change : entry.changes) {
+    if (auto why = Replay(change, entry.snapshot, context, groups); !why.empty()) {
+      return "group " + Quoted(change.group.id) + ": " + why;
+    }
+  }
+  for (const Receipt& receipt : entry.receipts) {
+    if (receipt.added_count > kMostBundles) return "a receipt lists too many bundles";
+  }
+  return "";
+}
+
+}  // namespace rpg

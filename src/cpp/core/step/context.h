@@ -1,0 +1,35 @@
+// What the parts of the core share during a step.
+#pragma once
+
+#include <limits>
+#include <set>
+
+#include "core/step/effects.h"
+
+namespace rpg {
+
+constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
+// An effect with no answer after this long counts as failed. The host's deadlines are shorter.
+constexpr int64_t kAnswerTimeoutMs = 15000;
+
+struct Context {
+  int64_t now_ms = 0;
+  // Names effects, and orders them against each other.
+  uint64_t last_op = 0;
+  std::vector<Effect> effects;
+  // Groups with changes that are not yet stored, and with news for subscribers.
+  std::set<std::string> unstored, unpublished;
+  // Whether this step stores before its effects. A service that has been replaced finds out when
+  // it stores, so this is also set before anything is destroyed.
+  bool must_store = false;
+
+  uint64_t NextOp() { return ++last_op; }
+  void Answer(uint64_t call, rpg::Answer answer = {}) {
+    effects.push_back(Reply{call, Refusal::kNone, "", std::move(answer)});
+  }
+  void Refuse(uint64_t call, Refusal refusal, std::string message) {
+    effects.push_back(Reply{call, refusal, std::move(message), {}});
+  }
+};
+
+}  // namespace rpg

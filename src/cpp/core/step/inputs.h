@@ -1,0 +1,23 @@
+// Everything that the core can be told. service.proto defines the requests, and core.proto the
+// rest.
+#pragma once
+
+#include <variant>
+
+#include "model/records.h"
+#include "protos/core.h"
+
+namespace rpg {
+
+// Answered by one Reply effect with the same `call`, now or in a later step.
+struct Request {
+  uint64_t call = 0;
+  std::variant<CreateGroup, AddBundles, RemoveBundles, Resize, RemoveGroup, GetGroup, ListGroups,
+               WaitReady, UseBundle, ClaimBundle, Explain>
+      body;
+};
+
+using Input = std::variant<Tick, Request, Abandon, Report, StreamChanged, Failed, Done, NativeInfo,
+                           ClusterSnapshot, ActorList, ProcessDied>;
+
+}  // namespace rpg

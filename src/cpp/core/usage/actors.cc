@@ -1,0 +1,170 @@
+#include "core/usage/actors.h"
+
+#include "model/ids.h"
+
+namespace rpg {
+namespace {
+
+// A recount lists every actor in the cluster, so it is rare unless something asks for it.
+constexpr int64_t kRecountAtMostEveryMs = 250, kRecountAtLeastEveryMs = 60000;
+// For an actor that was claimed or reported, and never shows up in the GCS.
+constexpr int64_t kLongestUnconfirmedMs = 60000;
+
+}  // namespace
+
+void Actors::Recount(const std::string& group_id) {
+  unsure_[group_id] = context_.last_op;
+  recount_wanted_ = true;
+}
+
+Bundle* Actors::LiveBundleOf(const Actor& actor) {
+  Group* group = FindGroup(groups_, actor.group_id);
+  return group == nullptr ? nullptr : group->FindLive(actor.index);
+}
+
+bool Actors::Stranded(const Actor& actor) {
+  const Bundle* bundle = LiveBundleOf(actor);
+  return bundle == nullptr || actor.generation < bundle->record.generation;
+}
+
+void Actors::Hold(const std::string& key, Actor actor) {
+  Drop(key);
+  actor.since_ms = context_.now_ms;
+  actor.since_op = context_.last_op;
+  if (LiveBundleOf(actor) != nullptr) {
+    loads_.AddActor(groups_.at(actor.group_id), actor.index, key, actor.resources);
+  }
+  actors_[key] = std::move(actor);
+}
+
+void Actors::Drop(const std::string& key) {
+  auto entry = actors_.extract(key);
+  if (!entry || LiveBundleOf(entry.mapped()) == nullptr) return;
+  const Actor& actor = entry.mapped();
+  loads_.RemoveActor(groups_.at(actor.group_id), actor.index, entry.key(), actor.resources);
+}
+
+void Actors::Claim(const ClaimBundle& request, uint32_t index) {
+  Hold("claim:" + request.request_id,
+       {request.group_id, index, Resources::Requested(request.resources), request.report.worker_id,
+        Proof::kClaimed});
+}
+
+void Actors::OnCreated(const Report& report, uint64_t heard) {
+  std::vector<std::string> unconfirmed;
+  for (const ActorCreated& created : report.created_actors) {
+    // The stream got here first, and the actor may have died since.
+    if (created.sequence != 0 && created.sequence < report.sequence && created.sequence <= heard) {
+      continue;
+    }
+    DropClaim(created.claim_id);
+    if (!IsHex(created.actor_id, 32) || actors_.count(created.actor_id) != 0) continue;
+    Hold(created.actor_id, {report.group_id, created.index, Resources::Requested(created.resources),
+                            report.worker_id, Proof::kReported});
+    unconfirmed.push_back(created.actor_id);
+  }
+  if (unconfirmed.empty()) return;
+  context_.effects.push_back(ReadActors{context_.NextOp(), std::move(unconfirmed)});
+}
+
+void Actors::OnSubmitterDied(const std::string& worker_id) {
+  std::vector<std::string> keys;
+  for (const auto& [key, actor] : actors_) {
+    if (actor.proof != Proof::kConfirmed && actor.worker_id == worker_id) keys.push_back(key);
+  }
+  for (const auto& key : keys) Drop(key);
+}
+
+void Actors::OnRemoved(const Group& group, const Bundle& bundle) {
+  for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
+    if (actors_.at(key).proof == Proof::kConfirmed) context_.effects.push_back(KillActor{key});
+  }
+}
+
+void Actors::On(const ActorList& list) {
+  std::set<std::string> listed;
+  for (const ActorInfo& info : list.actors) {
+    const std::string& carrier = info.placement_group_id;
+    if (info.dead || KindOf(carrier) != IdKind::kCarrier) {
+      Drop(info.actor_id);
+      if (info.dead && recount_op_ != 0) died_during_recount_.insert(info.actor_id);
+      continue;
+    }
+    auto known = actors_.find(info.actor_id);
+    // This is an old answer, and the actor has died since.
+    if (known == actors_.end() &&
+        (list.op != recount_op_ || died_during_recount_.count(info.actor_id) != 0)) {
+      continue;
+    }
+    listed.insert(info.actor_id);
+    Actor actor{GroupOf(carrier),  NumberOf(carrier),    Resources::Reported(info.resources), "",
+                Proof::kConfirmed, GenerationOf(carrier)};
+    if (Stranded(actor)) {
+      const Group* group = FindGroup(groups_, actor.group_id);
+      if (group != nullptr && actor.index >= group->record().next_index) continue;
+      context_.must_store = true;
+      context_.effects.push_back(KillActor{info.actor_id});
+    }
+    if (known == actors_.end() || known->second.proof != Proof::kConfirmed) {
+      Hold(info.actor_id, std::move(actor));
+    }
+  }
+  if (recount_op_ != 0 && list.op == recount_op_) FinishRecount(listed);
+}
+
+void Actors::FinishRecount(const std::set<std::string>& listed) {
+  const uint64_t op = std::exchange(recount_op_, 0);
+  std::vector<std::string> dead;
+  for (const auto& [key, actor] : actors_) {
+    if (actor.proof == Proof::kConfirmed && actor.since_op < op && listed.count(key) == 0) {
+      dead.push_back(key);
+    }
+  }
+  for (const auto& key : dead) Drop(key);
+  for (auto it = unsure_.begin(); it != unsure_.end();) {
+    loads_.dirty.insert(it->first);
+    it = it->second < op ? unsure_.erase(it) : std::next(it);
+  }
+  counted_ = true;
+  died_during_recount_.clear();
+}
+
+void Actors::On(const Failed& failed) {
+  if (recount_op_ == 0 || failed.op != recount_op_) return;
+  recount_op_ = 0;
+  recount_wanted_ = true;
+}
+
+void Actors::CheckUnconfirmed() {
+  std::vector<std::string> to_read, expired;
+  for (const auto& [key, actor] : actors_) {
+    const bool confirmed = actor.proof == Proof::kConfirmed;
+    if (!confirmed && context_.now_ms - actor.since_ms > kLongestUnconfirmedMs) {
+      expired.push_back(key);
+    } else if (actor.proof == Proof::kReported || (confirmed && Stranded(actor))) {
+      to_read.push_back(key);
+    }
+  }
+  for (const auto& key : expired) {
+    // Perhaps it was only the GCS that could not be reached.
+    if (actors_.at(key).proof == Proof::kReported) Recount(actors_.at(key).group_id);
+    Drop(key);
+  }
+  if (!to_read.empty()) context_.effects.push_back(ReadActors{context_.NextOp(), to_read});
+  const int64_t since_recount_ms = context_.now_ms - recount_ms_;
+  recount_wanted_ |= !actors_.empty() && since_recount_ms > kRecountAtLeastEveryMs;
+  if (recount_op_ != 0 && since_recount_ms > kAnswerTimeoutMs) On(Failed{recount_op_});
+}
+
+void Actors::Advance() {
+  if (NextWake() > context_.now_ms) return;
+  recount_wanted_ = false;
+  recount_ms_ = context_.now_ms;
+  context_.effects.push_back(ReadActors{recount_op_ = context_.NextOp(), {}});
+}
+
+int64_t Actors::NextWake() const {
+  return recount_wanted_ && recount_op_ == 0 ? recount_ms_ + kRecountAtMostEveryMs : kNever;
+}
+
+}  // namespace rpg

@@ -1,0 +1,73 @@
+// Knows which actors live in each bundle, and ends those of removed bundles and spoiled carriers,
+// which Ray would otherwise try to start for ever.
+//
+// Nothing here is stored: the GCS tells a new service. A submitter's word that it created an actor
+// is a hint to look, and no actor is killed unless the GCS itself places it there.
+#pragma once
+
+#include "core/step/inputs.h"
+#include "core/usage/loads.h"
+
+namespace rpg {
+
+class Actors {
+ public:
+  Actors(Context& context, Groups& groups, Loads& loads)
+      : context_(context), groups_(groups), loads_(loads) {}
+
+  // Keeps room for an actor that is about to be created, until a report names the claim.
+  void Claim(const ClaimBundle& request, uint32_t index);
+  void DropClaim(const std::string& claim_id) { Drop("claim:" + claim_id); }
+  // `heard` is the sequence of the last report from the same submitter.
+  void OnCreated(const Report& report, uint64_t heard);
+  // Drops what only that process's word vouches for.
+  void OnSubmitterDied(const std::string& worker_id);
+  void OnRemoved(const Group& group, const Bundle& bundle);
+
+  // The group may have actors that nobody reported, so all actors are listed again.
+  void Recount(const std::string& group_id);
+  bool AwaitsRecount(const std::string& group_id) const { return unsure_.count(group_id) != 0; }
+  // Whether they have been listed since the service started.
+  bool counted() const { return counted_; }
+
+  void On(const ActorList& list);
+  void On(const Failed& failed);
+  // Asks the GCS about the actors that it has yet to confirm, or that should be dead.
+  void CheckUnconfirmed();
+  void Advance();
+  int64_t NextWake() const;
+
+ private:
+  enum class Proof { kClaimed, kReported, kConfirmed };
+  // Its key is a claim's while it is only claimed, and then the actor's id.
+  struct Actor {
+    std::string group_id;
+    uint32_t index = 0;
+    Resources resources;
+    std::string worker_id;
+    Proof proof = Proof::kClaimed;
+    uint32_t generation = 0;  // Of its carrier, once confirmed.
+    int64_t since_ms = 0;
+    uint64_t since_op = 0;
+  };
+
+  void Hold(const std::string& key, Actor actor);
+  void Drop(const std::string& key);
+  Bundle* LiveBundleOf(const Actor& actor);
+  // Whether a confirmed actor's carrier will never exist again.
+  bool Stranded(const Actor& actor);
+  void FinishRecount(const std::set<std::string>& listed);
+
+  Context& context_;
+  Groups& groups_;
+  Loads& loads_;
+  std::map<std::string, Actor> actors_;
+  // Groups that wait for a recount, each with the op that it must follow.
+  std::map<std::string, uint64_t> unsure_;
+  std::set<std::string> died_during_recount_;
+  bool recount_wanted_ = false, counted_ = false;
+  uint64_t recount_op_ = 0;
+  int64_t recount_ms_ = 0;
+};
+
+}  // namespace rpg

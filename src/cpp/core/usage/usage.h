@@ -1,0 +1,49 @@
+// Says what is in use: puts the actors and the submitters' reports together, to tell which bundles
+// are idle and which drains can end.
+#pragma once
+
+#include "core/usage/claims.h"
+#include "core/usage/submitters.h"
+
+namespace rpg {
+
+class Usage {
+ public:
+  Usage(Context& context, Groups& groups) : context_(context), groups_(groups) {}
+
+  Actors& actors() { return actors_; }
+  Submitters& submitters() { return submitters_; }
+  Claims& claims() { return claims_; }
+
+  // Takes up a group that was loaded from the store.
+  void Recover(const Group& group);
+  void OnRemoved(const Group& group, const Bundle& bundle);
+  void Forget(const std::string& group_id);
+  void Advance();
+  int64_t NextWake() const { return std::min(actors_.NextWake(), claims_.NextWake()); }
+
+  // A new service knows of no work until it has counted the actors and heard from the submitters.
+  // It waits for them only so long.
+  bool Informed(const Group& group) const;
+  // As far as the latest reports go.
+  bool HasWork(const Group& group, const Bundle& bundle) const;
+  // Also false while a submitter has not returned, because it may have work anywhere.
+  bool LooksIdle(const Group& group, const Bundle& bundle) const;
+  // The draining bundles that no work is in or can still reach.
+  std::vector<uint32_t> Drained(const Group& group) const;
+  // Groups in which something may have become idle.
+  std::set<std::string> TakeDirty() { return std::exchange(loads_.dirty, {}); }
+  // What actors hold, as the request asks.
+  void AddLoads(Update& update, const Group& group, const GetGroup& request) const;
+
+ private:
+  Context& context_;
+  Groups& groups_;
+  Loads loads_{context_};
+  Actors actors_{context_, groups_, loads_};
+  Submitters submitters_{context_, groups_, loads_, actors_};
+  Claims claims_{context_, groups_, loads_, actors_};
+  int64_t checked_ms_ = 0, recovered_ms_ = 0;
+};
+
+}  // namespace rpg

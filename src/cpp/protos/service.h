@@ -1,0 +1,323 @@
+// Generated from protos/ray_pg_resize/protos/service.proto, which documents it. Do not edit.
+// clang-format off
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+#include "protos/records.h"
+
+namespace rpg {
+
+struct Endpoint {
+  std::string address{};
+  uint32_t protocol{};
+  std::string package_version{};
+  uint32_t pid{};
+  std::string run_id{};
+  static constexpr const char* kMessage = "Endpoint";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("address", self.address);
+    visit("protocol", self.protocol);
+    visit("package_version", self.package_version);
+    visit("pid", self.pid);
+    visit("run_id", self.run_id);
+  }
+};
+
+struct ActorCreated {
+  std::string actor_id{};
+  uint32_t index{};
+  std::map<std::string, double> resources{};
+  std::string claim_id{};
+  uint64_t sequence{};
+  static constexpr const char* kMessage = "Birth";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("actor_id", self.actor_id);
+    visit("index", self.index);
+    visit("resources", self.resources);
+    visit("claim_id", self.claim_id);
+    visit("sequence", self.sequence);
+  }
+};
+
+struct Report {
+  std::string group_id{};
+  std::string worker_id{};
+  uint64_t sequence{};
+  uint64_t version{};
+  std::vector<uint32_t> busy{};
+  std::vector<ActorCreated> created_actors{};
+  static constexpr const char* kMessage = "Report";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("worker_id", self.worker_id);
+    visit("sequence", self.sequence);
+    visit("version", self.version);
+    visit("busy", self.busy);
+    visit("births", self.created_actors);
+  }
+};
+
+struct CreateGroup {
+  std::string group_id{};
+  GroupSettings settings{};
+  std::vector<BundleSpec> bundles{};
+  Process process{};
+  static constexpr const char* kMessage = "CreateGroupRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("settings", self.settings);
+    visit("bundles", self.bundles);
+    visit("process", self.process);
+  }
+};
+
+struct AddBundles {
+  std::string group_id{};
+  std::string request_id{};
+  std::string manager{};
+  uint64_t since{};
+  std::vector<BundleSpec> bundles{};
+  static constexpr const char* kMessage = "AddBundlesRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("request_id", self.request_id);
+    visit("manager", self.manager);
+    visit("since", self.since);
+    visit("bundles", self.bundles);
+  }
+};
+
+struct RemoveBundles {
+  std::string group_id{};
+  std::string request_id{};
+  std::string manager{};
+  uint64_t since{};
+  std::vector<int64_t> indexes{};
+  double drain_timeout_s{};
+  static constexpr const char* kMessage = "RemoveBundlesRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("request_id", self.request_id);
+    visit("manager", self.manager);
+    visit("since", self.since);
+    visit("indexes", self.indexes);
+    visit("drain_timeout_s", self.drain_timeout_s);
+  }
+};
+
+struct Resize {
+  std::string group_id{};
+  std::string request_id{};
+  std::string manager{};
+  uint64_t since{};
+  int64_t count{};
+  Part bundle{};
+  double drain_timeout_s{};
+  Report report{};
+  static constexpr const char* kMessage = "ResizeRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("request_id", self.request_id);
+    visit("manager", self.manager);
+    visit("since", self.since);
+    visit("count", self.count);
+    visit("bundle", self.bundle);
+    visit("drain_timeout_s", self.drain_timeout_s);
+    visit("report", self.report);
+  }
+};
+
+struct RemoveGroup {
+  std::string group_id{};
+  std::string manager{};
+  static constexpr const char* kMessage = "RemoveGroupRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("manager", self.manager);
+  }
+};
+
+struct GetGroup {
+  std::string group_id{};
+  uint64_t since{};
+  bool with_loads{};
+  uint64_t loads_since{};
+  bool with_removed{};
+  bool with_idle{};
+  bool wait_for_change{};
+  Process process{};
+  Report report{};
+  static constexpr const char* kMessage = "GetGroupRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("since", self.since);
+    visit("with_loads", self.with_loads);
+    visit("loads_since", self.loads_since);
+    visit("with_removed", self.with_removed);
+    visit("with_idle", self.with_idle);
+    visit("wait_for_change", self.wait_for_change);
+    visit("process", self.process);
+    visit("report", self.report);
+  }
+};
+
+struct ListGroups {
+  static constexpr const char* kMessage = "ListGroupsRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+  }
+};
+
+struct WaitReady {
+  std::string group_id{};
+  uint64_t since{};
+  bool named{};
+  std::vector<int64_t> indexes{};
+  bool counted{};
+  int64_t min_ready{};
+  bool at_once{};
+  static constexpr const char* kMessage = "WaitReadyRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("since", self.since);
+    visit("named", self.named);
+    visit("indexes", self.indexes);
+    visit("counted", self.counted);
+    visit("min_ready", self.min_ready);
+    visit("at_once", self.at_once);
+  }
+};
+
+struct Explain {
+  std::string group_id{};
+  static constexpr const char* kMessage = "ExplainRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+  }
+};
+
+struct UseBundle {
+  std::string group_id{};
+  uint32_t index{};
+  uint64_t since{};
+  static constexpr const char* kMessage = "UseBundleRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("index", self.index);
+    visit("since", self.since);
+  }
+};
+
+struct ClaimBundle {
+  std::string group_id{};
+  std::string request_id{};
+  uint64_t since{};
+  std::map<std::string, double> to_start{};
+  std::map<std::string, double> resources{};
+  Report report{};
+  static constexpr const char* kMessage = "ClaimBundleRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("request_id", self.request_id);
+    visit("since", self.since);
+    visit("to_start", self.to_start);
+    visit("resources", self.resources);
+    visit("report", self.report);
+  }
+};
+
+struct Subscribe {
+  std::string worker_id{};
+  bool resumed{};
+  std::map<std::string, uint64_t> groups{};
+  std::vector<Report> reports{};
+  static constexpr const char* kMessage = "SubscribeRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("worker_id", self.worker_id);
+    visit("resumed", self.resumed);
+    visit("groups", self.groups);
+    visit("reports", self.reports);
+  }
+};
+
+struct GroupSummary {
+  GroupRecord group{};
+  std::vector<uint32_t> bundles_by_state{};
+  static constexpr const char* kMessage = "GroupSummary";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group", self.group);
+    visit("bundles_by_state", self.bundles_by_state);
+  }
+};
+
+enum class Obstacle {
+  kPlacing = 0,
+  kTooLarge = 1,
+  kSelector = 2,
+  kStrategy = 3,
+  kDraining = 4,
+  kBusy = 5,
+  kBatch = 6,
+};
+
+struct Explanation {
+  std::vector<uint32_t> indexes{};
+  BundleSpec spec{};
+  Obstacle obstacle{};
+  std::string text{};
+  static constexpr const char* kMessage = "Explanation";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("indexes", self.indexes);
+    visit("spec", self.spec);
+    visit("obstacle", self.obstacle);
+    visit("text", self.text);
+  }
+};
+
+struct Answer {
+  std::optional<Update> update{};
+  std::vector<uint32_t> added{};
+  std::vector<uint32_t> removed{};
+  std::vector<uint32_t> idle{};
+  bool ready{};
+  uint32_t index{};
+  bool full{};
+  std::vector<GroupSummary> groups{};
+  std::vector<Explanation> explanations{};
+  static constexpr const char* kMessage = "Answer";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("update", self.update);
+    visit("added", self.added);
+    visit("removed", self.removed);
+    visit("idle", self.idle);
+    visit("ready", self.ready);
+    visit("index", self.index);
+    visit("full", self.full);
+    visit("groups", self.groups);
+    visit("explanations", self.explanations);
+  }
+};
+
+}  // namespace rpg

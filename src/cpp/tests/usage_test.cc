@@ -1,0 +1,216 @@
+#include <cmath>
+
+#include "tests/story.h"
+
+namespace rpg {
+namespace {
+
+ActorInfo Actor(char digit, uint32_t index, bool dead = false) {
+  return {ActorId(digit), dead, CarrierId(kGroup, index), {{"CPU", 1}}};
+}
+
+ActorCreated Created(char digit, uint32_t index, const std::string& claim_id = "") {
+  return {ActorId(digit), index, {{"CPU", 1}}, claim_id};
+}
+
+// Two one-CPU bundles, and one process that submits to them.
+class Occupied : public Story {
+ protected:
+  void SetUp() override {
+    Begin({{'a', 2}}, {Cpus(1), Cpus(1)});
+    Join('1');
+  }
+  Report Next(std::vector<uint32_t> busy, std::vector<ActorCreated> created_actors = {}) {
+    return {kGroup,    WorkerId('1'),   ++sequence_,
+            version(), std::move(busy), std::move(created_actors)};
+  }
+  std::string Claim(const std::string& request_id, double cpus = 1) {
+    return Ask(ClaimBundle{kGroup, request_id, 0, {{"CPU", cpus}}, {{"CPU", cpus}}, {}});
+  }
+
+  uint64_t sequence_ = 0;
+};
+
+using Drain = Occupied;
+
+TEST_F(Drain, EndsWhenEverySubmitterHasSeenItAndIsIdle) {
+  const Report stale = Next({});
+  EXPECT_EQ(Remove({1}, INFINITY), "store; reply removed 1");
+  EXPECT_EQ(Tell(stale), "");
+  EXPECT_EQ(Tell(Next({1})), "");
+  EXPECT_EQ(Tell(Next({0})), "store; remove c1");
+}
+
+TEST_F(Drain, EndsAtItsDeadlineWhichSurvivesARestartAndCanOnlyBeShortened) {
+  Remove({1}, 10);
+  EXPECT_EQ(Remove({1}, 20), "store; reply");
+  EXPECT_EQ(Remove({1}, 5), "store; reply removed 1");
+  Restart();
+  EXPECT_EQ(After(4999), "");
+  EXPECT_EQ(After(1), "store; remove c1");
+}
+
+TEST_F(Drain, IsNotDelayedByADeadProcess) {
+  Tell(Next({1}));
+  Remove({1}, INFINITY);
+  EXPECT_EQ(Tell(ProcessDied{WorkerId('1')}), "recount");
+  EXPECT_EQ(Recount({}), "store; remove c1");
+}
+
+TEST_F(Drain, WaitsAfterARestartForSubmittersThatHaveNotReturned) {
+  Remove({1}, INFINITY);
+  Restart();
+  EXPECT_EQ(Recount({}), "");
+  EXPECT_EQ(Tell(Next({})), "store; remove c1");
+}
+
+TEST_F(Drain, WaitsForAnActor) {
+  Remove({1}, INFINITY);
+  EXPECT_EQ(Tell(Next({}, {Created('7', 1)})), "");
+  EXPECT_EQ(Tell(ActorList{0, {Actor('7', 1, true)}}), "store; remove c1");
+}
+
+TEST_F(Drain, WaitsForAnActorWhoseReportWasOvertaken) {
+  Remove({1}, INFINITY);
+  Next({}, {Created('7', 1)});
+  EXPECT_EQ(Tell(Next({})), "recount");
+  EXPECT_EQ(Recount({Actor('7', 1)}), "");
+  EXPECT_EQ(Table(), "0:READY@a 1:DRAINING@a");
+}
+
+TEST_F(Drain, WaitsForAnActorThatARefusedRequestToldOf) {
+  EXPECT_EQ(ResizeTo(-1, {}, Next({}, {Created('7', 1)})), "refuse");
+  Remove({1}, INFINITY);
+  EXPECT_EQ(Tell(Next({})), "");
+}
+
+TEST_F(Drain, WaitsForAnActorThatTheGcsCouldNotBeAskedAbout) {
+  Remove({1}, INFINITY);
+  Tell(Next({}, {Created('7', 1)}));
+  EXPECT_EQ(After(61000), "recount");
+  EXPECT_EQ(Recount({Actor('7', 1)}), "");
+}
+
+TEST_F(Drain, OfAnUnusedPendingBundleCancelsIt) {
+  Add({Cpus(1)});
+  Remove({2}, INFINITY);
+  EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
+}
+
+using BundleActors = Occupied;
+
+TEST_F(BundleActors, OfARemovedBundleAreKilledAndNoOthers) {
+  Tell(Next({}, {Created('7', 0), Created('8', 1)}));
+  Tell(ActorList{0, {Actor('7', 0), Actor('8', 1)}});
+  EXPECT_EQ(Remove({1}), "store; kill 8; reply removed 1; remove c1");
+}
+
+TEST_F(BundleActors, AreNotKilledOnASubmittersWordAlone) {
+  Tell(Next({}, {Created('7', 1)}));
+  EXPECT_EQ(Remove({1}), "store; reply removed 1; remove c1");
+  EXPECT_EQ(Tell(ActorList{0, {Actor('7', 0)}}), "");
+}
+
+TEST_F(BundleActors, CreatedInARemovedBundleAreKilled) {
+  Remove({1});
+  Tell(Next({}, {Created('7', 1)}));
+  EXPECT_EQ(Tell(ActorList{0, {Actor('7', 1)}}), "store; kill 7");
+}
+
+using Restarted = Occupied;
+
+TEST_F(Restarted, ShrinksOnlyOnceItKnowsWhereActorsAre) {
+  Restart();
+  Tell(Next({}));
+  EXPECT_EQ(ResizeTo(1), "");
+  Recount({Actor('7', 1)});
+  EXPECT_EQ(After(1), "store; reply removed 0; remove c0");
+}
+
+TEST_F(Restarted, ShrinksOnlyOnceItKnowsWhereTasksAre) {
+  Restart();
+  Recount({});
+  EXPECT_EQ(ResizeTo(1), "");
+  Tell(Next({1}));
+  EXPECT_EQ(After(1), "store; reply removed 0; remove c0");
+}
+
+TEST_F(Restarted, SparesTheActorsThatItKnowsOfIfASubmitterStaysSilent) {
+  Restart();
+  Recount({Actor('7', 1)});
+  EXPECT_EQ(ResizeTo(1), "");
+  EXPECT_EQ(After(2000), "store; reply removed 0; remove c0");
+}
+
+TEST_F(Restarted, BindsNoActorAndCallsNothingIdleBeforeItsRecount) {
+  Restart();
+  Tell(Next({}));
+  GetGroup read;
+  read.group_id = kGroup;
+  read.with_idle = true;
+  EXPECT_EQ(Claim("x"), "");
+  EXPECT_EQ(Ask(read), "");
+  Recount({Actor('7', 0)});
+  EXPECT_EQ(After(1), "reply; reply");
+  Ask(read);
+  EXPECT_EQ(reply_.answer.idle, std::vector<uint32_t>{});
+}
+
+TEST_F(Restarted, LeavesViewsTheirLoadsUntilItHasItsOwn) {
+  Restart();
+  Tell(Next({}));
+  GetGroup read;
+  read.group_id = kGroup;
+  read.with_loads = true;
+  EXPECT_EQ(Ask(read), "");
+  Recount({Actor('7', 0)});
+  EXPECT_EQ(After(1), "reply");
+  EXPECT_TRUE(reply_.answer.update->all_loads);
+  EXPECT_EQ(reply_.answer.update->loads.at(0).actors, 1u);
+}
+
+TEST_F(Restarted, DropsAResizeWhoseCallerGaveUp) {
+  Restart();
+  Tell(Next({}));
+  ResizeTo(1);
+  Tell(Abandon{last_call_, kGroup});
+  Recount({});
+  EXPECT_EQ(After(1), "");
+}
+
+using ActorClaims = Occupied;
+
+TEST_F(ActorClaims, GetDifferentBundlesAndARetryTakesNoSecond) {
+  Claim("x");
+  Claim("x");
+  EXPECT_EQ(reply_.answer.index, 0u);
+  EXPECT_EQ(Claim("y"), "reply");
+  EXPECT_EQ(reply_.answer.index, 1u);
+}
+
+TEST_F(ActorClaims, WaitAMomentForAKilledActorToMakeRoom) {
+  Tell(Next({}, {Created('7', 0), Created('8', 1)}));
+  EXPECT_EQ(Claim("x"), "");
+  EXPECT_EQ(Tell(ActorList{0, {Actor('8', 1, true)}}), "reply");
+  EXPECT_EQ(reply_.answer.index, 1u);
+  EXPECT_FALSE(reply_.answer.full);
+}
+
+TEST_F(ActorClaims, SayWhenEveryBundleIsFull) {
+  Tell(Next({}, {Created('7', 0), Created('8', 1)}));
+  Claim("x");
+  EXPECT_EQ(After(500), "reply");
+  EXPECT_TRUE(reply_.answer.full);
+}
+
+TEST_F(ActorClaims, AreGivenUpByAReportWithoutAnActor) {
+  Claim("x");
+  Tell(Next({}, {{"", 0, {}, "x"}}));
+  Claim("y");
+  EXPECT_EQ(reply_.answer.index, 0u);
+}
+
+TEST_F(ActorClaims, AreRefusedIfNoBundleIsLargeEnough) { EXPECT_EQ(Claim("x", 2), "refuse"); }
+
+}  // namespace
+}  // namespace rpg
