@@ -1,27 +1,22 @@
 """A cluster under Ray's real autoscaler v2, whose provider starts raylets on this machine."""
 
 import contextlib
-import os
-import subprocess
-import sys
 from pathlib import Path
 
-import psutil
 import ray
 import yaml
 
-from tests.support import free_port, until
+from tests.heads import Machines
 
 HEAD_ID = "f" * 51 + "00000"
 COMMANDS = ["initialization", "setup", "head_setup", "worker_setup"]
 COMMANDS += ["head_start_ray", "worker_start_ray"]
-RAY = [sys.executable, "-c", "from ray.scripts.scripts import main; main()"]
 
 
 @contextlib.contextmanager
 def autoscaling_cluster(folder, node_types, idle_timeout_s=3):
     """``node_types`` maps a name to its resources and max_workers."""
-    address = f"127.0.0.1:{free_port()}"
+    machines = Machines(folder)
     types = {"ray.head.default": ({"CPU": 0}, 0), **node_types}
     config = {
         "cluster_name": "tests",
@@ -36,7 +31,7 @@ def autoscaling_cluster(folder, node_types, idle_timeout_s=3):
         "provider": {
             "type": "external",
             "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
-            "gcs_address": address,
+            "gcs_address": machines.address,
             "head_node_id": HEAD_ID,
             **dict.fromkeys(
                 ("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"), True
@@ -50,40 +45,17 @@ def autoscaling_cluster(folder, node_types, idle_timeout_s=3):
     }
     path = Path(folder, "cluster.yaml")
     path.write_text(yaml.safe_dump(config))
-    environment = {
+    machines.variables |= {
         "RAY_FAKE_CLUSTER": "1",
         "RAY_enable_autoscaler_v2": "1",
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         "RAY_CLOUD_INSTANCE_ID": HEAD_ID,
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID,
-        "RAY_AUTH_MODE": "token",
     }
-    if not Path.home().joinpath(".ray", "auth_token").exists():
-        generate = [*RAY, "get-auth-token", "--generate"]
-        subprocess.run(generate, env=os.environ | environment, check=True, capture_output=True)
-    log = Path(folder, "head.log")
-    options = f"--port={address.partition(':')[2]} --num-cpus=0 --include-dashboard=false"
-    with log.open("w") as output:
-        head = psutil.Popen(
-            [*RAY, "start", "--head", "--block", f"--autoscaling-config={path}", *options.split()],
-            env=os.environ | environment | {"PYTHONUNBUFFERED": "1"},
-            stdout=output,
-            stderr=subprocess.STDOUT,
-        )
-    try:
-        until(lambda: "Ray runtime started" in log.read_text() or head.poll() is not None, 90)
-        assert head.poll() is None, log.read_text()
-        ray.init(address=address, log_to_driver=False)
+    with machines:
+        machines.start_head("--num-cpus=0", f"--autoscaling-config={path}")
+        machines.connect()
         yield
-    finally:
-        ray.shutdown()
-        family = [*head.children(recursive=True), head] if head.poll() is None else []
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        head.wait()
-        # Or `--address auto` would go on finding this cluster.
-        Path(os.environ["RAY_TMPDIR"], "ray", "ray_current_cluster").unlink(missing_ok=True)
 
 
 def worker_nodes():

@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from ray_pg_resize.executor import ElasticExecutor, TaskFuture
     from ray_pg_resize.group import ResizablePlacementGroup
 
+# Here rather than in metadata, which a runtime environment's py_modules leaves behind.
+__version__ = "0.2.0"
+
 __all__ = [
     "Bundle",
     "BundleEvent",
@@ -59,8 +62,6 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "__version__":
-            return import_module("importlib.metadata").version("ray-pg-resize")
         if name in __all__:
             for module in ("bundle", "errors", "group", "api", "executor"):
                 names = vars(import_module(f"{__name__}.{module}"))

@@ -1,6 +1,7 @@
 """src/cpp/core/core.h says what these do."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -18,3 +19,7 @@ class Core:
 def check_group(
     settings: records_pb2.GroupSettings, bundles: Iterable[records_pb2.BundleSpec], /
 ) -> str: ...
+def check_batch_bytes(selector_bytes: int, /) -> str: ...
+
+# The fields of the same entry, with each large shape once.
+def shared_form(entry: records_pb2.Entry, /) -> dict[str, Any]: ...

@@ -12,11 +12,11 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of
-from ray_pg_resize.client import arguments, explain, launch, session
+from ray_pg_resize.client import arguments, explain, session
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.connection import NoAnswerError
 from ray_pg_resize.client.watch import Watch
-from ray_pg_resize.protocol import ids
+from ray_pg_resize.protocol import features, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.submission import hooks
 
@@ -233,12 +233,7 @@ class ResizablePlacementGroup(PlacementGroup):
         True
         """
         request = self._wait_request(bundles, min_ready)
-        client = session.current().client
-        actor = launch.find_actor()
-        while actor is None:
-            client.locate(client.patience_s, start=True)
-            actor = launch.find_actor()
-        ref: ray.ObjectRef[Any] = actor.ready.remote(request.SerializeToString(), self._group_id)
+        ref: ray.ObjectRef[Any] = session.current().readiness.ref_for(request)
         return ref
 
     def watch(self, since: int | None = None, *, timeout_s: float | None = None) -> Watch:
@@ -257,7 +252,7 @@ class ResizablePlacementGroup(PlacementGroup):
         return Watch(session.current().client, self._group_id, since, timeout)
 
     def explain(self) -> str:
-        """Says why each waiting bundle waits, and what would help.
+        """Says why each waiting bundle waits and what would help, and what holds each drain.
 
         >>> print(pg.explain())
         No bundle is waiting.
@@ -265,11 +260,18 @@ class ResizablePlacementGroup(PlacementGroup):
         here = session.current()
         request = service_pb2.ExplainRequest(group_id=self._group_id)
         deadline = time.monotonic() + _VERDICT_WITHIN_S
-        found = here.client.call(request).explanations
-        while any(each.obstacle == each.PLACING for each in found) and time.monotonic() < deadline:
+        answer = here.client.call(request)
+        while time.monotonic() < deadline and any(
+            each.obstacle == each.PLACING for each in answer.explanations
+        ):
             time.sleep(_SHORTEST_POLL_S)
-            found = here.client.call(request).explanations
-        if not found:
-            return "No bundle is waiting."
-        autoscaler = here.autoscaler()
-        return "\n".join(explain.in_words(each, autoscaler) for each in found)
+            answer = here.client.call(request)
+        lines = []
+        if answer.explanations:
+            autoscaler = here.autoscaler()
+            lines += [explain.in_words(each, autoscaler) for each in answer.explanations]
+        if here.client.offers(features.DRAIN_HOLDERS):
+            lines += explain.drains_in_words(answer, here.gcs)
+        elif draining := self.bundles(state="DRAINING"):
+            lines.append(explain.drains_unexplained(each.index for each in draining))
+        return "\n".join(lines) or "No bundle is waiting."

@@ -14,7 +14,7 @@ from ray_pg_resize.client.connection import Connection
 from ray_pg_resize.compat import process
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.service import journal
+from ray_pg_resize.service import journal, records
 from tests.support import *
 
 NODES = ONE_LARGE_NODE
@@ -186,16 +186,16 @@ def test_a_subscriber_that_does_not_read_holds_nothing_up_and_gets_a_snapshot():
         watch = pg.watch()
         next(watch)
         # More than gRPC's windows and buffers hold. None is placed, so Ray has little to do.
-        selectors = [{"zone": f"in({','.join(f'{n:060}' for n in range(100))})"}] * 100
-        for _ in range(40):
-            pg.remove_bundles(pg.add_bundles([CPU] * 100, bundle_label_selector=selectors))
+        wordy = {f"{n}{'x' * 240}": 1 for n in range(8)}
+        for _ in range(80):
+            pg.remove_bundles(pg.add_bundles([wordy] * 100))
         (last,) = pg.add_bundles([CPU])
         updates = []
         while not updates or updates[-1].group.next_index <= last:
             updates.append(next(stream))
         done.set()
     assert any(update.snapshot for update in updates)
-    assert sum(len(update.bundles) for update in updates) < 8000
+    assert sum(len(update.bundles) for update in updates) < 16000
     assert next(watch).snapshot
 
 
@@ -222,11 +222,12 @@ def test_the_store_stays_small_and_whole_through_many_resizes():
 @pytest.mark.parametrize(
     ("value", "why"),
     [
-        (records_pb2.StoredRecord(format_version=3).SerializeToString(), "has format 3"),
-        (journal.encode("w", [{"snapshot": True}])[:-3] + b"xyz", "is damaged"),
-        (journal.encode("w", [{"changes": [{"group": {"id": "x"}}]}]), "its id is malformed"),
+        (records_pb2.StoredRecord(format_version=4).SerializeToString(), "has format 4"),
+        (records.encode("w", [{"snapshot": True}])[0][:-3] + b"xyz", "is damaged"),
+        (records.encode("w", [{"changes": [{"group": {"id": "x"}}]}])[0], "its id is malformed"),
+        (records.encode("w", [{"changes": [{"left": ["x" * (1 << 21)]}]}])[0], "a piece of record"),
     ],
-    ids=["newer", "damaged", "nonsense"],
+    ids=["newer", "damaged", "nonsense", "incomplete"],
 )
 def test_an_unreadable_record_is_reported_and_nothing_is_touched(value, why):
     pg = ready_group([CPU])
@@ -253,15 +254,6 @@ def test_the_service_has_the_priority_of_the_gcs_even_after_a_restart(cluster):
     kill_service()
     _, worker_pid = started(pg, *pg.add_bundles([CPU]))
     assert niceness(endpoint().pid) == niceness(gcs_pid) != niceness(worker_pid)
-
-
-def test_the_service_inherits_its_starters_environment_but_not_its_priority():
-    ready_group([])
-    stop_service()
-    variables = {"RAY_worker_niceness": "5", "MARK": "inherited"}
-    ray.get(call.options(runtime_env={"env_vars": variables}).remote(ready_group, []), timeout=60)
-    assert niceness(endpoint().pid) == niceness(os.getpid())
-    assert psutil.Process(endpoint().pid).environ()["MARK"] == "inherited"
 
 
 def test_a_silent_service_is_an_error_not_a_hang():

@@ -3,9 +3,9 @@
 import asyncio
 import uuid
 
-from ray_pg_resize.compat.async_gcs import AsyncGcs
+from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
 from ray_pg_resize.protos import core_pb2
-from ray_pg_resize.service import journal
+from ray_pg_resize.service import journal, records, waiters
 from ray_pg_resize.service.host import Host
 from ray_pg_resize.service.kv import KeyValues
 from ray_pg_resize.service.ray_effects import RayEffects
@@ -37,8 +37,8 @@ class Rig:
 
     async def receipts(self):
         values = await self.kv.get(await self.kv.keys(b"journal/"))
-        records = [journal.decode(0, value)[0] for value in values.values()]
-        return [sum(len(entry.receipts) for entry in entries) for entries in records]
+        stored = [records.Record.take(0, {0: value}).take_entries() for value in values.values()]
+        return [sum(len(entry.receipts) for entry in entries) for entries in stored]
 
 
 @pytest.fixture
@@ -82,9 +82,9 @@ def test_a_host_that_has_been_replaced_stops_and_answers_nothing(run):
 
 def test_a_store_that_the_core_refuses_is_not_sealed(run):
     async def test(rig):
-        nonsense = journal.encode("w", [{"changes": [{"group": {"id": "x"}}]}])
+        nonsense, _ = records.encode("w", [{"changes": [{"group": {"id": "x"}}]}])
         await rig.kv.put(journal.key_of(0), nonsense, overwrite=False)
-        with pytest.raises(journal.UnreadableStoreError, match="malformed"):
+        with pytest.raises(records.UnreadableStoreError, match="malformed"):
             await rig.start()
         assert await rig.kv.keys(b"") == [journal.key_of(0)]
 
@@ -121,5 +121,111 @@ def test_a_call_that_the_gcs_refuses_is_reported_to_the_core_as_failed(run):
         create = core_pb2.CreateNative(op=7, id=fresh_id(), spec=spec)
         await RayEffects(rig.gcs, told.append).carry_out(create)
         assert told == [core_pb2.Failed(op=7)] and taken.wait(30)
+
+    run(test)
+
+
+@pytest.mark.parametrize("during", ["a request", "a timer"])
+def test_an_exception_from_the_core_stops_the_service(run, during):
+    async def test(rig):
+        host = await rig.with_group()
+        core = host._core
+
+        class Broken:
+            next_wake_ms = core.next_wake_ms
+
+            def request(self, *_):
+                raise IndexError("a bug")
+
+            def tell(self, now_ms, news):
+                if during == "a timer" and isinstance(news, core_pb2.Tick):
+                    raise IndexError("a bug")
+                return core.tell(now_ms, news)
+
+        host._core = Broken()
+        asked = (
+            [asyncio.create_task(host.request(rig.no_change()))] if during == "a request" else []
+        )
+        assert isinstance(await rig.fatal.get(), IndexError)
+        assert not any(each.done() for each in asked)
+
+    run(test)
+
+
+def test_a_call_that_can_never_succeed_is_not_repeated(run):
+    async def test(rig):
+        with pytest.raises(GcsError, match="RESOURCE_EXHAUSTED"):
+            await rig.kv.put(b"large", bytes(257 << 20), overwrite=True)
+
+    run(test)
+
+
+def test_a_process_is_dead_if_it_exited_or_its_node_or_its_record_is_gone(run):
+    actor = Worker.remote()
+    exited, node = run_in(actor, process.worker_id), own_node()
+    pid = pid_of(actor)
+    ray.kill(actor)
+    until(lambda: has_exited(pid))
+    own = {"worker_id": process.worker_id(), "node_id": node}
+    forgotten, unlisted = ({"worker_id": digit * 56, "node_id": node} for digit in "12")
+    check = core_pb2.CheckProcesses(
+        disconnected=[own, forgotten],
+        connected=[own, unlisted, {"worker_id": exited, "node_id": node}],
+    )
+    check.connected.add(worker_id="3" * 56, node_id="4" * 56)
+
+    async def test(rig):
+        while await rig.gcs.is_alive(exited):
+            await asyncio.sleep(0.03)
+        told = []
+        await RayEffects(rig.gcs, told.append).carry_out(check)
+        assert [each.worker_id for each in told] == ["1" * 56, exited, "3" * 56]
+
+    run(test)
+
+
+def test_deaths_come_unasked_after_word_that_some_may_have_been_missed(run):
+    actor = Worker.remote()
+    worker_id = run_in(actor, process.worker_id)
+
+    async def test(rig):
+        deaths = rig.gcs.deaths()
+        assert await anext(deaths) == core_pb2.DeathsMissed()
+        ray.kill(actor)
+        awaited = {worker_id, actor._actor_id.hex()}
+        while awaited:
+            news = await anext(deaths)
+            died = isinstance(news, core_pb2.ProcessDied)
+            awaited -= {news.worker_id} if died else {each.actor_id for each in news.actors}
+
+    run(test)
+
+
+def test_the_census_finds_a_detached_actor_whose_job_has_ended(run, cluster):
+    group = ray.util.placement_group([CPU], name="native")
+    code = """
+        group = ray.util.get_placement_group("native")
+        print(started(group, 0, lifetime="detached")[0]._actor_id.hex())
+    """
+    actor_id = run_script(code, cluster.address)
+    until(lambda: sum(not job["IsDead"] for job in ray._private.state.jobs()) == 1)
+
+    async def test(rig):
+        found = {each.actor_id: each.placement_group_id for each in await rig.gcs.live_actors()}
+        assert found == {actor_id: group.id.hex()}
+
+    run(test)
+
+
+def test_the_oldest_of_too_many_waits_is_given_up(run, monkeypatch):
+    monkeypatch.setattr(waiters, "MOST_WAITS", 2)
+
+    async def test(rig):
+        waiting = waiters.Waiters(await rig.with_group())
+        request = service_pb2.WaitReadyRequest(group_id=rig.group_id, counted=True, min_ready=1)
+        oldest, *others = (asyncio.create_task(waiting.wait(request)) for _ in range(3))
+        with pytest.raises(rpg.ResizeError, match="was given up"):
+            await oldest
+        assert not any(each.done() for each in others)
 
     run(test)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ray_pg_resize import _core
 from ray_pg_resize.protos import core_pb2, records_pb2, service_pb2
-from ray_pg_resize.service import journal
+from ray_pg_resize.service import records
 
 
 def sample(version):
@@ -28,9 +28,11 @@ def ask(core, request):
 
 
 def load(values):
-    core = _core.Core(1)
-    if why := core.load(NOW_MS, journal.read(values)[0]):
-        raise journal.UnreadableStoreError(why)
+    core, replay, left = _core.Core(1), records.Replay(), dict(values)
+    for number in sorted(values):
+        replay.add(records.Record.take(number, left))
+    if why := core.load(NOW_MS, replay.entries()):
+        raise records.UnreadableStoreError(why)
     return core
 
 
@@ -80,17 +82,23 @@ def test_format_2_opens_whole():
     ]
 
 
-@pytest.mark.parametrize(("generation", "version"), [(0, 1), (1, 2)])
-def test_a_record_has_the_oldest_format_that_can_hold_it(generation, version):
-    value = journal.encode(
-        "w", [{}, {"changes": [{}, {"bundles": [{}, {"generation": generation}]}]}]
-    )
+@pytest.mark.parametrize(
+    ("change", "version"),
+    [
+        ({"bundles": [{}]}, 1),
+        ({"bundles": [{}, {"generation": 1}]}, 2),
+        ({"bundles": [{"generation": 1}], "shapes": [{}]}, 3),
+        ({"left": ["x" * records.PIECE_BYTES]}, 3),
+    ],
+)
+def test_a_record_has_the_oldest_format_that_can_hold_it(change, version):
+    value, _ = records.encode("w", [{}, {"changes": [{}, change]}])
     assert records_pb2.StoredRecord.FromString(value).format_version == version
 
 
 def test_a_missing_record_is_noticed():
     number = sorted(VALUES)[-2]
-    with pytest.raises(journal.UnreadableStoreError, match=f"record {number} is missing"):
+    with pytest.raises(records.UnreadableStoreError, match=f"record {number} is missing"):
         load({n: value for n, value in VALUES.items() if n != number})
 
 
@@ -101,6 +109,6 @@ def test_a_damaged_record_is_refused_or_means_the_same(number, where, inserted, 
     damaged = VALUES[number][:at] + inserted + VALUES[number][at + dropped :]
     try:
         core = load({**VALUES, number: damaged})
-    except journal.UnreadableStoreError:
+    except records.UnreadableStoreError:
         return
     assert tables(core) == tables(load(VALUES))

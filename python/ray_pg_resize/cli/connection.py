@@ -28,7 +28,10 @@ def connect(address: str | None) -> None:
     os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")
     import ray
 
-    from ray_pg_resize.compat import process
+    try:
+        from ray_pg_resize.compat import process
+    except ImportError as unsupported:
+        raise click.ClickException(str(unsupported)) from None
 
     logging.getLogger("ray").setLevel(logging.CRITICAL)
     try:

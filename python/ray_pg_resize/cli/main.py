@@ -51,13 +51,15 @@ def on_cluster(command: Command) -> Command:
         connection.connect(address)
         from ray.exceptions import RayError
 
+        from ray_pg_resize.compat import UnsupportedRayError
+
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
         try:
             if "group" in options:
                 command(connection.find_group(options.pop("group"), namespace), **options)
             else:
                 command(namespace, **options)
-        except (RayError, ValueError, TypeError) as error:
+        except (RayError, ValueError, TypeError, UnsupportedRayError) as error:
             raise click.ClickException(printable(str(error))) from None
 
     return run
@@ -236,7 +238,7 @@ def resize(
 @click.argument("group")
 @on_cluster
 def explain(summary: service_pb2.GroupSummary, format: str) -> None:
-    """Say why each waiting bundle waits, and what would help."""
+    """Say why each waiting bundle waits and what would help, and what holds each drain."""
     lines = _handle(summary).explain().splitlines()
     if format != "table":
         return render.dump({"id": summary.group.id, "explanation": lines}, format)
@@ -298,6 +300,29 @@ def restart_service(namespace: str | None, format: str) -> None:
         click.echo(
             f"The service now runs release {endpoint.package_version}, as pid {endpoint.pid}."
         )
+
+
+@main.command()
+@click.option(
+    "--timeout", type=Parsed(parsing.duration), default="30", help="For each step of a check."
+)
+@on_cluster
+def check(namespace: str | None, timeout: float, format: str) -> None:
+    """Say whether this cluster is fit, with the cure if not. It starts the service."""
+    if not 0 < timeout <= 3600:
+        raise click.UsageError("--timeout must be more than zero, and at most an hour.")
+    from ray_pg_resize.cli.check import findings
+
+    found = []
+    for each in findings(timeout):
+        found.append(each)
+        if format == "table":
+            line = f"{each.result:<8}{each.check:<12}{each.detail} {each.cure}"
+            click.echo(printable(line.rstrip()))
+    if format != "table":
+        render.dump([each._asdict() for each in found], format)
+    if any(each.result == "failed" for each in found):
+        raise click.exceptions.Exit(1)
 
 
 @main.command()

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ray_pg_resize._core import check_batch_bytes
 from ray_pg_resize.bundle import Bundle
 from ray_pg_resize.errors import InvalidBundleIndexError
 from ray_pg_resize.protos import records_pb2
@@ -111,9 +112,13 @@ def bundle_specs(bundles: Any, selectors: Any) -> list[records_pb2.BundleSpec]:
             f"Invalid bundle_label_selector: it has {len(selectors)} selectors for "
             f"{len(bundles)} bundles, but needs one each."
         )
-    specs = []
+    specs, selector_bytes = [], 0
     for position, (bundle, selector) in enumerate(zip(bundles, selectors, strict=True)):
         parts = [part(bundle, selector, f"the bundle at position {position}")]
+        # As it goes, because one selector that is repeated takes no memory until it is copied.
+        selector_bytes += sum(len(key) + len(text) for key, text in parts[0].label_selector.items())
+        if why := check_batch_bytes(selector_bytes):
+            raise ValueError(why)
         specs.append(records_pb2.BundleSpec(parts=parts))
     return specs
 

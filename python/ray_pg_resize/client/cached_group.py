@@ -29,12 +29,12 @@ class CachedGroup:
         self,
         update: records_pb2.Update,
         client: Client,
-        worker_id: str,
+        process: records_pb2.Process,
         on_update: Callable[[CachedGroup, list[int]], None],
         report_soon: Callable[[CachedGroup], None],
     ) -> None:
         self.id = update.group.id
-        self._client, self._worker_id = client, worker_id
+        self._client, self._process = client, process
         self._on_update, self._report_soon = on_update, report_soon
         self.settings = records_pb2.GroupSettings()
         self.settings.CopyFrom(update.group.settings)
@@ -42,6 +42,11 @@ class CachedGroup:
         self.view.apply(update, True)
         #: Called from any thread when room may have changed, with the bundles that went or moved.
         self.listeners: list[Callable[[list[int]], None]] = []
+        #: Whether the service is known to count this process among the group's submitters.
+        self.joined = False
+        #: How often it has asked to be. From the first time on, drains may wait for its reports.
+        self.joins = 0
+        self._joining = threading.Lock()
         self._carriers: dict[int, tuple[PlacementGroup, int]] = {}
         # Orders reports against the new actors that they must include.
         self._lock = threading.Lock()
@@ -51,8 +56,25 @@ class CachedGroup:
         # A call can overtake the stream, so it repeats the actors that may still be on their way.
         self._recent_actors: deque[ActorCreated] = deque(maxlen=64)
 
-    def apply(self, update: records_pb2.Update, *, streamed: bool = False) -> None:
-        lost = self.view.apply(update, streamed)  # Only the stream's loads come in order.
+    def join(self) -> None:
+        """Before the first submission. The view then has every drain that began before it."""
+        with self._joining:
+            if self.joined:
+                return
+            request = service_pb2.GetGroupRequest(
+                group_id=self.id, since=self.view.version, process=self._process, with_loads=True
+            )
+            try:
+                self.apply(self._client.call(request).update, in_order=True)
+                self.joined = True
+            finally:
+                # A call that got no answer may have been applied.
+                self.joins += 1
+                self.report_soon()
+
+    def apply(self, update: records_pb2.Update, *, in_order: bool = False) -> None:
+        """The loads are taken only if ``in_order``, because an answer can overtake the stream."""
+        lost = self.view.apply(update, in_order)
         for index in lost:
             self._carriers.pop(index, None)
         if self.view.has_draining:
@@ -70,12 +92,13 @@ class CachedGroup:
         # GetGroup's caller wants a snapshot, which does as well for the view.
         if not isinstance(request, service_pb2.GetGroupRequest):
             request.since = self.view.version
-        if hasattr(request, "report"):
+        reports = self.joins and hasattr(request, "report")
+        if reports:
             request.report.CopyFrom(self._call_report())
         try:
             answer = self._client.call(request, patience_s)
         finally:
-            if hasattr(request, "report"):
+            if reports:
                 self.report_soon()
         self.apply(answer.update)
         return answer
@@ -127,7 +150,7 @@ class CachedGroup:
         self._sequence += 1
         return service_pb2.Report(
             group_id=self.id,
-            worker_id=self._worker_id,
+            worker_id=self._process.worker_id,
             sequence=self._sequence,
             busy=busy,
             **fields,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from typing import Any
@@ -11,13 +12,34 @@ from ray.exceptions import RayError
 
 from ray_pg_resize import errors, protocol
 from ray_pg_resize.client import launch
-from ray_pg_resize.compat import process, transport
-from ray_pg_resize.protocol import refusals
+from ray_pg_resize.compat import transport
+from ray_pg_resize.compat.gcs import Gcs
+from ray_pg_resize.protocol import features, refusals
 from ray_pg_resize.protos import records_pb2, service_pb2
+
+# A service that is frozen, or whose machine has vanished, is given up within 7 s.
+PINGING = (
+    ("grpc.keepalive_time_ms", 4000),
+    ("grpc.keepalive_timeout_ms", 3000),
+    ("grpc.http2.ping_timeout_ms", 3000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.min_reconnect_backoff_ms", 4000),  # Despite its name, how long connecting may take.
+)
+_OWN_FEATURES = ((features.METADATA_KEY, ",".join(features.OF_CALLERS)),)
+_LOOK_UP_S = 1.5
+_ADVICE = " A resize may or may not have been applied: read pg.bundles(), or repeat a resize()."
+
+
+def _metadata() -> transport.Metadata:
+    return (*_OWN_FEATURES, *transport.metadata())
 
 
 class NoAnswerError(errors.ServiceUnavailableError):
     """The service may only be restarting."""
+
+    @property
+    def why(self) -> str:
+        return str(self).removesuffix(_ADVICE)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return errors.ServiceUnavailableError, self.args  # A path that every release has.
@@ -34,20 +56,31 @@ class Connection:
                 "same release on every node, then run: ray-pg-resize restart-service"
             )
         self.endpoint = endpoint
-        self.channel = transport.open_channel(endpoint.address)
+        self.features = frozenset(endpoint.features)
+        options = PINGING if features.PINGS in self.features else ()
+        self.channel = transport.open_channel(endpoint.address, options)
         self._methods: dict[type, Any] = {}
+
+    def too_old_for(self, what: str) -> errors.ServiceUnavailableError:
+        return errors.ServiceUnavailableError(
+            f"The ray-pg-resize service (release {self.endpoint.package_version}) is too old for "
+            f"this call ({what}), and has changed nothing. Install this process's release on the "
+            "head node, then run: ray-pg-resize restart-service"
+        )
 
     def call(self, request: Any, timeout_s: float) -> service_pb2.Answer:
         """One attempt at the RPC that takes this request."""
         method = self._method(request)
-        answer: service_pb2.Answer = method(request, timeout_s, transport.metadata())
+        answer: service_pb2.Answer = method(request, timeout_s, _metadata())
         return answer
 
     def start_call(self, request: Any, timeout_s: float) -> Any:
         """The same, as a gRPC future."""
-        return self._method(request).future(request, timeout_s, transport.metadata())
+        return self._method(request).future(request, timeout_s, _metadata())
 
     def _method(self, request: Any) -> Any:
+        if unknown := features.would_be_ignored(request, self.features):
+            raise self.too_old_for(unknown)
         method = self._methods.get(type(request))
         if method is None:
             name = type(request).__name__.removesuffix("Request")
@@ -63,7 +96,7 @@ class Connection:
             f"/{protocol.SERVICE_NAME}/Subscribe",
             service_pb2.SubscribeRequest.SerializeToString,
             records_pb2.Update.FromString,
-        )(requests, metadata=transport.metadata())
+        )(requests, metadata=_metadata())
 
 
 class Client:
@@ -84,6 +117,10 @@ class Client:
     def connection(self) -> Connection | None:
         return self._connection
 
+    def offers(self, feature: str) -> bool:
+        """Whether the service that was last reached does."""
+        return self._connection is not None and feature in self._connection.features
+
     def _adopt(self, endpoint: service_pb2.Endpoint) -> Connection:
         with self._lock:
             self._refuse_if_closed()
@@ -99,17 +136,47 @@ class Client:
         if self._closed:
             raise errors.ServiceUnavailableError("Ray was shut down in this process.")
 
-    def locate(self, timeout_s: float, *, start: bool) -> Connection | None:
-        """Looks up where the service listens now. Without ``start``, where it last did."""
-        self._refuse_if_closed()
-        if start:
-            endpoint = launch.start(timeout_s)
-            return None if endpoint is None else self._adopt(endpoint)
-        try:
-            stored = process.kv_get(protocol.ENDPOINT_KEY, protocol.NAMESPACE, min(timeout_s, 1))
-        except (RayError, TimeoutError):
+    def _announced(self) -> service_pb2.Endpoint | None:
+        """Raises RayError if the GCS is away."""
+        with Gcs(_LOOK_UP_S) as gcs:
+            stored = gcs.kv_get(protocol.ENDPOINT_KEY, protocol.NAMESPACE)
+        return service_pb2.Endpoint.FromString(stored) if stored else None
+
+    def locate(
+        self, timeout_s: float, *, start: bool, failed: Connection | None = None
+    ) -> Connection | None:
+        """Looks up where the service listens now. Without ``start``, where it last did.
+
+        ``failed`` gave no answer, so any other run is worth a try.
+        """
+
+        def another() -> service_pb2.Endpoint | None:
+            with contextlib.suppress(RayError):
+                return unless_failed(self._announced())
             return None
-        return self._adopt(service_pb2.Endpoint.FromString(stored)) if stored else None
+
+        def unless_failed(found: service_pb2.Endpoint | None) -> service_pb2.Endpoint | None:
+            if found is None or failed is None or found.protocol != protocol.PROTOCOL:
+                return None
+            return found if found.run_id != failed.endpoint.run_id else None
+
+        self._refuse_if_closed()
+        try:
+            endpoint = self._announced()
+        except RayError:
+            return None  # Ray's own calls would block until the GCS is back.
+        if start:
+            endpoint = unless_failed(endpoint) or launch.start(timeout_s, another)
+        return None if endpoint is None else self._adopt(endpoint)
+
+    def _cause_of_silence(self) -> str:
+        with contextlib.suppress(RayError), Gcs(_LOOK_UP_S) as gcs:
+            if (last := self._announced()) and last.worker_id:
+                if why := gcs.why_killed(last.worker_id):
+                    return f" {why}."
+                if last.last_exit:
+                    return f" Before its latest start, {last.last_exit}."
+        return ""
 
     def call(
         self, request: Any, patience_s: float | None = None, *, start: bool = True
@@ -118,7 +185,7 @@ class Client:
         patience_s = self.patience_s if patience_s is None else patience_s
         deadline = time.monotonic() + patience_s
         connection = self._connection or self.locate(patience_s, start=False)
-        trouble, pause_s = "it has not started", 0.0
+        trouble, pause_s, failed = "it has not started", 0.0, None
         while (left := deadline - time.monotonic()) > 0:
             if connection is not None:
                 try:
@@ -127,16 +194,22 @@ class Client:
                 except grpc.RpcError as error:
                     if error.code() in refusals.ERRORS:
                         raise refusals.ERRORS[error.code()](error.details() or "") from None
+                    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                        what = f"{type(request).__name__}: {error.details()}"
+                        raise connection.too_old_for(what) from None
                     trouble = f"{connection.endpoint.address}: {error.details()}"
                 except ValueError:  # Another thread has closed the channel.
                     trouble = "it has restarted"
+                failed = connection
             time.sleep(max(min(pause_s, deadline - time.monotonic()), 0))
             pause_s = min(2 * pause_s + 0.02, 0.5)
             if (left := deadline - time.monotonic()) > 0:
-                connection = self.locate(left, start=start)
+                connection = self.locate(left, start=start, failed=failed)
+        # A poll that runs out is no sign of trouble.
+        cause = self._cause_of_silence() if patience_s >= self.patience_s else ""
         raise NoAnswerError(
-            f"The ray-pg-resize service gave no answer in {patience_s:g} s ({trouble}). A resize "
-            "may or may not have been applied: read pg.bundles(), or repeat a resize()."
+            f"The ray-pg-resize service gave no answer in {patience_s:g} s ({trouble}).{cause}"
+            + _ADVICE
         )
 
     def poll(self, request: Any, timeout_s: float) -> service_pb2.Answer | None:

@@ -43,7 +43,7 @@ def create(
         group_id=group_id, settings=settings, bundles=specs, process=here.process
     )
     try:
-        here.admit(here.client.call(request).update)
+        here.admit(here.client.call(request).update, joined=True)
     except BaseException:
         # The caller gets no handle. If the group was created after all, it goes with its anchor.
         process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))

@@ -13,6 +13,7 @@ from ray_pg_resize.client.autoscaler import Autoscaler
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.connection import Client
 from ray_pg_resize.client.infeasible import InfeasibleWarnings
+from ray_pg_resize.client.readiness import Readiness
 from ray_pg_resize.client.subscription import Subscription
 from ray_pg_resize.compat import process
 from ray_pg_resize.compat.gcs import Gcs
@@ -30,6 +31,7 @@ class Session:
         #: By id, until each is removed.
         self.groups: dict[str, CachedGroup] = {}
         self.subscription = Subscription(self.client, self.process.worker_id, self.groups)
+        self.readiness = Readiness(self.client, self.process.worker_id)
         self.infeasible = InfeasibleWarnings(self.client, self.groups, self.autoscaler)
         #: Each is called, from any thread, when a bundle of any group has lost its carrier.
         self.on_carrier_lost: list[Callable[[], None]] = []
@@ -44,6 +46,9 @@ class Session:
         return gcs
 
     def autoscaler(self) -> Autoscaler:
+        connection = self.client.connection
+        if connection is not None and connection.endpoint.autoscaler_only_watches:
+            return Autoscaler(0, [], [])
         return Autoscaler.read(self.gcs)
 
     def close(self) -> None:
@@ -52,24 +57,24 @@ class Session:
             closer()
 
     def group(self, group_id: str) -> CachedGroup:
-        """Joins the group on first use. From then on its drains wait for this process's word."""
+        """It is kept up to date from the first use on. To submit to it, ``join`` it."""
         group = self.groups.get(group_id)
         if group is None:
-            request = service_pb2.GetGroupRequest(
-                group_id=group_id, process=self.process, with_loads=True
-            )
+            request = service_pb2.GetGroupRequest(group_id=group_id)
             group = self.admit(self.client.call(request).update)
         return group
 
-    def admit(self, update: records_pb2.Update) -> CachedGroup:
+    def admit(self, update: records_pb2.Update, *, joined: bool = False) -> CachedGroup:
         with self._lock:
             group = self.groups.get(update.group.id) or CachedGroup(
                 update,
                 self.client,
-                self.process.worker_id,
+                self.process,
                 self._on_update,
                 self.subscription.report_soon,
             )
+            if joined:
+                group.joined, group.joins = True, 1
             if not group.view.removed:
                 self.groups[group.id] = group
                 group.report_soon()

@@ -50,8 +50,11 @@ class Sizer:
         view = self.group.view
         if self._stale or not self._shapes.keys() >= set(view.indexes(False)):
             request = service_pb2.GetGroupRequest(group_id=self.group.id)
-            records = self.group.call(request).update.bundles
-            self._shapes = {each.index: shape_of(each.spec) for each in records}
+            update = self.group.call(request).update
+            shared = [b"", *map(shape_of, update.shapes)]
+            self._shapes = {
+                each.index: shared[each.shape] or shape_of(each.spec) for each in update.bundles
+            }
             self._stale = False
         self._shapes = {i: self._shapes[i] for i in view.indexes(False) if i in self._shapes}
         return dict(self._shapes)

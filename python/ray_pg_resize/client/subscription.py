@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
+import random
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import grpc
 
 from ray_pg_resize.client.cached_group import CachedGroup
-from ray_pg_resize.client.connection import Client
+from ray_pg_resize.client.connection import Client, Connection
 from ray_pg_resize.errors import ServiceUnavailableError
+from ray_pg_resize.protocol import features
 from ray_pg_resize.protos import service_pb2
+
+logger = logging.getLogger("ray_pg_resize")
 
 # However many tasks start and end, a process reports no more often than this.
 _REPORT_EVERY_S = 0.05
-_RECONNECT_AFTER_S = 0.2
+# Thousands of processes may be looking for the service, so the pauses grow, and differ.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.2, 2.0
 
 
 class Subscription:
@@ -47,46 +51,64 @@ class Subscription:
             self._woken.set()
 
     def _run(self) -> None:
-        client, resumed = self._client, False
-        connection = client.connection
+        client, resumed, pause_s = self._client, False, _FIRST_PAUSE_S
+        # Not the module's generator, which users seed.
+        connection, jitter = client.connection, random.SystemRandom()
         while True:
-            if connection is not None:
-                self._follow(connection, resumed)
-                resumed = True
-            if self._stopped.wait(_RECONNECT_AFTER_S):
+            try:
+                connection = connection or client.locate(0, start=False)
+                if connection is not None:
+                    resumed, was_resumed = True, resumed
+                    if self._follow(connection, was_resumed):
+                        pause_s = _FIRST_PAUSE_S
+            except ServiceUnavailableError:
+                pass  # Calls say why, and another service may come.
+            except Exception:
+                logger.exception("ray-pg-resize lost its stream of events, and opens another.")
+            if self._stopped.wait(pause_s * jitter.uniform(0.5, 1)):
                 return
-            with contextlib.suppress(ServiceUnavailableError):
-                connection = client.locate(1, start=False)
+            connection, pause_s = None, min(1.5 * pause_s, _LONGEST_PAUSE_S)
 
-    def _follow(self, connection: Any, resumed: bool) -> None:
-        ended = threading.Event()
+    def _follow(self, connection: Connection, resumed: bool) -> bool:
+        """Until the stream ends. Returns whether it brought anything."""
+        ended, heard = threading.Event(), False
         # A new event, so that the last stream's sender cannot take this one's wake-ups.
         woken = self._woken = threading.Event()
         try:
-            for update in connection.subscribe(self._requests(resumed, woken, ended)):
+            stream = connection.subscribe(self._requests(connection, resumed, woken, ended))
+        except ValueError:
+            return False  # The channel was closed.
+        try:
+            for update in stream:
                 if group := self._groups.get(update.group.id):
-                    group.apply(update, streamed=True)
-        except (grpc.RpcError, ValueError):
-            pass  # The service is restarting, or the channel was closed.
+                    group.apply(update, in_order=True)
+                heard = True
+        except grpc.RpcError:
+            pass  # The service is restarting.
         finally:
             ended.set()
             woken.set()
+            stream.cancel()
+        return heard
 
     def _requests(
-        self, resumed: bool, woken: threading.Event, ended: threading.Event
+        self, connection: Connection, resumed: bool, woken: threading.Event, ended: threading.Event
     ) -> Iterator[service_pb2.SubscribeRequest]:
         request = service_pb2.SubscribeRequest(worker_id=self._worker_id, resumed=resumed)
         self._news.update(list(self._groups.values()))
-        followed: weakref.WeakSet[CachedGroup] = weakref.WeakSet()
+        followed: weakref.WeakKeyDictionary[CachedGroup, int] = weakref.WeakKeyDictionary()
         while not ended.is_set():
             woken.clear()
             for group in list(self._news):
                 self._news.discard(group)
-                new = group not in followed
+                joins = group.joins
+                new = followed.get(group) != joins
                 if new:
-                    followed.add(group)
+                    followed[group] = joins
                     request.groups[group.id] = group.view.version
-                if report := group.stream_report(always=new):
+                    if not joins and features.READERS in connection.features:
+                        request.only_read.append(group.id)
+                if joins and (report := group.stream_report(always=new)):
                     request.reports.append(report)
             if request.ByteSize():
                 yield request

@@ -9,20 +9,35 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import logging
+import math
 import time
 from collections import deque
 
 import grpc
 
 from ray_pg_resize.bundle import BundleEvent, BundleState, fields_of
-from ray_pg_resize.client.connection import Client
-from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.client.connection import Client, NoAnswerError
+from ray_pg_resize.protos import service_pb2
+
+logger = logging.getLogger("ray_pg_resize")
 
 _LONGEST_POLL_S = 10.0
+# How long creating a watch may hold up an event loop.
+_QUICK_S = 0.5
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 class Watch:
-    """It starts from the moment that it is created, not from its first read."""
+    """It starts from the moment that it is created, not from its first read, unless the service is
+    away just then. With no time-out it outlasts any absence of the service."""
 
     def __init__(self, client: Client, group_id: str, since: int, timeout_s: float) -> None:
         self._client = client
@@ -31,8 +46,14 @@ class Watch:
         self._deadline = time.monotonic() + timeout_s
         self._events: deque[BundleEvent] = deque()
         self._live: dict[int, BundleEvent] = {}
-        self._ended = False
-        self._take(client.call(self._request(wait=False)).update)
+        self._started = self._ended = False
+        self._waiting = False
+        self._caught_up = False
+        if not _in_event_loop():
+            self._take(self._catch_up())
+        else:
+            with contextlib.suppress(NoAnswerError):
+                self._take(client.call(self._request(wait=False), _QUICK_S, start=False))
 
     def _request(self, *, wait: bool) -> service_pb2.GetGroupRequest:
         return service_pb2.GetGroupRequest(
@@ -42,7 +63,14 @@ class Watch:
             wait_for_change=wait,
         )
 
-    def _take(self, update: records_pb2.Update) -> None:
+    def _take(self, answer: service_pb2.Answer | None) -> None:
+        self._caught_up = answer is not None
+        if answer is None:
+            return
+        if self._waiting:
+            self._waiting = False
+            logger.warning("The watch of placement group %s goes on.", self._group_id)
+        self._started, update = True, answer.update
         since = self._version if self._version <= update.group.version else 0
         records = list(update.bundles)
         if update.snapshot:
@@ -67,23 +95,34 @@ class Watch:
     def _poll_s(self) -> float:
         return min(self._deadline - time.monotonic(), _LONGEST_POLL_S)
 
-    def _catch_up(self) -> None:
-        """After a quiet poll. This is what notices a service that has stopped answering."""
-        if self._poll_s() > 0:
-            self._take(self._client.call(self._request(wait=False)).update)
+    def _is_over(self) -> bool:
+        return self._ended or (self._started and self._poll_s() <= 0)
+
+    def _catch_up(self) -> service_pb2.Answer | None:
+        """At first, and after a quiet poll. This notices a service that has stopped answering."""
+        try:
+            return self._client.call(self._request(wait=False))
+        except NoAnswerError as error:
+            if self._deadline != math.inf:
+                raise
+            if not self._waiting:
+                self._waiting = True
+                logger.warning(
+                    "The watch of placement group %s waits. %s", self._group_id, error.why
+                )
+            return None
 
     def __iter__(self) -> Watch:
         return self
 
     def __next__(self) -> BundleEvent:
         while not self._events:
-            if self._ended or (poll_s := self._poll_s()) <= 0:
+            if self._is_over():
                 raise StopIteration
-            answer = self._client.poll(self._request(wait=True), poll_s)
-            if answer is None:
-                self._catch_up()
+            if self._caught_up:
+                self._take(self._client.poll(self._request(wait=True), self._poll_s()))
             else:
-                self._take(answer.update)
+                self._take(self._catch_up())
         return self._events.popleft()
 
     def __aiter__(self) -> Watch:
@@ -91,13 +130,12 @@ class Watch:
 
     async def __anext__(self) -> BundleEvent:
         while not self._events:
-            if self._ended or (poll_s := self._poll_s()) <= 0:
+            if self._is_over():
                 raise StopAsyncIteration
-            answer = await self._poll_without_blocking(poll_s)
-            if answer is None and self._poll_s() > 0:
-                answer = await asyncio.to_thread(self._client.call, self._request(wait=False))
-            if answer is not None:
-                self._take(answer.update)
+            if self._caught_up:
+                self._take(await self._poll_without_blocking(self._poll_s()))
+            else:
+                self._take(await asyncio.to_thread(self._catch_up))
         return self._events.popleft()
 
     async def _poll_without_blocking(self, poll_s: float) -> service_pb2.Answer | None:

@@ -11,9 +11,17 @@ import grpc
 from ray.exceptions import RayError
 
 from ray_pg_resize.compat import process, ray_names, require, transport
-from ray_pg_resize.compat.gcs import common, creation_request, messages
+from ray_pg_resize.compat.gcs import NOT_FOUND, common, creation_request, messages, why_killed
 from ray_pg_resize.protos import records_pb2
-from ray_pg_resize.protos.core_pb2 import ActorInfo, ClusterSnapshot, NativeInfo, NativeSpec
+from ray_pg_resize.protos.core_pb2 import (
+    ActorInfo,
+    ActorList,
+    ClusterSnapshot,
+    DeathsMissed,
+    NativeInfo,
+    NativeSpec,
+    ProcessDied,
+)
 
 with ray_names():
     from ray.core.generated import (
@@ -36,7 +44,7 @@ require(stubs, "ControlPlanePubSubGcsServiceStub")
 
 # Shorter than the core's own timeout, so that it never has two of one call in flight.
 DEADLINE_S = 10
-_NOT_FOUND = 17
+_PERMANENT = ("RESOURCE_EXHAUSTED", "INVALID_ARGUMENT", "UNIMPLEMENTED")
 _PARKED = (_Stats.NO_RESOURCES, _Stats.INFEASIBLE, _Stats.FAILED_TO_COMMIT_RESOURCES)
 _RESERVATION = "bundle_group_"
 _ID_DIGITS = 36
@@ -44,6 +52,11 @@ _ID_DIGITS = 36
 
 class GcsError(Exception):
     """A call failed, and may or may not have been applied."""
+
+    def __init__(self, message: str, *, permanent: bool = False) -> None:
+        super().__init__(message)
+        #: The same call can never succeed.
+        self.permanent = permanent
 
 
 def _own_resources(resources: Mapping[str, float]) -> dict[str, float]:
@@ -91,7 +104,8 @@ class AsyncGcs:
         try:
             reply = await method(request, metadata=transport.gcs_metadata(), timeout=timeout)
         except grpc.RpcError as error:
-            raise GcsError(f"{error.code().name}: {error.details()}") from None
+            code = error.code().name
+            raise GcsError(f"{code}: {error.details()}", permanent=code in _PERMANENT) from None
         status = getattr(reply, "status", None)
         if status is not None and status.code not in (0, allow):
             raise GcsError(status.message)
@@ -218,6 +232,12 @@ class AsyncGcs:
         found = (await self._call(self._nodes.GetAllNodeInfo, request)).node_info_list
         return next((node for node in found if node.state == node.ALIVE), None)
 
+    async def live_nodes_among(self, node_ids: Iterable[str]) -> set[str]:
+        asked = list(node_ids)
+        request = messages.CheckAliveRequest(node_ids=map(bytes.fromhex, asked))
+        answers = (await self._call(self._nodes.CheckAlive, request)).raylet_alive
+        return {node_id for node_id, alive in zip(asked, answers, strict=True) if alive}
+
     async def _refresh_nodes(self, node_ids: Iterable[bytes]) -> None:
         if any(node_id not in self._node_info for node_id in node_ids):
             request = messages.GetAllNodeInfoRequest(state_filter="ALIVE")
@@ -264,17 +284,17 @@ class AsyncGcs:
         actors = []
         for actor_id in actor_ids:
             request = messages.GetActorInfoRequest(actor_id=bytes.fromhex(actor_id))
-            reply = await self._call(self._actors.GetActorInfo, request, allow=_NOT_FOUND)
+            reply = await self._call(self._actors.GetActorInfo, request, allow=NOT_FOUND)
             if reply.actor_table_data.actor_id:
                 actors.append(_actor(reply.actor_table_data))
         return actors
 
     async def live_actors(self) -> list[ActorInfo]:
-        """Those in placement groups. Listing by state leaves out the GCS's store of dead ones."""
+        """Those in placement groups. With show_dead_jobs the GCS would load its whole table."""
         actors = {}
         # In the order that actors go through them, so that none slips between two lists.
         for state in ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "ALIVE", "RESTARTING", "ALIVE"):
-            request = messages.GetAllActorInfoRequest(show_dead_jobs=True, filters={"state": state})
+            request = messages.GetAllActorInfoRequest(filters={"state": state})
             for data in (await self._call(self._actors.GetAllActorInfo, request)).actor_table_data:
                 if data.placement_group_id.strip(b"\xff"):
                     actors[data.actor_id] = _actor(data)
@@ -284,15 +304,16 @@ class AsyncGcs:
         request = messages.KillActorViaGcsRequest(
             actor_id=bytes.fromhex(actor_id), force_kill=True, no_restart=True
         )
-        await self._call(self._actors.KillActorViaGcs, request, allow=_NOT_FOUND)
+        await self._call(self._actors.KillActorViaGcs, request, allow=NOT_FOUND)
 
-    async def actor_deaths(self) -> AsyncIterator[list[ActorInfo]]:
-        """Yields nothing at first, once subscribed, then actors as they die, until a call fails."""
+    async def deaths(self) -> AsyncIterator[DeathsMissed | ActorList | ProcessDied]:
+        """DeathsMissed once subscribed, then actors and workers as they die, until a call fails."""
         me = os.urandom(28)
-        command = {"channel_type": pubsub.GCS_ACTOR_CHANNEL, "subscribe_message": {}}
-        subscribe = messages.GcsSubscriberCommandBatchRequest(subscriber_id=me, commands=[command])
+        channels = pubsub.GCS_ACTOR_CHANNEL, pubsub.GCS_WORKER_DELTA_CHANNEL
+        commands = [{"channel_type": channel, "subscribe_message": {}} for channel in channels]
+        subscribe = messages.GcsSubscriberCommandBatchRequest(subscriber_id=me, commands=commands)
         await self._call(self._pubsub.GcsSubscriberCommandBatch, subscribe)
-        yield []
+        yield DeathsMissed()
         poll = messages.GcsSubscriberPollRequest(subscriber_id=me)
         while True:
             reply = await self._call(self._pubsub.GcsSubscriberPoll, poll, timeout=None)
@@ -302,19 +323,26 @@ class AsyncGcs:
                 continue
             poll.publisher_id = reply.publisher_id
             poll.max_processed_sequence_id = reply.pub_messages[-1].sequence_id
-            yield [
-                ActorInfo(actor_id=message.key_id.hex(), dead=True)
-                for message in reply.pub_messages
-                if message.actor_message.state == _Actor.DEAD
-            ]
+            actors = []
+            for message in reply.pub_messages:
+                if message.channel_type == pubsub.GCS_WORKER_DELTA_CHANNEL:
+                    yield ProcessDied(worker_id=message.worker_delta_message.worker_id.hex())
+                elif message.actor_message.state == _Actor.DEAD:
+                    actors.append(ActorInfo(actor_id=message.key_id.hex(), dead=True))
+            if actors:
+                yield ActorList(actors=actors)
 
-    async def has_died(self, worker_id: str, node_id: str) -> bool:
+    async def _worker(self, worker_id: str) -> Any:
         request = messages.GetWorkerInfoRequest(worker_id=bytes.fromhex(worker_id))
-        reply = await self._call(self._workers.GetWorkerInfo, request, allow=_NOT_FOUND)
-        if reply.HasField("worker_table_data") and not reply.worker_table_data.is_alive:
-            return True
-        # Nobody reports the workers of a node that died.
-        return await self._live_node(bytes.fromhex(node_id)) is None
+        return await self._call(self._workers.GetWorkerInfo, request, allow=NOT_FOUND)
+
+    async def is_alive(self, worker_id: str) -> bool | None:
+        """None if the GCS has no record of the worker, as once it has forgotten a dead one."""
+        reply = await self._worker(worker_id)
+        return reply.worker_table_data.is_alive if reply.HasField("worker_table_data") else None
+
+    async def why_killed(self, worker_id: str) -> str:
+        return why_killed((await self._worker(worker_id)).worker_table_data)
 
 
 def _as_bytes(value: str | bytes) -> bytes:

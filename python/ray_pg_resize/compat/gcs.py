@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ common: Any = common_pb2
 autoscaler: Any = autoscaler_pb2
 
 HEAD_RESOURCE = "node:__internal_head__"
-_PATIENCE_S = 30
+NOT_FOUND = 17
 
 
 def creation_request(
@@ -60,9 +61,25 @@ def creation_request(
     )
 
 
+def why_killed(data: Any) -> str:
+    """From a worker's record. Empty unless Ray ended it for want of memory."""
+    if data.is_alive or data.exit_type != common.NODE_OUT_OF_MEMORY:
+        return ""
+    return (
+        f"Ray killed it (pid {data.pid}) because the head node was running out of memory. Give the "
+        "head more memory, or keep work off it by starting it with --num-cpus=0"
+    )
+
+
+class ActorStatus(NamedTuple):
+    restarting: bool
+    runtime_env: dict[str, Any]
+
+
 class AutoscalerStatus(NamedTuple):
     """What autoscaler version 2 has told the GCS."""
 
+    has_reported: bool
     has_instance_ids: bool
     #: The types of the nodes that it is adding.
     adding: list[str]
@@ -71,15 +88,24 @@ class AutoscalerStatus(NamedTuple):
 
 
 class Gcs:
-    def __init__(self) -> None:
+    """Each has a connection of its own, so a new one is not held up by a head that has vanished."""
+
+    def __init__(self, patience_s: float = 30) -> None:
+        self._patience_s = patience_s
         self._channel = transport.open_gcs_channel()
         self._groups = gcs_service_pb2_grpc.PlacementGroupInfoGcsServiceStub(self._channel)
 
     def close(self) -> None:
         self._channel.close()
 
-    def _call(self, method: Any, request: Any, patience_s: float = _PATIENCE_S) -> Any:
-        deadline = time.monotonic() + patience_s
+    def __enter__(self) -> Gcs:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: Any, request: Any, patience_s: float = math.inf, allow: int = 0) -> Any:
+        deadline = time.monotonic() + min(patience_s, self._patience_s)
         while True:
             left = deadline - time.monotonic()
             try:
@@ -92,9 +118,15 @@ class Gcs:
                 time.sleep(0.1)
                 continue
             status = getattr(reply, "status", None)
-            if status is not None and status.code != 0:
+            if status is not None and status.code not in (0, allow):
                 raise RaySystemError(status.message)
             return reply
+
+    def kv_get(self, key: bytes, namespace: str) -> bytes:
+        """Empty if there is none."""
+        stub = gcs_service_pb2_grpc.InternalKVGcsServiceStub(self._channel)
+        request = messages.InternalKVGetRequest(namespace=namespace.encode(), key=key)
+        return bytes(self._call(stub.InternalKVGet, request, allow=NOT_FOUND).value)
 
     def create_group(
         self,
@@ -124,6 +156,30 @@ class Gcs:
         request = messages.GetActorInfoRequest(actor_id=bytes.fromhex(actor_id))
         return self._call(actors.GetActorInfo, request).actor_table_data
 
+    def actor_status(self, actor_id: str) -> ActorStatus:
+        data = self._actor(actor_id)
+        runtime_env = json.loads(data.serialized_runtime_env or "{}")
+        return ActorStatus(
+            data.state == data.RESTARTING, {key: each for key, each in runtime_env.items() if each}
+        )
+
+    def describe_actor(self, actor_id: str) -> str:
+        data = self._actor(actor_id)
+        return f"{data.name or data.class_name} ({actor_id[:12]})"
+
+    def _worker(self, worker_id: str) -> Any:
+        workers = gcs_service_pb2_grpc.WorkerInfoGcsServiceStub(self._channel)
+        request = messages.GetWorkerInfoRequest(worker_id=bytes.fromhex(worker_id))
+        return self._call(workers.GetWorkerInfo, request, allow=NOT_FOUND).worker_table_data
+
+    def describe_process(self, worker_id: str) -> str:
+        data = self._worker(worker_id)
+        where = f"process {data.pid} on {data.worker_address.ip_address}" if data.pid else "process"
+        return f"{where} (worker {worker_id[:12]})"
+
+    def why_killed(self, worker_id: str) -> str:
+        return why_killed(self._worker(worker_id))
+
     def is_detached(self, actor_id: str) -> bool:
         return bool(self._actor(actor_id).is_detached)
 
@@ -140,6 +196,7 @@ class Gcs:
         for gang in state.infeasible_gang_resource_requests:
             refused += gang.requests
         return AutoscalerStatus(
+            state.autoscaler_state_version > 0,
             any(node.instance_id for node in status.cluster_resource_state.node_states),
             sorted({each.ray_node_type_name for each in adding}),
             [dict(each.resources_bundle) for each in refused],

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import ray
 
-from ray_pg_resize.compat import ray_names, require
+from ray_pg_resize.compat import check_ray_version, ray_names, require
 
 with ray_names():
+    import psutil  # Ray brings it.
     from ray._private import worker as worker_module
     from ray._private.auto_init_hook import auto_init_ray
     from ray._private.client_mode_hook import client_mode_should_convert
+    from ray._private.ray_constants import RAY_RUNTIME_ENV_HOOK
+    from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
     from ray._private.services import canonicalize_bootstrap_address
     from ray._private.state import state as global_state
     from ray._raylet import CoreWorker  # type: ignore[attr-defined]
@@ -46,6 +51,7 @@ def find_gcs_address(address: str) -> str | None:
 
 def connect() -> None:
     """Starts Ray if nobody has, as Ray's own calls do."""
+    check_ray_version()
     refuse_ray_client()
     auto_init_ray()
     refuse_ray_client()
@@ -63,6 +69,35 @@ def before_disconnect(callback: Callable[[], None]) -> None:
             disconnect(*args, **kwargs)
 
     worker_module.disconnect = disconnect_after_callback
+
+
+def gcs_address() -> str:
+    return str(worker.gcs_client.address)
+
+
+def has_runtime_env() -> bool:
+    """Whether an actor that this process created would inherit one."""
+    return any(ray.get_runtime_context().runtime_env.values())
+
+
+def variables_for_a_plain_driver() -> dict[str, str]:
+    """For a child that imports what this process does, and whose job has no runtime environment."""
+    sources = RAY_JOB_CONFIG_JSON_ENV_VAR, RAY_RUNTIME_ENV_HOOK
+    return {
+        **{name: value for name, value in os.environ.items() if name not in sources},
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
+
+
+def runs_a_watching_autoscaler() -> bool:
+    """On this machine. Version 2 tells the GCS the same whether it can add nodes or not."""
+    own_logs = f"--logs-dir={worker.node.get_logs_dir_path()}"
+    for each in psutil.process_iter(["cmdline"]):
+        words = each.info["cmdline"] or []
+        if own_logs in words and any(word.endswith("autoscaler/v2/monitor.py") for word in words):
+            return not any(word.startswith("--autoscaling-config") for word in words)
+    return False
 
 
 def in_worker() -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
+import logging
 import operator
 import types
 from collections.abc import Callable, Collection, Iterable
@@ -19,15 +21,17 @@ with ray_names():
     from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
     from ray.serve.context import _get_global_client, _set_global_client
 
-require(default_impl, "create_deployment_scheduler")
-require(deployment_state.DeploymentState, "record_replica_startup_failure")
+    require(default_impl, "create_deployment_scheduler")
+    require(deployment_state, "DeploymentStateManager")
+    require(deployment_state.DeploymentState, "record_replica_startup_failure")
+    for _class, _fields in (
+        (deployment_scheduler.ReplicaSchedulingRequest, ("replica_id", "actor_options")),
+        (common.ReplicaID, ("deployment_id",)),
+        (common.DeploymentID, ("name", "app_name")),
+    ):
+        require(types.SimpleNamespace(**_class.__dataclass_fields__), *_fields)
 
-for _class, _fields in (
-    (deployment_scheduler.ReplicaSchedulingRequest, ("replica_id", "actor_options")),
-    (common.ReplicaID, ("deployment_id",)),
-    (common.DeploymentID, ("name", "app_name")),
-):
-    require(types.SimpleNamespace(**_class.__dataclass_fields__), *_fields)
+logger = logging.getLogger("ray.serve")
 
 CALLBACK_VARIABLE = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
 
@@ -110,7 +114,7 @@ class Controller:
 
 
 class Policy(Protocol):
-    """Schedules some deployments' replicas in Serve's stead. No method may raise or block."""
+    """Schedules some deployments' replicas in Serve's stead. No method may block."""
 
     def take(self, requests: Iterable[Any]) -> list[Any]:
         """Called at every tick, with the new scheduling requests. Returns those left to Serve."""
@@ -123,6 +127,57 @@ class Policy(Protocol):
 
     def on_replica_stopping(self, replica_id: Any) -> None: ...
     def on_replica_recovering(self, replica_id: Any) -> None: ...
+
+
+class _Guarded:
+    """A policy that cannot raise, because that would stall every deployment."""
+
+    def __init__(self, policy: Policy, say_whether_on: Callable[[bool], None]) -> None:
+        self._policy, self._say_whether_on = policy, say_whether_on
+        self._logged: set[tuple[str, type]] = set()
+        self._on = True
+
+    def _try(self, method: str, *args: Any) -> Any:
+        try:
+            return getattr(self._policy, method)(*args)
+        except Exception as error:
+            if (method, type(error)) not in self._logged:
+                self._logged.add((method, type(error)))
+                logger.exception("ray-pg-resize failed in %s. Plain deployments go on.", method)
+            return None
+
+    def take(self, requests: Iterable[Any]) -> list[Any]:
+        listed = list(requests)
+        left: list[Any] | None = self._try("take", listed)
+        if self._on != (left is not None):
+            self._on = not self._on
+            self._say_whether_on(self._on)
+        return listed if left is None else left
+
+    def run(self) -> list[Any]:
+        return self._try("run") or []
+
+    def first_to_stop(self, deployment_id: Any, count: int) -> list[Any]:
+        return self._try("first_to_stop", deployment_id, count) or []
+
+    def on_replica_stopping(self, replica_id: Any) -> None:
+        self._try("on_replica_stopping", replica_id)
+
+    def on_replica_recovering(self, replica_id: Any) -> None:
+        self._try("on_replica_recovering", replica_id)
+
+
+def _require_overridable(scheduler: Any) -> None:
+    """Serve calls the overrides for plain deployments too, so they must take its arguments."""
+    require(scheduler, "_pending_replicas", "_schedule_replica", "_get_replicas_to_stop")
+    for method, expected in (
+        ("schedule", ["upscales", "downscales"]),
+        ("on_replica_stopping", ["replica_id"]),
+        ("on_replica_recovering", ["replica_id"]),
+    ):
+        with ray_names():
+            if list(inspect.signature(getattr(scheduler, method)).parameters) != expected:
+                raise AttributeError(f"{method}({', '.join(expected)})")
 
 
 def _subclass(base: Any) -> Any:
@@ -160,13 +215,15 @@ def _subclass(base: Any) -> Any:
             finally:
                 pending.pop(request.replica_id, None)
 
-        def _get_replicas_to_stop(self, deployment_id: Any, count: int, **gangs: Any) -> set[Any]:
-            first = set(self.policy.first_to_stop(deployment_id, count))
+        def _get_replicas_to_stop(self, *args: Any, **kwargs: Any) -> Any:
+            first = set(self.policy.first_to_stop(*args[:2]) if len(args) >= 2 else ())
+            if not first:
+                return super()._get_replicas_to_stop(*args, **kwargs)
+            deployment_id, count, *more = args
             if len(first) == count:
                 return first
-            return first | set(
-                super()._get_replicas_to_stop(deployment_id, count - len(first), **gangs)
-            )
+            rest = super()._get_replicas_to_stop(deployment_id, count - len(first), *more, **kwargs)
+            return first | set(rest)
 
         def on_replica_stopping(self, replica_id: Any) -> None:
             super().on_replica_stopping(replica_id)
@@ -179,7 +236,9 @@ def _subclass(base: Any) -> Any:
     return ElasticDeploymentScheduler
 
 
-def install_policy(make_policy: Callable[[Controller], Policy]) -> None:
+def install_policy(
+    make_policy: Callable[[Controller], Policy], say_whether_on: Callable[[bool], None]
+) -> None:
     """Must run before the controller builds its DeploymentStateManager, as its callback does."""
     manager_class: Any = deployment_state.DeploymentStateManager
     create, initialize = default_impl.create_deployment_scheduler, manager_class.__init__
@@ -192,9 +251,17 @@ def install_policy(make_policy: Callable[[Controller], Policy]) -> None:
 
     def create_scheduler(*args: Any, **kwargs: Any) -> Any:
         scheduler: Any = create(*args, **kwargs)
-        require(scheduler, "_pending_replicas", "_schedule_replica", "_get_replicas_to_stop")
-        scheduler.__class__ = _subclass(type(scheduler))
-        scheduler.policy = make_policy(Controller(managers.pop(), scheduler.launch))
+        try:
+            _require_overridable(scheduler)
+            subclass = _subclass(type(scheduler))
+            controller = Controller(managers.pop(), types.MethodType(subclass.launch, scheduler))
+            scheduler.policy = _Guarded(make_policy(controller), say_whether_on)
+        except Exception:
+            logger.exception("Elastic deployments will be scheduled as plain ones.")
+            say_whether_on(False)
+        else:
+            scheduler.__class__ = subclass
+            say_whether_on(True)
         return scheduler
 
     manager_class.__init__ = remember_manager

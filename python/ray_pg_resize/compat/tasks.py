@@ -95,6 +95,11 @@ def may_be_rebuilt(object_ids: Iterable[bytes]) -> set[bytes]:
     return {ref.binary() for ref in known if not core.object_exists(ref, True)}
 
 
+def ids_in_scope() -> set[bytes]:
+    """Of the objects that this process, or one that it gave a ref to, can still ask for."""
+    return set(map(binascii.unhexlify, worker.core_worker.get_all_reference_counts()))
+
+
 def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]:
     """The ids that each finished generator may have yielded.
 
@@ -102,7 +107,7 @@ def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]
     scope, so those that only lineage refers to are looked for below and a little above them.
     """
     last = {generator_id[:-4]: 1 for generator_id in generator_ids}
-    for object_id in map(binascii.unhexlify, worker.core_worker.get_all_reference_counts()):
+    for object_id in ids_in_scope():
         if (task := object_id[:-4]) in last:
             last[task] = max(last[task], int.from_bytes(object_id[-4:], "little"))
     return {

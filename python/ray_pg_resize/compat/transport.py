@@ -12,7 +12,7 @@ import grpc
 import ray
 
 from ray_pg_resize.compat import ray_names
-from ray_pg_resize.compat.process import worker
+from ray_pg_resize.compat.process import gcs_address, worker
 from ray_pg_resize.protocol import MESSAGE_LIMITS
 
 with ray_names():
@@ -28,29 +28,31 @@ with ray_names():
 Options = Sequence[tuple[str, Any]]
 Metadata = tuple[tuple[str, str], ...]
 
-_CHANNEL_OPTIONS = (
-    *GLOBAL_GRPC_OPTIONS,
-    *MESSAGE_LIMITS,
+_CHANNEL_OPTIONS = {
+    **dict(GLOBAL_GRPC_OPTIONS),
+    **dict(MESSAGE_LIMITS),
     # A peer that comes back on the same port must not inherit the old one's long back-off.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # To notice a peer whose machine has lost power. gRPC servers put up with no more than this.
-    ("grpc.keepalive_time_ms", 300_000),
-)
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    # To notice a peer whose machine has lost power. By default a server puts up with no more.
+    "grpc.keepalive_time_ms": 300_000,
+}
 
 
-def open_channel(address: str, *, aio: bool = False) -> Any:
+def open_channel(address: str, options: Options = (), *, aio: bool = False) -> Any:
     module: Any = grpc.aio if aio else grpc
+    merged = list({**_CHANNEL_OPTIONS, **dict(options)}.items())
     if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-        return module.insecure_channel(address, _CHANNEL_OPTIONS)
+        return module.insecure_channel(address, merged)
     chain, key, authority = load_certs_from_env()
     credentials = grpc.ssl_channel_credentials(authority, key, chain)
-    return module.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+    return module.secure_channel(address, credentials, merged)
 
 
 def open_gcs_channel(*, aio: bool = False) -> Any:
-    return open_channel(worker.gcs_client.address, aio=aio)
+    # An earlier release stored values as large as it could send, and a reply is a little larger.
+    return open_channel(gcs_address(), [("grpc.max_receive_message_length", 257 << 20)], aio=aio)
 
 
 def metadata() -> Metadata:

@@ -10,7 +10,7 @@ ACTOR_NAME = "ray-pg-resize-service"
 ENDPOINT_KEY = b"endpoint"
 PORT_VARIABLE = "RAY_PG_RESIZE_PORT"
 
-# A group of 10,000 bundles with long label selectors passes gRPC's default of 4 MB.
+# For a caller's channel. The answer about a large group passes gRPC's default of 4 MB.
 MESSAGE_LIMITS = (
     ("grpc.max_send_message_length", 256 << 20),
     ("grpc.max_receive_message_length", 256 << 20),

@@ -19,16 +19,25 @@ except ModuleNotFoundError as missing:
         f"ray_pg_resize.serve needs Ray Serve: pip install 'ray-pg-resize[serve]' ({missing})"
     ) from missing
 
-from ray_pg_resize.serve.api import elastic, placement_group_of, run, run_many, start
-from ray_pg_resize.serve.controller.scheduler import enable
+from ray_pg_resize.compat import UnsupportedRayError
+from ray_pg_resize.serve.controller.start import enable
 from ray_pg_resize.serve.errors import (
     DeploymentException,
     DeploymentTimeout,
     FailedDeployment,
     InsufficientResources,
 )
-from ray_pg_resize.serve.status import print_app_status
-from ray_pg_resize.serve.waiting import wait_for_deployment
+
+try:
+    from ray_pg_resize.serve.api import elastic, placement_group_of, run, run_many, start
+    from ray_pg_resize.serve.status import print_app_status
+    from ray_pg_resize.serve.waiting import wait_for_deployment
+except UnsupportedRayError as error:
+    # The controller imports this for ``enable``, and must start all the same.
+    def _refuse(name: str, why: str = str(error)) -> None:
+        raise UnsupportedRayError(why) if name in __all__ else AttributeError(name)
+
+    globals()["__getattr__"] = _refuse
 
 __all__ = [
     "DeploymentException",

@@ -11,7 +11,7 @@ from ray_pg_resize.compat import process, serve
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.serve import settings
 from ray_pg_resize.serve.controller.groups import manager_name
-from ray_pg_resize.serve.controller.scheduler import ENABLED_KEY
+from ray_pg_resize.serve.controller.start import ENABLED_KEY
 
 CALLBACK = "ray_pg_resize.serve.enable"
 NOT_ENABLED = (
@@ -19,7 +19,8 @@ NOT_ENABLED = (
     "scheduled as plain ones. Stop it with serve.shutdown() or `serve shutdown`, which deletes its "
     "applications. Then start it with rserve.start(), or with "
     f"{serve.CALLBACK_VARIABLE}={CALLBACK} in controller_options.runtime_env.env_vars. If it has a "
-    f"callback of its own, call {CALLBACK}() from that."
+    f"callback of its own, call {CALLBACK}() from that. If it was started so, its log says why "
+    "it is off."
 )
 
 

@@ -8,6 +8,7 @@ its methods must keep their signatures.
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 from typing import Any
 
@@ -30,6 +31,7 @@ class ResizeService:
             self._service = Service(port_text)
             await self._service.start()
         except Exception as error:
+            logging.getLogger(__name__).exception("The ray-pg-resize service cannot start.")
             return str(error) or repr(error)
         return ""
 

@@ -26,7 +26,7 @@ class Host:
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._journal = journal
-        self._ray = RayEffects(gcs, self.tell)
+        self._ray = RayEffects(gcs, self._hear)
         self._on_fatal = on_fatal
         self._core = Core(0)
         # The wall clock, but one that never jumps.
@@ -39,7 +39,8 @@ class Host:
         # Entries that wait for their turn, and the effects held back by the latest entry.
         self._unstored: list[records_pb2.Entry] = []
         self._held: list[Message] | None = None
-        self.on_publish: Callable[[str], None] = lambda group_id: None
+        self.on_publish: Callable[[core_pb2.Publish], None] = lambda news: None
+        self.on_process_died: Callable[[str], None] = lambda worker_id: None
         self.on_measure: Callable[[core_pb2.Measure], None] = lambda measure: None
 
     def _now_ms(self) -> int:
@@ -51,7 +52,7 @@ class Host:
             return self._core.load(self._now_ms(), entries)
 
         await self._journal.take_over(load)
-        self.spawn(self._ray.follow_actor_deaths())
+        self.spawn(self._ray.follow_deaths())
         self.tell(core_pb2.Tick())
 
     @property
@@ -74,14 +75,26 @@ class Host:
         reply: asyncio.Future[core_pb2.Reply] = self._loop.create_future()
         self._replies[call] = reply
         try:
-            self._take(self._core.request(self._now_ms(), call, body))
+            self._step(self._core.request, call, body)
             return await reply
         finally:
             if self._replies.pop(call, None) is not None:
                 self.tell(core_pb2.Abandon(call=call, group_id=getattr(body, "group_id", "")))
 
     def tell(self, news: Message) -> None:
-        self._take(self._core.tell(self._now_ms(), news))
+        self._step(self._core.tell, news)
+
+    def _hear(self, news: Message) -> None:
+        self.tell(news)
+        if isinstance(news, core_pb2.ProcessDied):
+            self.on_process_died(news.worker_id)
+
+    def _step(self, step: Callable[..., list[Message]], *given: Any) -> None:
+        try:
+            self._take(step(self._now_ms(), *given))
+        except Exception as error:
+            # The step may be half done, and only the store is still sure to be whole.
+            self._on_fatal(error)
 
     def _take(self, effects: list[Message]) -> None:
         for effect in effects:
@@ -124,7 +137,7 @@ class Host:
                 if reply is not None and not reply.done():
                     reply.set_result(effect)
             case core_pb2.Publish():
-                self.on_publish(effect.group_id)
+                self.on_publish(effect)
             case core_pb2.Measure():
                 self.on_measure(effect)
             case _:

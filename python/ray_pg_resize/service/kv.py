@@ -25,6 +25,8 @@ async def _persistently(attempt: Callable[[], Awaitable[T]]) -> T:
         try:
             return await attempt()
         except GcsError as error:
+            if error.permanent:
+                raise
             logger.info("The GCS did not answer (%s). Trying again.", error)
             await asyncio.sleep(0.2)
 

@@ -22,7 +22,7 @@ RayEffect = (
     | core_pb2.ReadCluster
     | core_pb2.ReadActors
     | core_pb2.KillActor
-    | core_pb2.CheckProcess
+    | core_pb2.CheckProcesses
 )
 
 
@@ -66,21 +66,25 @@ class RayEffects:
             case core_pb2.KillActor():
                 await gcs.kill_actor(effect.actor_id)
                 return None
-            case core_pb2.CheckProcess(process=process):
-                died = await gcs.has_died(process.worker_id, process.node_id)
-                return core_pb2.ProcessDied(worker_id=process.worker_id) if died else None
+            case core_pb2.CheckProcesses():
+                await self._check(effect)
+                return None
         return core_pb2.Done(op=effect.op)
 
-    async def follow_actor_deaths(self) -> None:
+    async def _check(self, effect: core_pb2.CheckProcesses) -> None:
+        # Nobody reports the workers of a node that died.
+        processes = [*effect.disconnected, *effect.connected]
+        live_nodes = await self._gcs.live_nodes_among({each.node_id for each in processes})
+        for position, each in enumerate(processes):
+            alive = each.node_id in live_nodes and await self._gcs.is_alive(each.worker_id)
+            if alive is False or (alive is None and position < len(effect.disconnected)):
+                self._tell(core_pb2.ProcessDied(worker_id=each.worker_id))
+
+    async def follow_deaths(self) -> None:
         while True:
             try:
-                first = True
-                async for actors in self._gcs.actor_deaths():
-                    if first:
-                        # As after any lost stream, the core then counts the actors again.
-                        self._tell(core_pb2.StreamChanged(resumed=True))
-                    elif actors:
-                        self._tell(core_pb2.ActorList(actors=actors))
-                    first = False
-            except GcsError:
+                async for news in self._gcs.deaths():
+                    self._tell(news)
+            except GcsError as error:
+                logger.info("The GCS's news of deaths broke off (%s). Subscribing again.", error)
                 await asyncio.sleep(0.5)

@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
-import importlib.metadata
+import asyncio
+import contextlib
 import logging
 import os
+import resource
 import uuid
+from pathlib import Path
 from typing import Any
 
-from ray_pg_resize import protocol
-from ray_pg_resize.compat import transport
-from ray_pg_resize.compat.async_gcs import AsyncGcs
-from ray_pg_resize.protocol import refusals
+from ray_pg_resize import __version__, compat, protocol
+from ray_pg_resize.compat import process, transport
+from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
+from ray_pg_resize.protocol import features
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.service.host import Host
-from ray_pg_resize.service.journal import Journal, ReplacedError, UnreadableStoreError
+from ray_pg_resize.service.journal import Journal, ReplacedError
 from ray_pg_resize.service.kv import KeyValues
 from ray_pg_resize.service.metrics import Metrics
-from ray_pg_resize.service.server import REFUSAL_CODES, Server
+from ray_pg_resize.service.records import UnreadableStoreError
+from ray_pg_resize.service.server import Server
+from ray_pg_resize.service.streams import Streams
+from ray_pg_resize.service.waiters import Waiters
 
 logger = logging.getLogger(__name__)
+
+_SERVER_OPTIONS = (
+    # No request within the limits is larger.
+    ("grpc.max_receive_message_length", 32 << 20),
+    # gRPC would otherwise share a port that another cluster's service has.
+    ("grpc.so_reuseport", 0),
+    # Callers ping to learn that this machine has gone, and this side does the same, less often.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    # After a restart, every process calls at once.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+)
+_CHECK_STORE_EVERY_S = 3
 
 
 class CannotStartError(Exception):
@@ -39,10 +62,8 @@ def _bind(port_text: str) -> tuple[Any, str]:
     text = port_text.strip() or "0"
     if not (text.isascii() and text.isdigit() and len(text) <= 5 and int(text) <= 65535):
         raise CannotStartError(f"{protocol.PORT_VARIABLE} is {port_text!r}, which is not a port")
-    # gRPC would otherwise share a port that another cluster's service has.
-    options = [*protocol.MESSAGE_LIMITS, ("grpc.so_reuseport", 0)]
     try:
-        return transport.bind_server(int(text), options)
+        return transport.bind_server(int(text), _SERVER_OPTIONS)
     except RuntimeError as error:
         raise CannotStartError(
             f"it cannot listen on port {text} of the head node. Free the port, or set "
@@ -50,39 +71,80 @@ def _bind(port_text: str) -> tuple[Any, str]:
         ) from None
 
 
+def _ask_the_kernel_for_room() -> None:
+    # Each subscribed process takes a descriptor.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Ray makes its workers the kernel's first choice when memory runs out. This takes a privilege.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("0")
+
+
 class Service:
     def __init__(self, port_text: str) -> None:
+        compat.check_ray_version()
+        _ask_the_kernel_for_room()
         self._grpc_server, address = _bind(port_text)
         self.endpoint = service_pb2.Endpoint(
             address=address,
             protocol=protocol.PROTOCOL,
-            package_version=importlib.metadata.version("ray-pg-resize"),
+            package_version=__version__,
             pid=os.getpid(),
             run_id=uuid.uuid4().hex,
+            features=features.OF_THE_SERVICE,
+            worker_id=process.worker_id(),
+            autoscaler_only_watches=process.runs_a_watching_autoscaler(),
         )
         self._gcs = AsyncGcs()
         self._kv = KeyValues(self._gcs, protocol.NAMESPACE)
-        self._host = Host(self._gcs, Journal(self._kv, self.endpoint.run_id), _die)
+        self._journal = Journal(self._kv, self.endpoint.run_id)
+        self._host = Host(self._gcs, self._journal, _die)
+        self._waiters = Waiters(self._host)
 
     async def start(self) -> None:
         host = self._host
-        server, metrics = Server(host, self._gcs), Metrics(host)
-        host.on_publish, host.on_measure = server.publish, metrics.record
+        streams, metrics = Streams(host), Metrics(host)
+        host.on_publish, host.on_measure = streams.publish, metrics.record
+        host.on_process_died = self._waiters.on_process_died
         try:
             await host.start()
         except UnreadableStoreError as error:
             raise CannotStartError(
                 f"it cannot read its records in the GCS, and has left them untouched: {error}"
             ) from None
-        self._grpc_server.add_generic_rpc_handlers([server.handler()])
+        self._grpc_server.add_generic_rpc_handlers([Server(host, self._gcs, streams).handler()])
         await self._grpc_server.start()
-        endpoint = self.endpoint.SerializeToString()
-        await self._kv.put(protocol.ENDPOINT_KEY, endpoint, overwrite=True)
+        await self._note_last_exit()
+        await self._announce()
+        host.spawn(self._stay_the_only_one())
         host.spawn(metrics.keep_current())
         if host.had_predecessor:
             metrics.record_restart()
 
+    async def _announced(self) -> service_pb2.Endpoint:
+        found = await self._kv.get([protocol.ENDPOINT_KEY])
+        return service_pb2.Endpoint.FromString(found.get(protocol.ENDPOINT_KEY, b""))
+
+    async def _announce(self) -> None:
+        await self._kv.put(protocol.ENDPOINT_KEY, self.endpoint.SerializeToString(), overwrite=True)
+
+    async def _note_last_exit(self) -> None:
+        try:
+            if worker_id := (await self._announced()).worker_id:
+                self.endpoint.last_exit = await self._gcs.why_killed(worker_id)
+        except GcsError as error:
+            logger.warning("The GCS did not say how the service's last run ended: %s", error)
+        if self.endpoint.last_exit:
+            logger.warning("The service has restarted: %s", self.endpoint.last_exit)
+
+    async def _stay_the_only_one(self) -> None:
+        """One that has been replaced must let its subscribers go, even if it never writes again."""
+        while True:
+            await asyncio.sleep(_CHECK_STORE_EVERY_S)
+            announced = await self._announced()
+            await self._journal.check_still_held()
+            if announced.run_id != self.endpoint.run_id:
+                await self._announce()  # The last word was that of a service on its way out.
+
     async def wait_ready(self, request: bytes) -> None:
-        reply = await self._host.request(service_pb2.WaitReadyRequest.FromString(request))
-        if reply.refusal:
-            raise refusals.ERRORS[REFUSAL_CODES[reply.refusal]](reply.message)
+        await self._waiters.wait(service_pb2.WaitReadyRequest.FromString(request))

@@ -44,12 +44,15 @@ def need_of(options: Options) -> _view.Need:
 
 
 def join(group_id: str) -> CachedGroup:
+    """From now on, the group's drains wait for this process's word."""
     group = session.current().group(group_id)
     if group.settings.manager:
         raise errors.ResizeError(
             f"The placement group belongs to {group.settings.manager!r}, which alone may "
             "put work in it."
         )
+    if not group.joined:
+        group.join()
     return group
 
 

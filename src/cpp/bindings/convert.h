@@ -101,8 +101,14 @@ struct Convert<std::optional<T>> {
 
 template <typename T>
 struct Convert<std::shared_ptr<const T>> {
+  // Neighbours are mostly equal, and then share one copy. The GIL guards `last`.
   static std::shared_ptr<const T> From(py::handle from) {
-    return std::make_shared<const T>(Convert<T>::From(from));
+    static std::weak_ptr<const T> last;
+    T value = Convert<T>::From(from);
+    auto shared = last.lock();
+    if (shared == nullptr || !(*shared == value))
+      last = shared = std::make_shared<const T>(std::move(value));
+    return shared;
   }
   static py::object To(const std::shared_ptr<const T>& value) { return Convert<T>::To(*value); }
 };

@@ -1,6 +1,7 @@
 // The Python module ray_pg_resize._core.
 #include "bindings/convert.h"
 #include "core/core.h"
+#include "model/shapes.h"
 #include "model/validation.h"
 
 namespace rpg::bindings {
@@ -58,6 +59,14 @@ PYBIND11_MODULE(_core, module) {
       .def("tell", [](Core& core, int64_t now_ms,
                       py::handle news) { return Step(core, now_ms, Read<Input>(news)); })
       .def("next_wake_ms", &Core::NextWake);
+  module.def("shared_form", [](py::handle stored) {
+    auto entry = Convert<Entry>::From(stored);
+    for (Change& change : entry.changes) {
+      if (change.shapes.empty()) ShareShapes(change.bundles, change.shapes);
+    }
+    return Convert<Entry>::To(entry);
+  });
+  module.def("check_batch_bytes", &CheckBatchBytes);
   module.def("check_group", [](py::handle settings, py::handle bundles) {
     const auto checked = Convert<GroupSettings>::From(settings);
     const auto why = CheckSettings(checked);

@@ -19,7 +19,9 @@ std::vector<Effect> Core::Step(int64_t now_ms, const Input& input) {
   std::vector<Effect> effects;
   if (auto entry = journal_.TakeEntry()) effects.push_back(Store{std::move(*entry)});
   for (auto& effect : std::exchange(context_.effects, {})) effects.push_back(std::move(effect));
-  for (const auto& id : std::exchange(context_.unpublished, {})) effects.push_back(Publish{id});
+  for (const auto& id : std::exchange(context_.unpublished, {})) {
+    effects.push_back(Publish{id, groups_.at(id).record().version});
+  }
   return effects;
 }
 

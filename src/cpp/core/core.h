@@ -39,6 +39,7 @@ class Core {
   void On(const Report& report) { usage_.submitters().On(report); }
   void On(const StreamChanged& stream) { usage_.submitters().On(stream); }
   void On(const ProcessDied& died) { usage_.submitters().On(died); }
+  void On(const DeathsMissed& missed) { usage_.On(missed); }
   void On(const Done& done) { natives_.On(done); }
   void On(const Failed& failed);
   void On(const NativeInfo& info);
@@ -57,7 +58,7 @@ class Core {
   NativeGroups natives_;
   StrayCleaner strays_{context_, natives_};
   Placer placer_{context_, groups_, cluster_, natives_};
-  Usage usage_{context_, groups_};
+  Usage usage_{context_, groups_, cluster_};
   Lifecycle lifecycle_{context_, groups_, journal_, natives_, placer_, usage_};
   UnknownGroups unknown_{context_};
   ReadHandler reads_{context_, groups_,           cluster_, poller_,

@@ -3,12 +3,14 @@
 #include <cmath>
 
 #include "model/ids.h"
+#include "model/shapes.h"
 #include "model/text.h"
 
 namespace rpg {
 namespace {
 
 constexpr size_t kMostParts = 1024, kMostKeys = 64, kLongestName = 1024, kLongestCondition = 65536;
+constexpr size_t kMostNameBytes = 2048;  // In one part.
 
 bool IsStrategy(Strategy strategy) {
   return strategy >= Strategy::kPack && strategy <= Strategy::kStrictSpread;
@@ -113,12 +115,34 @@ std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings) {
   return "";
 }
 
+std::string CheckNewBundle(const BundleSpec& spec, const GroupSettings& settings) {
+  if (const size_t bytes = SelectorBytes(spec); bytes > kMostBundleBytes) {
+    return "its label selector has " + std::to_string(bytes) + " bytes, and the limit is 256 KiB";
+  }
+  if (auto why = CheckBundle(spec, settings); !why.empty()) return why;
+  for (const Part& part : spec.parts) {
+    size_t bytes = 0;
+    for (const auto& [name, amount] : part.resources) bytes += name.size();
+    if (bytes > kMostNameBytes) return "its resources' names have more than 2 KiB in all";
+  }
+  return "";
+}
+
+std::string CheckBatchBytes(size_t selector_bytes) {
+  if (selector_bytes <= kMostBatchBytes) return "";
+  return "The batch is too large: its bundles' label selectors have more than 8 MiB in all. Add "
+         "fewer at a time, or use resize(), which sends a selector once.";
+}
+
 std::string CheckBundles(const std::vector<BundleSpec>& specs, const GroupSettings& settings) {
   if (specs.size() > kMostBundles) {
     return "Too many bundles: " + std::to_string(specs.size()) + ". A group holds at most 10000.";
   }
+  size_t bytes = 0;
+  for (const BundleSpec& spec : specs) bytes += SelectorBytes(spec);
+  if (auto why = CheckBatchBytes(bytes); !why.empty()) return why;
   for (size_t i = 0; i < specs.size(); ++i) {
-    auto why = CheckBundle(specs[i], settings);
+    auto why = CheckNewBundle(specs[i], settings);
     if (why.empty() && specs[i].parts.size() > 1 && specs.size() > 1) {
       why = "it has several parts, so it must be added by itself";
     }

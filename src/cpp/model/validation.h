@@ -9,13 +9,21 @@
 
 namespace rpg {
 
-constexpr size_t kMostBundles = 10000;  // Live ones, in a group.
-constexpr size_t kMostGroups = 5000;    // Each anchor takes 1/10,000 of the head's marker.
+constexpr size_t kMostBundles = 10000;        // Live ones, in a group.
+constexpr size_t kMostGroups = 5000;          // Each anchor takes 1/10,000 of the head's marker.
+constexpr size_t kMostClusterParts = 100000;  // Of the live bundles of all groups.
+// Of label selectors: in one bundle, and in one batch, whose probe has a copy for each bundle.
+constexpr size_t kMostBundleBytes = 256 << 10, kMostBatchBytes = 8 << 20;
+// Of large selectors, counting each shape once.
+constexpr size_t kMostGroupBytes = 4 << 20, kMostClusterBytes = 16 << 20;
 constexpr uint32_t kMostIndexes = 0x7FFFFFFF;
 
 std::string CheckSettings(const GroupSettings& settings);
 std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings);
-// The bundles of one batch.
+// For a new bundle. One that an earlier release stored need pass only the check above.
+std::string CheckNewBundle(const BundleSpec& spec, const GroupSettings& settings);
+std::string CheckBatchBytes(size_t selector_bytes);
+// The new bundles of one batch.
 std::string CheckBundles(const std::vector<BundleSpec>& specs, const GroupSettings& settings);
 
 // The form in which equal bundles compare equal: without amounts of zero, as Ray keeps them.

@@ -162,6 +162,13 @@ struct ProcessDied {
   }
 };
 
+struct DeathsMissed {
+  static constexpr const char* kMessage = "DeathsMissed";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+  }
+};
+
 struct Store {
   Entry entry{};
   static constexpr const char* kMessage = "Store";
@@ -198,10 +205,12 @@ struct Reply {
 
 struct Publish {
   std::string group_id{};
+  uint64_t version{};
   static constexpr const char* kMessage = "Publish";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("group_id", self.group_id);
+    visit("version", self.version);
   }
 };
 
@@ -312,12 +321,14 @@ struct KillActor {
   }
 };
 
-struct CheckProcess {
-  Process process{};
-  static constexpr const char* kMessage = "CheckProcess";
+struct CheckProcesses {
+  std::vector<Process> disconnected{};
+  std::vector<Process> connected{};
+  static constexpr const char* kMessage = "CheckProcesses";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
-    visit("process", self.process);
+    visit("disconnected", self.disconnected);
+    visit("connected", self.connected);
   }
 };
 

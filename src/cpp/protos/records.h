@@ -60,6 +60,7 @@ struct BundleRecord {
   int64_t drain_deadline_ms{};
   bool released{};
   uint32_t generation{};
+  uint32_t shape{};
   static constexpr const char* kMessage = "BundleRecord";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -74,6 +75,7 @@ struct BundleRecord {
     visit("drain_deadline_ms", self.drain_deadline_ms);
     visit("released", self.released);
     visit("generation", self.generation);
+    visit("shape", self.shape);
   }
 };
 
@@ -147,6 +149,7 @@ struct Change {
   std::vector<std::string> left{};
   std::vector<uint32_t> probes_started{};
   std::vector<uint32_t> probes_ended{};
+  std::vector<BundleSpec> shapes{};
   static constexpr const char* kMessage = "Change";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -156,6 +159,7 @@ struct Change {
     visit("left", self.left);
     visit("probes_started", self.probes_started);
     visit("probes_ended", self.probes_ended);
+    visit("shapes", self.shapes);
   }
 };
 
@@ -206,6 +210,8 @@ struct StoredRecord {
   std::string payload{};
   uint32_t checksum{};
   bool seal{};
+  uint32_t pieces{};
+  bool bounded{};
   static constexpr const char* kMessage = "StoredRecord";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -214,6 +220,8 @@ struct StoredRecord {
     visit("payload", self.payload);
     visit("checksum", self.checksum);
     visit("seal", self.seal);
+    visit("pieces", self.pieces);
+    visit("bounded", self.bounded);
   }
 };
 
@@ -238,6 +246,7 @@ struct Update {
   uint64_t load_version{};
   bool all_loads{};
   uint64_t heard{};
+  std::vector<BundleSpec> shapes{};
   static constexpr const char* kMessage = "Update";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -248,6 +257,7 @@ struct Update {
     visit("load_version", self.load_version);
     visit("all_loads", self.all_loads);
     visit("heard", self.heard);
+    visit("shapes", self.shapes);
   }
 };
 

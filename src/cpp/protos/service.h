@@ -18,6 +18,10 @@ struct Endpoint {
   std::string package_version{};
   uint32_t pid{};
   std::string run_id{};
+  std::vector<std::string> features{};
+  std::string worker_id{};
+  std::string last_exit{};
+  bool autoscaler_only_watches{};
   static constexpr const char* kMessage = "Endpoint";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -26,6 +30,10 @@ struct Endpoint {
     visit("package_version", self.package_version);
     visit("pid", self.pid);
     visit("run_id", self.run_id);
+    visit("features", self.features);
+    visit("worker_id", self.worker_id);
+    visit("last_exit", self.last_exit);
+    visit("autoscaler_only_watches", self.autoscaler_only_watches);
   }
 };
 
@@ -190,6 +198,9 @@ struct WaitReady {
   bool counted{};
   int64_t min_ready{};
   bool at_once{};
+  std::string worker_id{};
+  std::string wait_id{};
+  std::vector<std::string> abandoned{};
   static constexpr const char* kMessage = "WaitReadyRequest";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -200,6 +211,9 @@ struct WaitReady {
     visit("counted", self.counted);
     visit("min_ready", self.min_ready);
     visit("at_once", self.at_once);
+    visit("worker_id", self.worker_id);
+    visit("wait_id", self.wait_id);
+    visit("abandoned", self.abandoned);
   }
 };
 
@@ -249,6 +263,7 @@ struct Subscribe {
   bool resumed{};
   std::map<std::string, uint64_t> groups{};
   std::vector<Report> reports{};
+  std::vector<std::string> only_read{};
   static constexpr const char* kMessage = "SubscribeRequest";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -256,6 +271,7 @@ struct Subscribe {
     visit("resumed", self.resumed);
     visit("groups", self.groups);
     visit("reports", self.reports);
+    visit("only_read", self.only_read);
   }
 };
 
@@ -295,6 +311,25 @@ struct Explanation {
   }
 };
 
+enum class HolderKind {
+  kTasks = 0,
+  kSilence = 1,
+  kActor = 2,
+};
+
+struct DrainHolder {
+  HolderKind kind{};
+  std::string id{};
+  std::vector<uint32_t> indexes{};
+  static constexpr const char* kMessage = "DrainHolder";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("kind", self.kind);
+    visit("id", self.id);
+    visit("indexes", self.indexes);
+  }
+};
+
 struct Answer {
   std::optional<Update> update{};
   std::vector<uint32_t> added{};
@@ -305,6 +340,8 @@ struct Answer {
   bool full{};
   std::vector<GroupSummary> groups{};
   std::vector<Explanation> explanations{};
+  std::vector<DrainHolder> drain_holders{};
+  uint32_t more_drain_holders{};
   static constexpr const char* kMessage = "Answer";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -317,6 +354,8 @@ struct Answer {
     visit("full", self.full);
     visit("groups", self.groups);
     visit("explanations", self.explanations);
+    visit("drain_holders", self.drain_holders);
+    visit("more_drain_holders", self.more_drain_holders);
   }
 };
 

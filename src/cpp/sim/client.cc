@@ -171,6 +171,7 @@ void Client::Fetch(const std::string& group_id) {
 void Client::Die() {
   BreakStream();
   work_.tasks.erase(process_.worker_id);
+  host_.EndProcess(process_.worker_id);
   for (const auto& actor_id : owned_actors_) host_.EndActor(actor_id);
 }
 

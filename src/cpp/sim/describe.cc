@@ -54,6 +54,7 @@ struct Describer {
     return text;
   }
   std::string operator()(const ProcessDied& died) { return died.worker_id.substr(0, 4) + " died"; }
+  std::string operator()(const DeathsMissed&) { return "deaths missed"; }
 
   std::string operator()(const Store& store) {
     constexpr const char* kStates[] = {"PENDING", "READY", "RESCHEDULING", "DRAINING", "REMOVED"};
@@ -95,8 +96,8 @@ struct Describer {
     return Op(read.actor_ids.empty() ? "recount" : "read actors", read.op);
   }
   std::string operator()(const KillActor& kill) { return "kill " + kill.actor_id.substr(0, 4); }
-  std::string operator()(const CheckProcess& check) {
-    return "check " + check.process.worker_id.substr(0, 4);
+  std::string operator()(const CheckProcesses& check) {
+    return "check " + std::to_string(check.connected.size() + check.disconnected.size());
   }
   std::string operator()(const Measure&) { return "measure"; }
 

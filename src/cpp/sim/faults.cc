@@ -102,7 +102,10 @@ void KillClient(Stage& stage) {
   client.Die();
 }
 
-void BreakStream(Stage& stage) { stage.PickClient().BreakStream(); }
+void BreakStream(Stage& stage) {
+  stage.world.random.Chance(0.8) ? stage.PickClient().BreakStream()
+                                 : stage.host.Step(DeathsMissed{});
+}
 
 }  // namespace
 

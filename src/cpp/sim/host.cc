@@ -1,6 +1,7 @@
 #include "sim/host.h"
 
 #include "model/ids.h"
+#include "model/shapes.h"
 #include "sim/describe.h"
 
 namespace rpg::sim {
@@ -111,7 +112,12 @@ void Host::FinishStore() {
   outbox_.pop_front();
   if (world_.tracing()) world_.Trace("-> " + Describe(queued.effect));
   Entry& entry = std::get<Store>(queued.effect).entry;
-  ledger_.OnStore(entry, queued.cause.get(), queued.step_ms);
+  Entry whole = entry;
+  for (Change& change : whole.changes) {
+    if (!change.shapes.empty()) world_.Note("shape shared");
+    RestoreShapes(change.bundles, change.shapes);
+  }
+  ledger_.OnStore(whole, queued.cause.get(), queued.step_ms);
   if (entry.snapshot) {
     world_.Note("snapshot stored");
     journal_.clear();
@@ -222,9 +228,12 @@ void Host::Do(const KillActor& kill) {
   if (Reaches(0)) EndActor(kill.actor_id);
 }
 
-void Host::Do(const CheckProcess& check) {
-  const std::string& worker_id = check.process.worker_id;
-  if (work_.tasks.count(worker_id) == 0 && Reaches(0)) Respond(0, ProcessDied{worker_id});
+void Host::Do(const CheckProcesses& check) {
+  for (const auto* processes : {&check.disconnected, &check.connected}) {
+    for (const Process& process : *processes) {
+      if (work_.tasks.count(process.worker_id) == 0 && Reaches(0)) EndProcess(process.worker_id);
+    }
+  }
 }
 
 }  // namespace rpg::sim

@@ -33,6 +33,7 @@ class Host {
   // A request or another input has arrived.
   void Serve(Body body, Callback callback);
   void Step(const Input& input);
+  void EndProcess(const std::string& worker_id) { Respond(0, ProcessDied{worker_id}); }
   void EndActor(const std::string& actor_id);
   // The caller of a WaitReady goes away, if there is one.
   void AbandonWait();
@@ -74,7 +75,7 @@ class Host {
   void Do(const ReadCluster& poll);
   void Do(const ReadActors& read);
   void Do(const KillActor& kill);
-  void Do(const CheckProcess& check);
+  void Do(const CheckProcesses& check);
 
   World& world_;
   Gcs& gcs_;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "model/shapes.h"
+
 namespace rpg::sim {
 namespace {
 
@@ -80,7 +82,10 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
     if (!world_.failure().empty()) return;
     Row& row = table.rows[record->index];
     const std::string carrier_id = CarrierOf(id, row.record);
-    if (!(*row.record.spec == *record->spec) ||
+    // A REMOVED bundle gives up large selectors.
+    const BundleSpec& had = *row.record.spec;
+    const bool brief = record->state == BundleState::kRemoved && LargeSelectorBytes(had) != 0;
+    if (!(brief ? WithoutSelectors(had) == *record->spec : had == *record->spec) ||
         (!TakesWork(row.record.state) && record->state < row.record.state)) {
       return world_.Fail("the index of " + carrier_id + " was used again");
     }
@@ -129,7 +134,7 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
                                     ? std::numeric_limits<int64_t>::max()
                                     : mandate.step_ms + std::llround(mandate.drain_s * 1000);
     row.deadline_ms = was_working ? deadline_ms : std::min(row.deadline_ms, deadline_ms);
-    mandate.resized.insert(*record.spec);
+    mandate.resized.insert(*row.record.spec);
   } else if (was_working) {
     return world_.Fail("the bundle of " + carrier_id + " was removed, but nobody asked");
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "model/ids.h"
+#include "model/shapes.h"
 #include "sim/fit.h"
 
 namespace rpg::sim {
@@ -102,7 +103,9 @@ bool SameRecord(const BundleRecord* copy, const BundleRecord& record) {
   if (copy == nullptr) return record.state == BundleState::kRemoved;
   return copy->state == record.state && copy->version == record.version &&
          copy->node_ids == record.node_ids && copy->node_draining == record.node_draining &&
-         copy->generation == record.generation && *copy->spec == *record.spec;
+         copy->generation == record.generation &&
+         (*copy->spec == *record.spec ||
+          (LargeSelectorBytes(*record.spec) > 0 && *copy->spec == WithoutSelectors(*record.spec)));
 }
 
 std::string CheckCopies(const Stage& stage, const Table& table) {

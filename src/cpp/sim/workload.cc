@@ -21,6 +21,10 @@ Part AnyPart(Stage& stage) {
     part.label_selector["zone"] = random.Pick<const char*>({"a", "!a", "in(a,b)", "!in(b,c)"});
   } else if (random.Chance(0.03)) {
     part.label_selector[kNodeIdLabel] = "!" + random.Pick(stage.node_ids);
+  } else if (random.Chance(0.05)) {
+    // Large enough to be shared, and true of every node.
+    for (char key : {'v', 'w', 'x', 'y', 'z'})
+      part.label_selector[{key}] = "!" + std::string(60, key);
   }
   return part;
 }

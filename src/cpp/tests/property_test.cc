@@ -121,7 +121,7 @@ class Arbitrary {
       case 1:
         return StreamChanged{Worker(), Coin(), Coin()};
       case 2:
-        return ProcessDied{Worker()};
+        return Coin() ? Input(ProcessDied{Worker()}) : Input(DeathsMissed{});
       case 3:
         return Failed{Version()};
       case 4:
@@ -181,6 +181,8 @@ class Arbitrary {
         [&] { record.node_ids = Some([&] { return Node(); }); },
         [&] { record.version = Version(); },
         [&] { record.batch = Index(); },
+        [&] { record.shape = Index(); },
+        [&] { change.shapes.push_back(Spec()); },
         [&] { record.generation = Index(); },
         [&] { record.drain_deadline_ms = Integer(); },
         [&] { record.released = !record.released; },

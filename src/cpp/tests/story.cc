@@ -81,6 +81,7 @@ std::string Story::Note(const Effect& effect) {
   if (auto* leak = std::get_if<ReleaseLeak>(&effect)) {
     return Expect("release", leak->id, leak->op) + " @" + leak->node_ids.at(0)[0];
   }
+  if (auto* check = std::get_if<CheckProcesses>(&effect)) checks_.push_back(*check);
   if (auto* kill = std::get_if<KillActor>(&effect)) return "kill " + kill->actor_id.substr(0, 1);
   if (auto* poll = std::get_if<ReadCluster>(&effect)) ops_["poll"] = poll->op;
   if (auto* read = std::get_if<ReadActors>(&effect); read && read->actor_ids.empty()) {
@@ -113,10 +114,10 @@ std::string Story::ResizeTo(int64_t count, Part bundle, Report report) {
   return Ask(Resize{kGroup, std::to_string(last_call_), "", 0, count, bundle, 0, report});
 }
 
-std::string Story::Join(char worker) {
+std::string Story::Join(const std::string& worker_id, char node) {
   GetGroup request;
   request.group_id = kGroup;
-  request.process = {WorkerId(worker), NodeId('a'), true};
+  request.process = {worker_id, NodeId(node), true};
   return Ask(request);
 }
 

@@ -40,7 +40,8 @@ class Story : public testing::Test {
   std::string Add(const std::vector<BundleSpec>& bundles, const std::string& request_id = "");
   std::string Remove(const std::vector<int64_t>& indexes, double drain_s = 0);
   std::string ResizeTo(int64_t count, Part bundle = {}, Report report = {});
-  std::string Join(char worker);
+  std::string Join(char worker) { return Join(WorkerId(worker)); }
+  std::string Join(const std::string& worker_id, char node = 'a');
   std::string After(int64_t ms);
 
   // Answers to the latest effect of that name, such as "create c1".
@@ -62,6 +63,7 @@ class Story : public testing::Test {
   std::vector<std::string> strays_;
   std::set<std::string> unlisted_;  // Placed, but not yet in their raylet's report.
   std::vector<Entry> journal_;
+  std::vector<CheckProcesses> checks_;
   Reply reply_;  // The latest.
   std::map<std::string, NativeSpec> specs_;
   GroupSettings settings_;  // For Begin.

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "model/text.h"
 #include "tests/story.h"
 
 namespace rpg {
@@ -95,6 +96,98 @@ TEST_F(Drain, OfAnUnusedPendingBundleCancelsIt) {
   Add({Cpus(1)});
   Remove({2}, INFINITY);
   EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
+}
+
+TEST_F(Drain, NamesWhatItWaitsFor) {
+  const auto holders = [this] {
+    Ask(Explain{kGroup});
+    Look();
+    std::string text;
+    for (const DrainHolder& each : reply_.answer.drain_holders) {
+      const char* kind = each.kind == HolderKind::kActor     ? "actor "
+                         : each.kind == HolderKind::kSilence ? "silent "
+                                                             : "tasks ";
+      text += kind + each.id.substr(0, 1) + " in " + Ranges(each.indexes) + "; ";
+    }
+    return text;
+  };
+  Join('2');
+  Tell(Next({0}, {Created('7', 1)}));
+  EXPECT_EQ(holders(), "");
+  Remove({0, 1}, INFINITY);
+  Tell(Next({0}));
+  EXPECT_EQ(holders(), "silent 2 in 0-1; tasks 1 in 0; actor 7 in 1; ");
+}
+
+TEST_F(Drain, EndsSoonIfTheNewsOfItsActorsDeathWasMissed) {
+  Remove({1}, INFINITY);
+  Tell(Next({}, {Created('7', 1)}));
+  Tell(ActorList{0, {Actor('7', 1)}});
+  EXPECT_EQ(Tell(DeathsMissed{}), "recount");
+  EXPECT_EQ(Recount({}), "store; remove c1");
+}
+
+// 500 submitters with open streams, each with tasks in bundle 1.
+class Crowd : public Story {
+ protected:
+  static std::string Worker(int number) {
+    return std::to_string(1000 + number) + std::string(52, 'a');
+  }
+  void SetUp() override {
+    Begin({{'a', 2}, {'b', 0}}, {Cpus(1), Cpus(1)});
+    for (int i = 0; i < 500; ++i) {
+      Tell(StreamChanged{Worker(i), true, false});
+      Join(Worker(i), i == 0 ? 'b' : 'a');
+      Tell(Report{kGroup, Worker(i), 1, version(), {1}, {}});
+    }
+  }
+  // The processes that the GCS is asked about in that time.
+  std::multiset<std::string> Checked(int seconds) {
+    checks_.clear();
+    for (const int64_t end_ms = now_ms_ + 1000 * seconds; now_ms_ < end_ms;) Look();
+    std::multiset<std::string> checked;
+    for (const CheckProcesses& check : checks_) {
+      EXPECT_LE(check.connected.size() + check.disconnected.size(), 50u);
+      for (const Process& each : check.connected) checked.insert(each.worker_id);
+      for (const Process& each : check.disconnected) checked.insert(each.worker_id);
+    }
+    return checked;
+  }
+};
+
+TEST_F(Crowd, IsNotAskedAboutForADrainThatItDoesNotHold) {
+  Remove({0}, INFINITY);
+  for (int i = 1; i < 500; ++i) Tell(Report{kGroup, Worker(i), 2, version(), {1}, {}});
+  const auto checked = Checked(60);
+  EXPECT_EQ(std::set(checked.begin(), checked.end()), std::set{Worker(0)});
+  EXPECT_LE(checked.size(), 4u);
+}
+
+TEST_F(Crowd, IsAskedAboutRarelyWhileItHoldsADrain) {
+  Remove({1}, INFINITY);
+  EXPECT_EQ(Checked(5).size(), 0u);
+  EXPECT_LE(Checked(120).size(), 5u * 500);
+}
+
+TEST_F(Crowd, IsAskedAboutAtOnceWhereAStreamOrANodeHasGone) {
+  nodes_.erase('b');
+  Tell(StreamChanged{Worker(7), false, false});
+  const auto checked = Checked(2);
+  EXPECT_EQ(std::set(checked.begin(), checked.end()), (std::set{Worker(0), Worker(7)}));
+}
+
+TEST_F(Crowd, IsAskedAboutOnceAfterNewsWasMissed) {
+  Tell(DeathsMissed{});
+  const size_t at_once = checks_.empty() ? 0 : checks_.back().connected.size();
+  EXPECT_EQ(at_once + Checked(60).size(), 500u);
+}
+
+TEST_F(Crowd, HasActorsRecountedLessOftenWhenThatIsSlow) {
+  EXPECT_EQ(Tell(ProcessDied{Worker(1)}), "recount");
+  After(100);
+  Recount({});
+  EXPECT_FALSE(Has(Tell(ProcessDied{Worker(2)}) + After(899), "recount"));
+  EXPECT_PRED2(Has, After(1), "recount");
 }
 
 using BundleActors = Occupied;

@@ -73,6 +73,7 @@ class ControllerGroups:
         for summary in groups.summaries():
             if summary.group.settings.manager == self._manager:
                 found[summary.group.id] = here.group(summary.group.id)
+                found[summary.group.id].join()
         with self.lock:
             replicas = list(self.recovering) if found else []
         for replica_id in replicas:

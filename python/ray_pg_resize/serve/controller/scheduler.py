@@ -8,23 +8,18 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ray_pg_resize import protocol
 from ray_pg_resize.client import _view
 from ray_pg_resize.client.cached_group import ActorCreated
 from ray_pg_resize.client.sizing import Shape, shape_of
-from ray_pg_resize.compat import process, serve, submission
+from ray_pg_resize.compat import serve, submission
 from ray_pg_resize.serve import settings as serve_settings
 from ray_pg_resize.serve.controller.groups import ControllerGroups
 from ray_pg_resize.serve.controller.pool import Holding, Pool
 from ray_pg_resize.serve.settings import Settings
 
 logger = logging.getLogger("ray.serve")
-
-#: Holds the id of the controller in which the integration is on.
-ENABLED_KEY = b"serve-controller"
 
 
 @dataclasses.dataclass
@@ -239,22 +234,3 @@ class Scheduler:
             busy |= len(pool.free) < pool.spares.total() and not pool.waiting
             busy |= any(holding.stopping for holding in pool.held.values())
         return busy
-
-
-_enabled = False
-
-
-def enable() -> None:
-    """Turns the integration on. It must run in Serve's controller, as that starts.
-
-    Set ``RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH`` to ``ray_pg_resize.serve.enable`` in the
-    controller's environment, as ``rserve.start()`` does, or call this from your own callback.
-    """
-    global _enabled
-    actor_id = ray.get_runtime_context().get_actor_id() if ray.is_initialized() else None
-    if actor_id is None:
-        raise RuntimeError("enable() is for Serve's controller. In a script, call rserve.start().")
-    if not _enabled:
-        serve.install_policy(Scheduler)
-        process.kv_put(ENABLED_KEY, actor_id.encode(), protocol.NAMESPACE)
-        _enabled = True

@@ -25,7 +25,6 @@ class Lifecycle {
   // Takes up a group that was loaded from the store.
   void Recover(Group& group);
   void Remove(Group& group);
-  size_t LiveGroups() const { return groups_.size() - removed_groups_.size(); }
 
   void AddBatch(Group& group, const std::vector<BundleSpec>& specs);
   // Removes the bundles, or drains them for up to `drain_s`. Returns those that this changed.

@@ -96,7 +96,7 @@ std::optional<Reason> Alone(const Piece& piece, const Group& group, const Cluste
 std::optional<Reason> Alone(const Shape& shape, const Group& group, const ClusterCache& cluster,
                             const Batches& batches) {
   if (shape.spec.strategy == Strategy::kStrictPack)
-    return Alone(shape.whole, group, cluster, batches);
+    return Alone(shape.whole(), group, cluster, batches);
   for (const Piece& part : shape.parts) {
     if (auto reason = Alone(part, group, cluster, batches)) return reason;
   }
@@ -151,7 +151,9 @@ std::vector<Explanation> ExplainWaiting(const Group& group, const ClusterCache& 
       reason = together.at(assignment.batch);
     }
     auto [it, added] = positions.try_emplace({shape, reason->text}, explanations.size());
-    if (added) explanations.push_back({{}, shape->spec, reason->obstacle, reason->text});
+    if (added)
+      explanations.push_back(
+          {{}, (shape->brief ? *shape->brief : *shape).spec, reason->obstacle, reason->text});
     explanations[it->second].indexes.push_back(index);
   }
   return explanations;

@@ -42,7 +42,10 @@ Urgency Placer::urgency() const {
 }
 
 void Placer::On(const NativeEvent& event) {
-  if (event.kind == NativeEvent::kGone) cluster_.Gone(event.id);
+  if (event.kind == NativeEvent::kGone) {
+    cluster_.Gone(event.id);
+    probe_budget_.GiveBack(event.id);
+  }
   Group* group = FindGroup(groups_, GroupOf(event.id));
   if (group == nullptr) return;
   if (KindOf(event.id) == IdKind::kCarrier) {
@@ -204,6 +207,8 @@ void Placer::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& dem
   if (batch.lost_room && !handing_over_.empty()) return;
   auto alike = no_room_.find({&group, demand.bundles});
   if (alike != no_room_.end() && alike->second > kMostProbes) return;
+  const size_t bytes = ProbeBytes(demand);
+  if (!probe_budget_.Allows(group.id(), bytes)) return;
   auto probe = MakeProbe(cluster_, demand);
   if (!probe) return;
   uint32_t number = group.StartProbe();
@@ -212,6 +217,7 @@ void Placer::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& dem
   probe->name = NativeName(group, "probe", number);
   batch.probe = *probe;
   probes_[batch.probe_id = ProbeId(group.id(), number)] = serial;
+  probe_budget_.Take(batch.probe_id, bytes);
   natives_.Create(batch.probe_id, std::move(*probe), {});
 }
 

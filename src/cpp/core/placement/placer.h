@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/placement/carriers.h"
+#include "core/placement/probe_budget.h"
 #include "core/ray/cluster_poller.h"
 
 namespace rpg {
@@ -51,6 +52,7 @@ class Placer {
   Batches batches_{context_};
   Carriers carriers_{context_, cluster_, natives_, batches_};
   std::map<std::string, uint64_t> probes_;  // Each one's batch.
+  ProbeBudget probe_budget_;
   // Batches between Ray placing their probe and their carriers taking its room.
   std::set<uint64_t> handing_over_;
   // Within one Advance: how many batches of a group with these shapes found no room.

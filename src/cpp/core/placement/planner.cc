@@ -175,7 +175,7 @@ class Packing {
 
 std::optional<Plan> PlanWhole(const Nodes& nodes, const Demand& demand) {
   Pieces pieces;
-  for (const Shape* shape : demand.bundles) pieces.push_back(&shape->whole);
+  for (const Shape* shape : demand.bundles) pieces.push_back(&shape->whole());
   Packing packing(nodes, demand.by_node, pieces);
   if (!packing.Solve(demand.settings.strategy, demand.settings.soft_target_node_id)) {
     return std::nullopt;
@@ -218,7 +218,8 @@ Nodes Candidates(const ClusterCache& cluster, const Demand& demand) {
     if (const Node* node = cluster.Find(node_id)) nodes.push_back(node);
   };
   const bool single = demand.bundles.size() == 1 && !HasSeveralParts(demand);
-  const auto* named = single ? demand.bundles[0]->whole.selector.OnlyValues(kNodeIdLabel) : nullptr;
+  const auto* named =
+      single ? demand.bundles[0]->whole().selector.OnlyValues(kNodeIdLabel) : nullptr;
   if (demand.settings.strategy == Strategy::kStrictPack && !demand.by_node.empty()) {
     consider(demand.by_node.begin()->first);
   } else if (named != nullptr) {
@@ -295,6 +296,17 @@ std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand) 
     if (auto plan = PlanOn(nodes, demand)) return plan;
   }
   return std::nullopt;
+}
+
+size_t ProbeBytes(const Demand& demand) {
+  constexpr size_t kBytesForANode = 57;
+  const size_t node_bytes =
+      IsStrict(demand.settings.strategy) ? kBytesForANode * demand.by_node.size() : 0;
+  size_t bytes = 0;
+  for (const Shape* shape : demand.bundles) {
+    bytes += SelectorBytes(shape->spec) + node_bytes * shape->parts.size();
+  }
+  return bytes;
 }
 
 std::optional<NativeSpec> MakeProbe(const ClusterCache& cluster, const Demand& demand) {

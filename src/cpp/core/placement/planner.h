@@ -42,6 +42,8 @@ Footprint FootprintOf(const NativeSpec& spec, const std::vector<std::string>& no
 std::optional<Selector> OpenNodes(const ClusterCache& cluster, const GroupSettings& settings,
                                   const BundlesByNode& by_node);
 
+// About how many bytes of label selectors the batch's probe would have, without making it.
+size_t ProbeBytes(const Demand& demand);
 // The native group that fits exactly where the batch may go, without its name. Nothing if no
 // node, present or future, could do.
 std::optional<NativeSpec> MakeProbe(const ClusterCache& cluster, const Demand& demand);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/requests/checks.h"
+#include "core/requests/limits.h"
 #include "model/ids.h"
 #include "model/text.h"
 #include "model/validation.h"
@@ -41,18 +42,11 @@ bool ResizeHandler::AdmitManager(uint64_t call, const Group& group, const std::s
   return false;
 }
 
-bool ResizeHandler::AdmitGrowth(uint64_t call, const Group& group, size_t count) {
-  if (group.LiveCount() + count > kMostBundles) {
-    context_.Refuse(call, Refusal::kLimit,
-                    "Too many bundles: the group has " + std::to_string(group.LiveCount()) +
-                        ", and " + std::to_string(count) + " more would pass the limit of 10000.");
-    return false;
-  }
-  if (group.record().next_index + count > kMostIndexes) {
-    context_.Refuse(call, Refusal::kLimit, "The group has used up its indexes. Create another.");
-    return false;
-  }
-  return true;
+bool ResizeHandler::AdmitGrowth(uint64_t call, const Group* group,
+                                const std::vector<BundleSpec>& specs, size_t times) {
+  const std::string why = CheckGrowth(groups_, group, specs, times);
+  if (!why.empty()) context_.Refuse(call, Refusal::kLimit, why);
+  return why.empty();
 }
 
 bool ResizeHandler::AdmitDrain(uint64_t call, double timeout_s) {
@@ -101,11 +95,7 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
       return context_.Refuse(call, Refusal::kGroupRemoved,
                              "The placement group's anchor was removed, or never created.");
     }
-    if (lifecycle_.LiveGroups() >= kMostGroups) {
-      natives_.Retire(id);
-      return context_.Refuse(call, Refusal::kLimit,
-                             "Too many resizable placement groups: a cluster holds at most 5000.");
-    }
+    if (!AdmitGrowth(call, nullptr, request.bundles)) return natives_.Retire(id);
     group = &lifecycle_.Create(request);
     poller_.NoteActivity();
   }
@@ -122,7 +112,7 @@ void ResizeHandler::Handle(uint64_t call, const AddBundles& request) {
   if (auto why = CheckBundles(request.bundles, group->settings()); !why.empty()) {
     return context_.Refuse(call, Refusal::kInvalidArgument, why);
   }
-  if (!AdmitGrowth(call, *group, request.bundles.size())) return;
+  if (!AdmitGrowth(call, group, request.bundles)) return;
   Receipt receipt;
   receipt.request_id = request.request_id;
   receipt.first_added = group->record().next_index;
@@ -199,14 +189,16 @@ void ResizeHandler::Handle(uint64_t call, const Resize& request) {
       spec.parts[0].label_selector = request.bundle.label_selector;
     }
   }
-  if (auto why = CheckBundle(spec, group->settings()); !why.empty()) {
+  // A shape that an earlier release stored can be counted, however large it is.
+  const auto check = group->HasShape(Normalized(spec)) ? CheckBundle : CheckNewBundle;
+  if (auto why = check(spec, group->settings()); !why.empty()) {
     return refuse("Invalid bundle: " + why + ".");
   }
   const auto alike = by_spec.find(Normalized(spec));
   const size_t have = alike == by_spec.end() ? 0 : alike->second.size();
   const auto want = static_cast<size_t>(request.count);
   if (want > have) {
-    if (!AdmitGrowth(call, *group, want - have)) return;
+    if (!AdmitGrowth(call, group, {spec}, want - have)) return;
     receipt.added_count = want - have;
     for (size_t i = have; i < want; ++i) lifecycle_.AddBatch(*group, {spec});
   } else if (want < have) {

@@ -34,7 +34,9 @@ class ResizeHandler {
   template <typename Resizing>
   Group* Admit(uint64_t call, const Resizing& request);
   bool AdmitManager(uint64_t call, const Group& group, const std::string& manager);
-  bool AdmitGrowth(uint64_t call, const Group& group, size_t count);
+  // Of the group by `times` each of the specs. For a new group, `group` is null.
+  bool AdmitGrowth(uint64_t call, const Group* group, const std::vector<BundleSpec>& specs,
+                   size_t times = 1);
   bool AdmitDrain(uint64_t call, double timeout_s);
   std::vector<uint32_t> ChooseSurplus(const Group& group, const std::set<uint32_t>& indexes,
                                       size_t count) const;

@@ -12,6 +12,12 @@ constexpr size_t kRemovedKept = 1000, kEventsKept = 1000;
 
 }  // namespace
 
+GroupRecord Group::PublicRecord() const {
+  GroupRecord record = record_;
+  if (LargeSelectorBytes(record.last_spec) > 0) record.last_spec = {};
+  return record;
+}
+
 Bundle* Group::Find(int64_t index) {
   if (index < 0 || index > kMostIndexes) return nullptr;
   auto it = bundles_.find(static_cast<uint32_t>(index));
@@ -35,6 +41,10 @@ bool Group::Finished() const {
   return removed() && probes_.empty() && released_.size() == bundles_.size();
 }
 
+size_t Group::large_selector_bytes() const {
+  return removed() ? 0 : shape_bytes_ + LargeSelectorBytes(record_.last_spec);
+}
+
 void Group::Touch(bool urgent) {
   context_.unstored.insert(id());
   context_.must_store |= urgent;
@@ -43,25 +53,37 @@ void Group::Touch(bool urgent) {
 void Group::Tally(const Bundle& bundle, int sign) {
   const BundleRecord& record = bundle.record;
   counts_[static_cast<int>(record.state)] += sign;
+  if (record.state == BundleState::kRemoved) return;
+  live_parts_ += sign * record.spec->parts.size();
+  auto [shape, is_new] = shapes_.try_emplace(record.spec.get(), bundle.shape, 0);
+  const bool is_last = (shape->second.second += sign) == 0;
+  if (is_new || is_last) shape_bytes_ += sign * LargeSelectorBytes(*record.spec);
+  if (is_last) shapes_.erase(shape);
   if (record.state == BundleState::kDraining) {
     sign > 0 ? void(draining_.insert(record.index)) : void(draining_.erase(record.index));
-  } else if (TakesWork(record.state)) {
+  } else {
     auto it = by_spec_.try_emplace(*record.spec).first;
     sign > 0 ? void(it->second.insert(record.index)) : void(it->second.erase(record.index));
     if (it->second.empty()) by_spec_.erase(it);
   }
 }
 
+std::shared_ptr<const Shape> Group::ShapeOf(const BundleRecord& record,
+                                            const Bundle& before) const {
+  const bool removed = record.state == BundleState::kRemoved;
+  if (before.shape) return removed && before.shape->brief ? before.shape->brief : before.shape;
+  if (removed && LargeSelectorBytes(*record.spec) > 0) {
+    return std::make_shared<const Shape>(WithoutSelectors(*record.spec));
+  }
+  auto alike = shapes_.find(record.spec.get());
+  return alike != shapes_.end() ? alike->second.first : std::make_shared<const Shape>(*record.spec);
+}
+
 Bundle& Group::Put(BundleRecord record) {
   auto [it, added] = bundles_.try_emplace(record.index);
   Bundle& bundle = it->second;
-  if (added) {
-    auto alike = by_spec_.find(*record.spec);
-    bundle.shape = alike == by_spec_.end() ? std::make_shared<const Shape>(*record.spec)
-                                           : bundles_.at(*alike->second.rbegin()).shape;
-  } else {
-    Tally(bundle, -1);
-  }
+  if (!added) Tally(bundle, -1);
+  bundle.shape = ShapeOf(record, bundle);
   const bool just_released = record.released && !bundle.record.released;
   record.spec = {bundle.shape, &bundle.shape->spec};
   bundle.record = std::move(record);
@@ -75,13 +97,14 @@ Bundle& Group::Put(BundleRecord record) {
   return bundle;
 }
 
-void Group::Log(const BundleRecord& record) {
+void Group::Log(const Bundle& bundle) {
   // However large a change is, the log holds all of it until the next one.
   while (log_.size() >= kEventsKept + change_.bundles.size()) {
     log_since_ = log_.front().version;
     log_.pop_front();
   }
-  log_.push_back(record);
+  log_.push_back(bundle.record);
+  if (const auto& brief = bundle.shape->brief) log_.back().spec = {brief, &brief->spec};
 }
 
 Bundle& Group::Append(const BundleSpec& spec, uint32_t batch) {
@@ -98,7 +121,7 @@ void Group::Publish(Bundle& bundle, BundleRecord record) {
   record.version = ++record_.version;
   Put(std::move(record));
   change_.bundles.push_back(bundle.record);
-  Log(bundle.record);
+  Log(bundle);
   Touch(true);
   context_.unpublished.insert(id());
 }
@@ -171,7 +194,7 @@ void Group::Leave(const std::string& worker_id) {
 
 Update Group::UpdateSince(uint64_t since, bool with_removed) const {
   Update update;
-  update.group = record_;
+  update.group = PublicRecord();
   update.snapshot = since == 0 || since < log_since_ || since > record_.version;
   if (update.snapshot) {
     for (const auto& [index, bundle] : bundles_) {
@@ -183,12 +206,19 @@ Update Group::UpdateSince(uint64_t since, bool with_removed) const {
     auto first = log_.end();
     while (first != log_.begin() && std::prev(first)->version > since) --first;
     update.bundles.assign(first, log_.end());
+    for (BundleRecord& record : update.bundles) {
+      if (auto it = bundles_.find(record.index); it != bundles_.end()) {
+        record.spec = it->second.record.spec;
+      }
+    }
   }
+  ShareShapes(update.bundles, update.shapes);
   return update;
 }
 
 Change Group::TakeChange() {
   change_.group = record_;
+  ShareShapes(change_.bundles, change_.shapes);
   return std::exchange(change_, {});
 }
 
@@ -201,6 +231,7 @@ Change Group::Snapshot() const {
   }
   for (const auto& [worker_id, process] : submitters_) change.joined.push_back(process);
   change.probes_started.assign(probes_.begin(), probes_.end());
+  ShareShapes(change.bundles, change.shapes);
   return change;
 }
 
@@ -211,7 +242,7 @@ void Group::Replay(const Change& change, bool snapshot) {
     const Bundle& bundle = Put(record);
     if (snapshot || record.version <= logged) continue;
     logged = record.version;
-    Log(bundle.record);
+    Log(bundle);
   }
   for (const auto& process : change.joined) submitters_[process.worker_id] = process;
   for (const auto& worker_id : change.left) submitters_.erase(worker_id);

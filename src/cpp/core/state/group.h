@@ -21,6 +21,8 @@ class Group {
   Group(Context& context, GroupRecord record) : context_(context), record_(std::move(record)) {}
 
   const GroupRecord& record() const { return record_; }
+  // Without a large last spec, which no caller needs.
+  GroupRecord PublicRecord() const;
   const std::string& id() const { return record_.id; }
   const GroupSettings& settings() const { return record_.settings; }
   bool removed() const { return record_.state == GroupState::kRemoved; }
@@ -33,6 +35,11 @@ class Group {
   Bundle* FindLive(int64_t index);
   uint32_t Count(BundleState state) const { return counts_[static_cast<int>(state)]; }
   size_t LiveCount() const { return bundles_.size() - Count(BundleState::kRemoved); }
+  // What counts against the limits: the live bundles' parts, and the bytes of the large selectors,
+  // each once.
+  size_t live_parts() const { return live_parts_; }
+  size_t large_selector_bytes() const;
+  bool HasShape(const BundleSpec& spec) const { return shapes_.count(&spec) != 0; }
   // The indexes that take work: all of them, and by spec.
   std::vector<uint32_t> WorkingIndexes() const;
   const std::map<BundleSpec, std::set<uint32_t>>& by_spec() const { return by_spec_; }
@@ -69,7 +76,8 @@ class Group {
  private:
   Bundle& Put(BundleRecord record);
   void Tally(const Bundle& bundle, int sign);
-  void Log(const BundleRecord& record);
+  std::shared_ptr<const Shape> ShapeOf(const BundleRecord& record, const Bundle& before) const;
+  void Log(const Bundle& bundle);
   // Changes that no effect depends on wait for the next store.
   void Touch(bool urgent);
 
@@ -78,11 +86,14 @@ class Group {
   std::map<uint32_t, Bundle> bundles_;
   std::array<uint32_t, 5> counts_{};
   std::map<BundleSpec, std::set<uint32_t>> by_spec_;
+  // The live bundles' shapes, and how many have each.
+  std::map<const BundleSpec*, std::pair<std::shared_ptr<const Shape>, size_t>, BySpec> shapes_;
+  size_t live_parts_ = 0, shape_bytes_ = 0;
   std::set<uint32_t> draining_, probes_;
   std::deque<uint32_t> released_;
   std::map<std::string, Process> submitters_;
-  std::deque<BundleRecord> log_;
-  uint64_t log_since_ = 0;  // The log has every event after this version.
+  std::deque<BundleRecord> log_;  // Without large selectors, which it would keep alive.
+  uint64_t log_since_ = 0;        // The log has every event after this version.
   Change change_;
 };
 

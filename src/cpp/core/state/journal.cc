@@ -8,14 +8,23 @@ namespace rpg {
 namespace {
 
 constexpr int64_t kLongestUnstoredMs = 1000;
-constexpr size_t kSmallestJournal = 2000;
+constexpr size_t kSmallestJournal = 2000, kBytesInARecord = 100;
 
 size_t SizeOf(const Entry& entry) {
   size_t size = 1 + entry.receipts.size();
   for (const Change& change : entry.changes) {
     size += 1 + change.bundles.size() + change.joined.size();
+    size_t bytes = LargeSelectorBytes(change.group.last_spec);
+    for (const BundleSpec& spec : change.shapes) bytes += SelectorBytes(spec);
+    size += bytes / kBytesInARecord;
   }
   return size;
+}
+
+// An earlier release may have stored such a shape in every record.
+bool SharesShapes(const Entry& entry) {
+  return std::any_of(entry.changes.begin(), entry.changes.end(),
+                     [](const Change& change) { return !change.shapes.empty(); });
 }
 
 }  // namespace
@@ -26,7 +35,9 @@ std::string Journal::Load(const std::vector<Entry>& entries) {
     for (const Receipt& receipt : entry.receipts) receipts_.Remember(receipt);
     entries_size_ = entry.snapshot ? 0 : entries_size_ + SizeOf(entry);
     if (entry.snapshot) snapshot_size_ = SizeOf(entry);
+    snapshot_wanted_ |= SharesShapes(entry);
   }
+  context_.must_store = snapshot_wanted_;
   return "";
 }
 
@@ -41,7 +52,8 @@ std::optional<Entry> Journal::TakeEntry() {
   }
   entry.receipts = receipts_.TakeUnstored();
   // A snapshot replaces a journal of at least its own size, so its cost per change is constant.
-  const bool due = entries_size_ >= std::max(kSmallestJournal, 2 * snapshot_size_);
+  const bool due = std::exchange(snapshot_wanted_, false) ||
+                   entries_size_ >= std::max(kSmallestJournal, 2 * snapshot_size_);
   entries_size_ += SizeOf(entry);
   if (!due) return entry;
 

@@ -26,8 +26,10 @@ class Journal {
   Groups& groups_;
   Receipts& receipts_;
   std::set<std::string> forgotten_;
-  // In records: the size of the last snapshot, and of the entries since.
+  // In bundles' records, or their worth of bytes: the size of the last snapshot, and of the entries
+  // since.
   size_t snapshot_size_ = 0, entries_size_ = 0;
+  bool snapshot_wanted_ = false;
   int64_t stored_ms_ = 0;
 };
 

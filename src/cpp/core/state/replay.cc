@@ -37,8 +37,6 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
                         const BundleRecord* before) {
   if (record.index >= group.next_index) return "the group never had that index";
   if (record.version > group.version) return "it is newer than its group";
-  if (record.spec == nullptr) return "it has no resources";
-  if (auto why = CheckBundle(*record.spec, group.settings); !why.empty()) return why;
   if (record.state < BundleState::kPending || record.state > BundleState::kRemoved) {
     return "its state is unknown";
   }
@@ -53,25 +51,32 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
   for (const auto& node_id : record.node_ids) {
     if (!IsHex(node_id, 56)) return "a node id is malformed";
   }
-  if (before != nullptr && (!(*before->spec == *record.spec) || before->released ||
-                            record.generation < before->generation ||
-                            (before->state == BundleState::kRemoved && !removed))) {
+  if (before == nullptr) return "";
+  const bool same_spec = removed ? WithoutSelectors(*before->spec) == WithoutSelectors(*record.spec)
+                                 : *before->spec == *record.spec;
+  if (!same_spec || before->released || record.generation < before->generation ||
+      (before->state == BundleState::kRemoved && !removed)) {
     return "it contradicts its earlier record";
   }
   return "";
 }
 
-std::string Replay(const Change& change, bool snapshot, Context& context, Groups& groups) {
+std::string Replay(Change change, bool snapshot, Context& context, Groups& groups) {
   Group* group = FindGroup(groups, change.group.id);
   if (auto why = CheckGroup(change.group, group); !why.empty()) return why;
+  if (!RestoreShapes(change.bundles, change.shapes)) return "a bundle's shape is missing";
   std::map<uint32_t, const BundleRecord*> latest;
+  std::set<const BundleSpec*> checked;
   for (const BundleRecord& record : change.bundles) {
     const BundleRecord*& before = latest[record.index];
     const Bundle* known = group == nullptr ? nullptr : group->Find(record.index);
     if (before == nullptr && known != nullptr) before = &known->record;
-    if (auto why = CheckRecord(record, change.group, before); !why.empty()) {
-      return "bundle " + std::to_string(record.index) + ": " + why;
+    std::string why = record.spec == nullptr ? "it has no resources" : "";
+    if (why.empty() && checked.insert(record.spec.get()).second) {
+      why = CheckBundle(*record.spec, change.group.settings);
     }
+    if (why.empty()) why = CheckRecord(record, change.group, before);
+    if (!why.empty()) return "bundle " + std::to_string(record.index) + ": " + why;
     before = &record;
   }
   for (const Process& process : change.joined) {

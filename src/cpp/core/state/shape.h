@@ -1,7 +1,7 @@
 // A bundle's spec, parsed once and shared by the bundles that have it.
 #pragma once
 
-#include "model/records.h"
+#include "model/shapes.h"
 
 namespace rpg {
 
@@ -15,14 +15,23 @@ struct Shape {
   explicit Shape(BundleSpec from) : spec(std::move(from)) {
     for (const auto& part : spec.parts) {
       parts.push_back({Resources::Requested(part.resources), Selector(part.label_selector)});
-      whole.resources.Add(parts.back().resources);
-      whole.selector.Narrow(parts.back().selector);
+      if (spec.parts.size() == 1) break;
+      together_.resources.Add(parts.back().resources);
+      together_.selector.Narrow(parts.back().selector);
     }
+    if (LargeSelectorBytes(spec) > 0) brief = std::make_shared<const Shape>(WithoutSelectors(spec));
   }
+
+  // All its parts on one node.
+  const Piece& whole() const { return parts.size() == 1 ? parts[0] : together_; }
 
   BundleSpec spec;
   std::vector<Piece> parts;
-  Piece whole;
+  // Only if its selectors are large: what is kept of it where a bundle is only remembered.
+  std::shared_ptr<const Shape> brief;
+
+ private:
+  Piece together_;
 };
 
 }  // namespace rpg

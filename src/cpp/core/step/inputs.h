@@ -18,6 +18,6 @@ struct Request {
 };
 
 using Input = std::variant<Tick, Request, Abandon, Report, StreamChanged, Failed, Done, NativeInfo,
-                           ClusterSnapshot, ActorList, ProcessDied>;
+                           ClusterSnapshot, ActorList, ProcessDied, DeathsMissed>;
 
 }  // namespace rpg

@@ -1,5 +1,7 @@
 #include "core/usage/actors.h"
 
+#include <algorithm>
+
 #include "model/ids.h"
 
 namespace rpg {
@@ -7,6 +9,8 @@ namespace {
 
 // A recount lists every actor in the cluster, so it is rare unless something asks for it.
 constexpr int64_t kRecountAtMostEveryMs = 250, kRecountAtLeastEveryMs = 60000;
+// However many processes come and go, recounts take only about a tenth of the GCS's time.
+constexpr int64_t kRestForEachMs = 10, kLongestRestMs = 5000;
 // For an actor that was claimed or reported, and never shows up in the GCS.
 constexpr int64_t kLongestUnconfirmedMs = 60000;
 
@@ -114,6 +118,7 @@ void Actors::On(const ActorList& list) {
 
 void Actors::FinishRecount(const std::set<std::string>& listed) {
   const uint64_t op = std::exchange(recount_op_, 0);
+  recount_took_ms_ = context_.now_ms - recount_ms_;
   std::vector<std::string> dead;
   for (const auto& [key, actor] : actors_) {
     if (actor.proof == Proof::kConfirmed && actor.since_op < op && listed.count(key) == 0) {
@@ -164,7 +169,9 @@ void Actors::Advance() {
 }
 
 int64_t Actors::NextWake() const {
-  return recount_wanted_ && recount_op_ == 0 ? recount_ms_ + kRecountAtMostEveryMs : kNever;
+  if (!recount_wanted_ || recount_op_ != 0) return kNever;
+  return recount_ms_ +
+         std::clamp(kRestForEachMs * recount_took_ms_, kRecountAtMostEveryMs, kLongestRestMs);
 }
 
 }  // namespace rpg

@@ -26,6 +26,8 @@ class Actors {
 
   // The group may have actors that nobody reported, so all actors are listed again.
   void Recount(const std::string& group_id);
+  // Some of the known ones may have died unnoticed.
+  void RecountKnown() { recount_wanted_ |= !actors_.empty() || recount_op_ != 0; }
   bool AwaitsRecount(const std::string& group_id) const { return unsure_.count(group_id) != 0; }
   // Whether they have been listed since the service started.
   bool counted() const { return counted_; }
@@ -67,7 +69,7 @@ class Actors {
   std::set<std::string> died_during_recount_;
   bool recount_wanted_ = false, counted_ = false;
   uint64_t recount_op_ = 0;
-  int64_t recount_ms_ = 0;
+  int64_t recount_ms_ = 0, recount_took_ms_ = 0;
 };
 
 }  // namespace rpg

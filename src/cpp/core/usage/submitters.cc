@@ -24,18 +24,56 @@ uint64_t Submitters::SeenByAll(const Group& group) const {
   return version;
 }
 
+std::vector<DrainHolder> Submitters::Holders(const Group& group) const {
+  std::vector<DrainHolder> holders;
+  uint64_t newest = 0;
+  for (uint32_t index : group.draining()) newest = std::max(newest, group.At(index).record.version);
+  if (newest == 0) return holders;
+  for (const auto& [worker_id, latest] : Of(group.id()).by_worker) {
+    DrainHolder holder{
+        latest.version < newest ? HolderKind::kSilence : HolderKind::kTasks, worker_id, {}};
+    // No message lists more, and a report can name thousands.
+    constexpr size_t kMostIndexesNamed = 100;
+    for (uint32_t index : holder.kind == HolderKind::kSilence ? group.draining() : latest.busy) {
+      if (group.draining().count(index) == 0) continue;
+      const bool holds =
+          latest.busy.count(index) || latest.version < group.At(index).record.version;
+      if (holds) holder.indexes.push_back(index);
+      if (holder.indexes.size() == kMostIndexesNamed) break;
+    }
+    if (!holder.indexes.empty()) holders.push_back(std::move(holder));
+  }
+  return holders;
+}
+
+Submitters::Latest& Submitters::Add(const Group& group, const Process& process) {
+  liveness_.Watch(process);
+  groups_of_[process.worker_id].insert(group.id());
+  return reports_[group.id()].by_worker[process.worker_id];
+}
+
 void Submitters::Join(Group& group, const Process& process) {
   if (process.worker_id.empty() || group.removed()) return;
+  if (group.submitters().count(process.worker_id) != 0) return;
   group.Join(process);
   // A newcomer has submitted nothing, and is about to see this version.
-  reports_[group.id()].by_worker.emplace(process.worker_id,
-                                         Latest{true, 0, group.record().version, {}});
+  Add(group, process) = {true, 0, group.record().version, {}};
 }
 
 void Submitters::Recover(const Group& group) {
-  GroupReports& reports = reports_[group.id()];
-  for (const auto& [worker_id, process] : group.submitters()) reports.by_worker[worker_id];
-  reports.silent = reports.by_worker.size();
+  for (const auto& [worker_id, process] : group.submitters()) Add(group, process);
+  reports_[group.id()].silent = group.submitters().size();
+}
+
+void Submitters::Forget(const std::string& group_id) {
+  for (const auto& [worker_id, latest] : Of(group_id).by_worker) {
+    auto& groups = groups_of_.at(worker_id);
+    groups.erase(group_id);
+    if (!groups.empty()) continue;
+    groups_of_.erase(worker_id);
+    liveness_.Forget(worker_id);
+  }
+  reports_.erase(group_id);
 }
 
 void Submitters::SetBusy(Group& group, Latest& latest, std::set<uint32_t> busy) {
@@ -74,18 +112,18 @@ void Submitters::On(const Report& report) {
 }
 
 void Submitters::On(const StreamChanged& stream) {
-  if ((streams_[stream.worker_id] += stream.connected ? 1 : -1) <= 0) {
-    streams_.erase(stream.worker_id);
-  }
-  if (!stream.resumed) return;
-  for (auto& [id, group] : groups_) {
-    if (group.submitters().count(stream.worker_id) != 0) actors_.Recount(id);
-  }
+  liveness_.On(stream);
+  auto it = groups_of_.find(stream.worker_id);
+  if (!stream.resumed || it == groups_of_.end()) return;
+  for (const auto& id : it->second) actors_.Recount(id);
 }
 
 void Submitters::On(const ProcessDied& died) {
-  for (auto& [id, group] : groups_) {
-    if (group.submitters().count(died.worker_id) == 0) continue;
+  const auto groups = groups_of_.extract(died.worker_id);
+  if (!groups) return;
+  liveness_.Forget(died.worker_id);
+  for (const auto& id : groups.mapped()) {
+    Group& group = groups_.at(id);
     auto& by_worker = reports_.at(id).by_worker;
     SetBusy(group, by_worker.at(died.worker_id), {});
     by_worker.erase(died.worker_id);
@@ -93,21 +131,6 @@ void Submitters::On(const ProcessDied& died) {
     actors_.Recount(id);  // It may have created a detached actor just before it died.
   }
   actors_.OnSubmitterDied(died.worker_id);
-}
-
-void Submitters::CheckLiveness() {
-  std::map<std::string, Process> suspects;
-  for (auto& [id, group] : groups_) {
-    for (const auto& [worker_id, process] : group.submitters()) {
-      // A stream from a machine that lost power stays open for minutes.
-      if (streams_.count(worker_id) == 0 || !group.draining().empty()) {
-        suspects[worker_id] = process;
-      }
-    }
-  }
-  for (const auto& [worker_id, process] : suspects) {
-    context_.effects.push_back(CheckProcess{process});
-  }
 }
 
 }  // namespace rpg

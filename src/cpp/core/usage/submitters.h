@@ -1,26 +1,26 @@
-// Knows what each submitter last reported, and finds out when one has died.
+// Knows what each submitter last reported, and lets go of those that have died.
 //
 // Only who the submitters are is stored. They tell a new service what they are doing.
 #pragma once
 
 #include "core/usage/actors.h"
+#include "core/usage/liveness.h"
 
 namespace rpg {
 
 class Submitters {
  public:
-  Submitters(Context& context, Groups& groups, Loads& loads, Actors& actors)
-      : context_(context), groups_(groups), loads_(loads), actors_(actors) {}
+  Submitters(Context& context, Groups& groups, Loads& loads, Actors& actors, Liveness& liveness)
+      : context_(context), groups_(groups), loads_(loads), actors_(actors), liveness_(liveness) {}
 
   void Join(Group& group, const Process& process);
   void Recover(const Group& group);
-  void Forget(const std::string& group_id) { reports_.erase(group_id); }
+  // Takes a removed group.
+  void Forget(const std::string& group_id);
 
   void On(const Report& report);
   void On(const StreamChanged& stream);
   void On(const ProcessDied& died);
-  // Asks the GCS about the processes that may have died.
-  void CheckLiveness();
 
   // The sequence of the process's latest report. Zero if there is none.
   uint64_t Heard(const std::string& group_id, const std::string& worker_id) const;
@@ -28,6 +28,8 @@ class Submitters {
   bool AllReported(const Group& group) const { return Of(group.id()).silent == 0; }
   // The latest version of the group that every one has acknowledged.
   uint64_t SeenByAll(const Group& group) const;
+  // Those that a draining bundle waits for, by worker id.
+  std::vector<DrainHolder> Holders(const Group& group) const;
 
  private:
   struct Latest {
@@ -40,6 +42,7 @@ class Submitters {
     size_t silent = 0;
   };
 
+  Latest& Add(const Group& group, const Process& process);
   const GroupReports& Of(const std::string& group_id) const;
   // Takes the submitter's word on where it has work outstanding.
   void SetBusy(Group& group, Latest& latest, std::set<uint32_t> busy);
@@ -48,8 +51,9 @@ class Submitters {
   Groups& groups_;
   Loads& loads_;
   Actors& actors_;
+  Liveness& liveness_;
   std::unordered_map<std::string, GroupReports> reports_;
-  std::map<std::string, int> streams_;  // Open ones, by worker id.
+  std::unordered_map<std::string, std::set<std::string>> groups_of_;  // By worker id.
 };
 
 }  // namespace rpg

@@ -1,5 +1,7 @@
 #include "core/usage/usage.h"
 
+#include <algorithm>
+
 namespace rpg {
 namespace {
 
@@ -25,11 +27,20 @@ void Usage::Forget(const std::string& group_id) {
   loads_.Forget(group_id);
 }
 
+void Usage::On(const DeathsMissed& missed) {
+  liveness_.On(missed);
+  actors_.RecountKnown();
+}
+
 void Usage::Advance() {
   // These need no timer of their own: snapshots arrive at least this often.
   if (context_.now_ms - checked_ms_ >= kCheckEveryMs) {
     checked_ms_ = context_.now_ms;
-    submitters_.CheckLiveness();
+    std::set<std::string> holders;
+    for (const auto& [id, group] : groups_) {
+      for (const DrainHolder& holder : submitters_.Holders(group)) holders.insert(holder.id);
+    }
+    liveness_.Check(holders);
     actors_.CheckUnconfirmed();
   }
   actors_.Advance();
@@ -59,6 +70,19 @@ std::vector<uint32_t> Usage::Drained(const Group& group) const {
     if (bundle.record.version <= seen_by_all && LooksIdle(group, bundle)) drained.push_back(index);
   }
   return drained;
+}
+
+std::vector<DrainHolder> Usage::DrainHolders(const Group& group) const {
+  std::vector<DrainHolder> holders = submitters_.Holders(group);
+  // One that is silent is the least expected, so it comes first.
+  std::stable_partition(holders.begin(), holders.end(),
+                        [](const DrainHolder& each) { return each.kind == HolderKind::kSilence; });
+  for (uint32_t index : group.draining()) {
+    for (const auto& key : loads_.Of(group, index).actors) {
+      holders.push_back({HolderKind::kActor, IsHex(key, 32) ? key : "", {index}});
+    }
+  }
+  return holders;
 }
 
 void Usage::AddLoads(Update& update, const Group& group, const GetGroup& request) const {

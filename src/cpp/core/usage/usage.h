@@ -9,7 +9,8 @@ namespace rpg {
 
 class Usage {
  public:
-  Usage(Context& context, Groups& groups) : context_(context), groups_(groups) {}
+  Usage(Context& context, Groups& groups, const ClusterCache& cluster)
+      : context_(context), groups_(groups), liveness_(context, cluster) {}
 
   Actors& actors() { return actors_; }
   Submitters& submitters() { return submitters_; }
@@ -19,6 +20,7 @@ class Usage {
   void Recover(const Group& group);
   void OnRemoved(const Group& group, const Bundle& bundle);
   void Forget(const std::string& group_id);
+  void On(const DeathsMissed& missed);
   void Advance();
   int64_t NextWake() const { return std::min(actors_.NextWake(), claims_.NextWake()); }
 
@@ -31,6 +33,8 @@ class Usage {
   bool LooksIdle(const Group& group, const Bundle& bundle) const;
   // The draining bundles that no work is in or can still reach.
   std::vector<uint32_t> Drained(const Group& group) const;
+  // What the other draining bundles wait for.
+  std::vector<DrainHolder> DrainHolders(const Group& group) const;
   // Groups in which something may have become idle.
   std::set<std::string> TakeDirty() { return std::exchange(loads_.dirty, {}); }
   // What actors hold, as the request asks.
@@ -39,9 +43,10 @@ class Usage {
  private:
   Context& context_;
   Groups& groups_;
+  Liveness liveness_;
   Loads loads_{context_};
   Actors actors_{context_, groups_, loads_};
-  Submitters submitters_{context_, groups_, loads_, actors_};
+  Submitters submitters_{context_, groups_, loads_, actors_, liveness_};
   Claims claims_{context_, groups_, loads_, actors_};
   int64_t checked_ms_ = 0, recovered_ms_ = 0;
 };

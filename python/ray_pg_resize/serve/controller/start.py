@@ -1,0 +1,42 @@
+"""The controller's callback. Serve must start whatever has become of Ray's private names."""
+
+from __future__ import annotations
+
+import logging
+
+import ray
+
+from ray_pg_resize import compat, protocol
+
+logger = logging.getLogger("ray.serve")
+
+#: Holds the id of the controller in which the integration is on.
+ENABLED_KEY = b"serve-controller"
+
+_enabled = False
+
+
+def enable() -> None:
+    """Turns the integration on. It must run in Serve's controller, as that starts.
+
+    Set ``RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH`` to ``ray_pg_resize.serve.enable`` in the
+    controller's environment, as ``rserve.start()`` does, or call this from your own callback.
+    """
+    global _enabled
+    actor_id = ray.get_runtime_context().get_actor_id() if ray.is_initialized() else None
+    if actor_id is None:
+        raise RuntimeError("enable() is for Serve's controller. In a script, call rserve.start().")
+    if _enabled:
+        return
+    try:
+        compat.check_ray_version()
+        from ray_pg_resize.compat import process, serve
+        from ray_pg_resize.serve.controller.scheduler import Scheduler
+    except compat.UnsupportedRayError as error:
+        return logger.error("Elastic deployments will be scheduled as plain ones: %s", error)
+
+    def say_whether_on(on: bool) -> None:
+        process.kv_put(ENABLED_KEY, actor_id.encode() if on else b"off", protocol.NAMESPACE)
+
+    serve.install_policy(Scheduler, say_whether_on)
+    _enabled = True

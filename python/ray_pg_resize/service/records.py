@@ -1,0 +1,124 @@
+"""The format of the store's records, and the entries that a sequence of them comes to."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from ray_pg_resize._core import shared_form
+from ray_pg_resize.protos import records_pb2
+
+FORMAT_VERSION = 3
+#: No value that this release stores is much larger.
+PIECE_BYTES = 1 << 20
+
+
+class UnreadableStoreError(Exception):
+    """The store is damaged, or from a newer release. It is left as it is."""
+
+
+def _damaged(number: int, why: object) -> UnreadableStoreError:
+    return UnreadableStoreError(f"record {number} is damaged ({why})")
+
+
+def _oldest_format_for(message: records_pb2.Entries) -> int:
+    """So that a downgrade is refused only if it would misread something."""
+    changes = [change for entry in message.entries for change in entry.changes]
+    if any(change.shapes for change in changes):
+        return 3
+    return 2 if any(bundle.generation for change in changes for bundle in change.bundles) else 1
+
+
+def encode(writer: str, entries: Sequence[Any], **marks: bool) -> tuple[bytes, list[bytes]]:
+    """The record, and the pieces of its payload if that is too large to go in it."""
+    message = records_pb2.Entries(entries=entries)
+    payload = message.SerializeToString()
+    starts = range(0, len(payload), PIECE_BYTES) if len(payload) > PIECE_BYTES else ()
+    pieces = [payload[start : start + PIECE_BYTES] for start in starts]
+    record = records_pb2.StoredRecord(
+        format_version=3 if pieces else _oldest_format_for(message),
+        writer=writer,
+        payload=b"" if pieces else payload,
+        checksum=zlib.crc32(payload),
+        pieces=len(pieces),
+        **marks,
+    )
+    return record.SerializeToString(), pieces
+
+
+@dataclass
+class Record:
+    """An earlier release's can have 256 MB, so each step of reading lets go of the step before."""
+
+    number: int
+    writer: str
+    seal: bool
+    bounded: bool
+    pieces: int
+    checksum: int
+    payload: bytes
+
+    @classmethod
+    def take(cls, number: int, values: dict[int, bytes]) -> Record:
+        """Removes it from ``values``."""
+        try:
+            stored = records_pb2.StoredRecord.FromString(values.pop(number))
+        except DecodeError as error:
+            raise _damaged(number, error) from None
+        if stored.format_version > FORMAT_VERSION:
+            raise UnreadableStoreError(
+                f"record {number} has format {stored.format_version}, and this release reads "
+                f"only up to {FORMAT_VERSION}. Install a newer ray-pg-resize on the head node"
+            )
+        if stored.format_version == 0:
+            raise _damaged(number, "no format")
+        marks = stored.seal, stored.bounded
+        return cls(number, stored.writer, *marks, stored.pieces, stored.checksum, stored.payload)
+
+    def take_entries(self) -> list[records_pb2.Entry]:
+        """With each large shape once, however it was stored."""
+        if zlib.crc32(self.payload) != self.checksum:
+            raise _damaged(self.number, "wrong checksum")
+        try:
+            entries = records_pb2.Entries.FromString(self.payload).entries
+        except DecodeError as error:
+            raise _damaged(self.number, error) from None
+        large, self.payload = len(self.payload) > PIECE_BYTES // 16, b""
+        if not large:  # Converting every record would double the time that loading takes.
+            return list(entries)
+        return [records_pb2.Entry(**shared_form(entry)) for entry in entries]
+
+
+class Replay:
+    """Takes the records in order."""
+
+    def __init__(self) -> None:
+        self.seals: set[int] = set()
+        #: The number of the last record that is stored whole though it is large, or -1.
+        self.last_unbounded = -1
+        self._entries: list[records_pb2.Entry] = []
+        self._expected = 0
+        self._fault: UnreadableStoreError | None = None
+
+    def add(self, record: Record) -> None:
+        if record.seal:
+            self.seals.add(record.number)
+        if not record.pieces and len(record.payload) > PIECE_BYTES:
+            self.last_unbounded = record.number
+        if record.number != self._expected:
+            self._fault = UnreadableStoreError(f"record {self._expected} is missing")
+        self._expected = record.number + 1
+        for entry in record.take_entries():
+            if entry.snapshot:
+                self._entries, self._fault = [], None
+            self._entries.append(entry)
+
+    def entries(self) -> list[records_pb2.Entry]:
+        """From the latest snapshot on."""
+        if self._fault is not None:
+            raise self._fault
+        return self._entries

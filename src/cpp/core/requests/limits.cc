@@ -1,0 +1,57 @@
+#include "core/requests/limits.h"
+
+#include "model/validation.h"
+
+namespace rpg {
+namespace {
+
+// Of the large shapes that the group does not have yet.
+size_t NewSelectorBytes(const Group* group, const std::vector<BundleSpec>& specs) {
+  std::set<BundleSpec> added;
+  size_t bytes = 0;
+  for (const BundleSpec& spec : specs) {
+    if (LargeSelectorBytes(spec) == 0) continue;
+    const auto [it, is_new] = added.insert(Normalized(spec));
+    if (is_new && (group == nullptr || !group->HasShape(*it))) bytes += SelectorBytes(spec);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+std::string CheckGrowth(const Groups& groups, const Group* group,
+                        const std::vector<BundleSpec>& specs, size_t times) {
+  const size_t count = specs.size() * times, bytes = NewSelectorBytes(group, specs);
+  if (group != nullptr && group->LiveCount() + count > kMostBundles) {
+    return "Too many bundles: the group has " + std::to_string(group->LiveCount()) + ", and " +
+           std::to_string(count) + " more would pass the limit of 10000.";
+  }
+  if (group != nullptr && group->record().next_index + count > kMostIndexes) {
+    return "The group has used up its indexes. Create another.";
+  }
+  if (bytes > 0 && bytes + (group ? group->large_selector_bytes() : 0) > kMostGroupBytes) {
+    return "Too many large label selectors: those of more than 256 bytes may have 4 MiB in a "
+           "group, counting each shape once. Give the nodes a label, and select by that.";
+  }
+
+  size_t live_groups = 0, cluster_parts = 0, cluster_bytes = bytes;
+  for (const auto& [id, each] : groups) {
+    live_groups += !each.removed();
+    cluster_parts += each.live_parts();
+    if (bytes > 0) cluster_bytes += each.large_selector_bytes();
+  }
+  for (const BundleSpec& spec : specs) cluster_parts += spec.parts.size() * times;
+  if (group == nullptr && live_groups >= kMostGroups) {
+    return "Too many resizable placement groups: a cluster holds at most 5000.";
+  }
+  if (count > 0 && cluster_parts > kMostClusterParts) {
+    return "Too many bundles: a cluster's resizable groups hold at most 100000 in all.";
+  }
+  if (cluster_bytes > kMostClusterBytes) {
+    return "Too many large label selectors: those of more than 256 bytes may have 16 MiB in a "
+           "cluster. Give the nodes a label, and select by that.";
+  }
+  return "";
+}
+
+}  // namespace rpg

@@ -1,0 +1,111 @@
+#include "model/shapes.h"
+#include "tests/story.h"
+
+namespace rpg {
+namespace {
+
+// About 57 kB, and true of no node.
+Labels ThousandNodes(int variant = 0) {
+  std::string ids;
+  for (int i = 0; i < 1000; ++i) {
+    ids += (i ? "," : "") + std::to_string(1000000 + 1000 * variant + i) + std::string(49, 'a');
+  }
+  return {{kNodeIdLabel, "in(" + ids + ")"}};
+}
+
+class Large : public Story {
+ protected:
+  void SetUp() override { Begin({{'a', 4}}, {}); }
+  size_t StoredBytes() const {
+    size_t bytes = 0;
+    for (const Entry& entry : journal_) {
+      for (const Change& change : entry.changes) {
+        bytes += SelectorBytes(change.group.last_spec);
+        for (const BundleSpec& spec : change.shapes) bytes += SelectorBytes(spec);
+        for (const BundleRecord& record : change.bundles) bytes += SelectorBytes(*record.spec);
+      }
+    }
+    return bytes;
+  }
+};
+
+TEST_F(Large, AShapeIsStoredAndSentOnceAndSurvivesARestart) {
+  ResizeTo(1900, {{{"CPU", 1}}, ThousandNodes()});
+  ResizeTo(5000);
+  EXPECT_LT(StoredBytes(), 120000u);
+  Remove({0, 1}, 0);
+  Restart();
+  Obey();
+  GetGroup read;
+  read.group_id = kGroup;
+  Ask(read);
+  Update update = *reply_.answer.update;
+  ASSERT_EQ(update.shapes.size(), 1u);
+  EXPECT_EQ(SelectorBytes(*update.bundles.back().spec), 0u);
+  ASSERT_TRUE(RestoreShapes(update.bundles, update.shapes));
+  EXPECT_EQ(update.bundles.size(), 4998u);
+  EXPECT_EQ(*update.bundles.back().spec, Cpus(1, ThousandNodes()));
+}
+
+TEST_F(Large, TheJournalDoesNotGrowWithResizesOfALargeShape) {
+  for (int i = 0; i < 300; ++i) {
+    ResizeTo(2 - i % 2, {{{"CPU", 1}}, ThousandNodes()});
+    ASSERT_LT(StoredBytes(), 1u << 20);
+  }
+}
+
+TEST_F(Large, ProbesStayWithinTheirBudgetAndTheOthersFollowWhenThoseGo) {
+  ResizeTo(200, {{{"CPU", 1}}, ThousandNodes()});
+  Obey();
+  EXPECT_EQ(group().probes().size(), 36u);
+  ResizeTo(0);
+  Obey();
+  ResizeTo(1);
+  Obey();
+  EXPECT_EQ(group().probes().size(), 1u);
+}
+
+TEST_F(Large, DistinctShapesAreRefusedPastTheGroupsLimitUntilSomeAreRemoved) {
+  int added = 0;
+  while (Add({Cpus(1, ThousandNodes(added))}) != "refuse") ASSERT_LT(++added, 100);
+  EXPECT_EQ(added, 73);
+  EXPECT_PRED2(Has, reply_.message, "4 MiB in a group");
+  EXPECT_PRED2(Has, Add({Cpus(1, ThousandNodes(0)), Cpus(1, {{"zone", "a"}})}), "added");
+  Remove({1});
+  EXPECT_EQ(SelectorBytes(*group().At(1).record.spec), 0u);
+  EXPECT_PRED2(Has, Add({Cpus(1, ThousandNodes(added))}), "added");
+}
+
+TEST_F(Large, ABatchOrBundleThatIsTooLargeIsRefused) {
+  EXPECT_EQ(Add(std::vector(150, Cpus(1, ThousandNodes()))), "refuse");
+  EXPECT_PRED2(Has, reply_.message, "8 MiB");
+  Labels five;
+  for (const char* key : {"a", "b", "c", "d", "e"}) five[key] = ThousandNodes().begin()->second;
+  EXPECT_EQ(ResizeTo(1, {{{"CPU", 1}}, five}), "refuse");
+  EXPECT_PRED2(Has, reply_.message, "256 KiB");
+  Amounts names;
+  for (char letter : {'a', 'b', 'c'}) names[std::string(1000, letter)] = 1;
+  EXPECT_EQ(ResizeTo(1, {names, {}}), "refuse");
+  EXPECT_PRED2(Has, reply_.message, "2 KiB");
+}
+
+TEST_F(Large, AllGroupsShareTheClustersLimits) {
+  const auto create = [this](int number, const std::vector<BundleSpec>& bundles, bool managed) {
+    CreateGroup request{
+        MakeGroupId(std::to_string(100000000000 + number), kJob, managed), {}, bundles, {}};
+    request.settings.job_id = kJob;
+    request.settings.manager = managed ? "serve" : "";
+    Ask(request);
+    return reply_.message;
+  };
+  std::vector<BundleSpec> shapes;
+  for (int i = 0; i < 70; ++i) shapes.push_back(Cpus(1, ThousandNodes(i)));
+  for (int i = 0; i < 4; ++i) ASSERT_EQ(create(i, shapes, false), "");
+  EXPECT_PRED2(Has, create(4, shapes, false), "16 MiB in a cluster");
+  const BundleSpec wide{std::vector<Part>(1000, {{{"CPU", 9}}, {}})};
+  for (int i = 0; i < 99; ++i) ASSERT_EQ(create(10 + i, {wide}, true), "");
+  EXPECT_PRED2(Has, create(200, {wide}, true), "100000 in all");
+}
+
+}  // namespace
+}  // namespace rpg
