@@ -1,7 +1,7 @@
 """python -m benchmarks.stand_ins: thousands of light processes, as the service sees them.
 
 Each has its own connection and stream, pings as a real process does, and acknowledges drains if it
-is a submitter. The GCS knows none of them, so the service takes each for dead once it has no stream.
+submits. The GCS knows none of them, so the service takes each for dead once it has no stream.
 """
 
 from __future__ import annotations

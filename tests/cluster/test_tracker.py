@@ -56,3 +56,20 @@ def test_it_forgets_a_task_that_failed_and_a_result_that_was_dropped():
     until(lambda: failed.binary() not in tracked()[1] and object_id in tracked()[1])
     del large
     until(lambda: tracked()[0] == 0 and object_id not in tracked()[1])
+
+
+@pytest.mark.parametrize("ray_ends_them", [True, False], ids=["queued", "waiting for an argument"])
+def test_a_long_queue_ends_and_what_ray_leaves_is_cancelled_oldest_first(
+    ray_ends_them, tmp_path, monkeypatch
+):
+    pg, cancel, cancelled = ready_group([CPU]), tasks.cancel, []
+    monkeypatch.setattr(tasks, "cancel", lambda ref: (cancelled.append(ref), cancel(ref)))
+    blocker, _ = started(pg, 0)
+    argument = 0 if ray_ends_them else call.remote(Gate(tmp_path))
+    inside = call.options(**within(pg, 0))
+    refs = [inside.remote(int, argument) for _ in range(1500)]
+    pg.remove_bundles([0])
+    assert not ray.wait(refs, num_returns=len(refs), timeout=60)[1]
+    assert all(map(tasks.has_failed, refs))
+    assert ray_ends_them or cancelled[:1500] == refs
+    del blocker

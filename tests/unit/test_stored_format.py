@@ -82,6 +82,18 @@ def test_format_2_opens_whole():
     ]
 
 
+def test_format_3_opens_whole():
+    (group,) = tables(load(sample(3)[1])).values()
+    (shape,) = group.shapes
+    assert shape.parts[0].label_selector == {"zone": f"in({','.join(f'z{n}' for n in range(100))})"}
+    assert [(each.State.Name(each.state), each.shape) for each in group.bundles] == [
+        ("READY", 0),
+        ("READY", 1),
+        ("PENDING", 1),
+        ("REMOVED", 0),
+    ]
+
+
 @pytest.mark.parametrize(
     ("change", "version"),
     [

@@ -35,6 +35,10 @@ ray.init(address=sys.argv[1], namespace="tests", log_to_driver=False)
 pg = rpg.placement_group([{"CPU": 1}] * 3, name="mixed")
 waiting = rpg.placement_group([{"disk": 1}], name="waiting")
 assert pg.wait(30)
+# This release stores the selector in each record.
+among = {"ray.io/node-id": f"in({','.join(f'{n:056}' for n in range(1000))})"}
+wordy = rpg.placement_group([], name="wordy")
+wordy.resize(100, {"CPU": 1}, label_selector=among)
 actors = [inside(Worker, pg, index, name=f"in-{index}").remote() for index in (0, 1)]
 pids = ray.get([actor.pid.remote() for actor in actors])
 pg.remove_bundles([1], drain_timeout_s=math.inf)
@@ -52,6 +56,7 @@ assert ray.get(inside(own_index, pg).remote(), timeout=60) in (2, new)
 assert ray.get(inside(Worker, pg).remote().pid.remote(), timeout=60)
 with rpg.ElasticExecutor(pg) as pool:
     assert pool.submit(abs, -2).result(60) == 2
+assert wordy.resize(101, {"CPU": 1}, label_selector=among) == ([100], [])
 pause(new)
 
 assert ray.get(queued, timeout=60) == pending

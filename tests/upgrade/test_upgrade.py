@@ -16,6 +16,12 @@ pytestmark = [
 ]
 
 
+def largest_value():
+    client, namespace = process.worker.gcs_client, protocol.NAMESPACE.encode()
+    keys = client.internal_kv_keys(b"", namespace)
+    return max(len(client.internal_kv_get(key, namespace) or b"") for key in keys)
+
+
 def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
     site = shutil.copytree(released.install(), tmp_path / "site")
     monkeypatch.setenv("PYTHONPATH", str(site))
@@ -42,6 +48,9 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
         before, actor = pg.bundles(), ray.get_actor("in-0")
         assert states(pg) == {0: "READY", 1: "DRAINING", 2: "READY", 3: "PENDING"}
         pid = pid_of(actor)
+        assert "too old to say for what" in pg.explain()
+        assert ray.get(call.options(**within(pg, 2)).remote(own_index), timeout=60) == 2
+        assert largest_value() > 5_000_000
 
         shutil.rmtree(site)
         shutil.copytree(Path(rpg.__file__).parent, site / "ray_pg_resize")
@@ -49,6 +58,7 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
         assert endpoint().package_version == rpg.__version__ != "0.1.0"
         assert pg.bundles() == before
         assert states(rpg.get_placement_group("waiting")) == {0: "PENDING"}
+        until(lambda: largest_value() < 200_000)
 
         assert go_on() == "4"
         (mine,) = pg.resize(4, CPU).added

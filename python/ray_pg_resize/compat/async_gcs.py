@@ -135,6 +135,17 @@ class AsyncGcs:
         reply = await self._call(self._kv.InternalKVMultiGet, request)
         return {_as_bytes(entry.key): _as_bytes(entry.value) for entry in reply.results}
 
+    async def get_large(self, namespace: bytes, key: bytes) -> bytes | None:
+        """Through Ray's own client, which copies a value less often than gRPC's for Python."""
+        found: list[bytes | None] = []  # A future would keep the value after its caller is done.
+        try:
+            await asyncio.to_thread(
+                lambda: found.append(process.kv_get(key, namespace.decode(), 6 * DEADLINE_S))
+            )
+            return found.pop()
+        except (RayError, TimeoutError) as error:
+            raise GcsError(str(error)) from None
+
     async def keys(self, namespace: bytes, prefix: bytes) -> list[bytes]:
         request = messages.InternalKVKeysRequest(namespace=namespace, prefix=prefix)
         return list((await self._call(self._kv.InternalKVKeys, request)).results)

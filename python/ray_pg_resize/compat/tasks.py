@@ -122,9 +122,14 @@ def is_rebuilding() -> bool:
     return bool(worker.core_worker.get_local_ongoing_lineage_reconstruction_tasks())
 
 
+def has_ended(ref: Any) -> bool:
+    """Ray knows this before ``on_ready`` calls back."""
+    return bool(worker.core_worker.object_exists(ref, True))
+
+
 def has_failed(ref: Any) -> bool:
     """Whether a finished task ended in an error. It neither fetches nor deserializes a value."""
-    if not worker.core_worker.object_exists(ref, True):
+    if not has_ended(ref):
         return False
     # An error's metadata is its number, where a value's names its encoding.
     return bool(worker.core_worker.get_objects([ref], 0)[0].metadata.split(b",")[0].isdigit())

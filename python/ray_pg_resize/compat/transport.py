@@ -51,8 +51,7 @@ def open_channel(address: str, options: Options = (), *, aio: bool = False) -> A
 
 
 def open_gcs_channel(*, aio: bool = False) -> Any:
-    # An earlier release stored values as large as it could send, and a reply is a little larger.
-    return open_channel(gcs_address(), [("grpc.max_receive_message_length", 257 << 20)], aio=aio)
+    return open_channel(gcs_address(), aio=aio)
 
 
 def metadata() -> Metadata:

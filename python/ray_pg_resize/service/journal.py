@@ -61,6 +61,9 @@ class Journal:
             raise UnreadableStoreError("it has a key that is not a record's number") from None
 
     async def _values(self, numbers: list[int]) -> dict[int, bytes]:
+        if len(numbers) == 1:  # An earlier release's may have 256 MB.
+            value = await self._kv.get_large(key_of(numbers[0]))
+            return {} if value is None else {numbers[0]: value}
         found = await self._kv.get(map(key_of, numbers))
         return {number: found[key_of(number)] for number in numbers if key_of(number) in found}
 
@@ -132,8 +135,8 @@ class Journal:
     async def check_still_held(self) -> None:
         """Raises what the next append would."""
         number = self._next
-        values = await self._values([number])
-        if values and Record.take(number, values).writer != self._writer:
+        found = await self._kv.get([key_of(number)])
+        if found and Record.take(number, {number: found[key_of(number)]}).writer != self._writer:
             raise ReplacedError
 
     async def _trim(self, snapshot: int) -> None:

@@ -44,6 +44,9 @@ class KeyValues:
         wanted = list(keys)
         return await _persistently(lambda: self._gcs.get(self._namespace, wanted)) if wanted else {}
 
+    async def get_large(self, key: bytes) -> bytes | None:
+        return await _persistently(lambda: self._gcs.get_large(self._namespace, key))
+
     async def put(self, key: bytes, value: bytes, *, overwrite: bool) -> bool:
         """Returns whether the last attempt found the key free."""
         return await _persistently(lambda: self._put_once(key, value, overwrite))

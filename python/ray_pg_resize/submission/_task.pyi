@@ -13,7 +13,7 @@ class Task:
         generation: int,
         need: Need,
         refs: list[Any],
-        outstanding: set[Task],
+        outstanding: dict[Task, None],
         finished: deque[tuple[bytes, CachedGroup, int, int]],
         on_end: Callable[[], None] | None,
     ) -> None: ...

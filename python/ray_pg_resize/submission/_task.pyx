@@ -21,7 +21,7 @@ cdef class Task:
     def __call__(self, _):
         # This must not call back into Ray.
         refs, self.refs = self.refs, []
-        self.outstanding.discard(self)
+        self.outstanding.pop(self, None)
         if self.group.view.release(self.index, self.need) or self.group.listeners:
             self.group.announce_room()
         for ref in refs:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,8 @@ logger = logging.getLogger("ray_pg_resize")
 _ROUND_EVERY_S = 0.5
 # Results that are still in use are looked at again this many at a time.
 _RECHECKS_PER_ROUND = 1000
+# More are first left to Ray, which fails a queue faster than it cancels its tasks one by one.
+_MOST_CANCELLED_AT_ONCE = 1000
 
 # A result's id, and where its task ran: the group, the index and the carrier's generation.
 _Result = tuple[bytes, CachedGroup, int, int]
@@ -33,7 +36,8 @@ _Result = tuple[bytes, CachedGroup, int, int]
 
 class Tracker:
     def __init__(self) -> None:
-        self._outstanding: set[Task] = set()
+        # Oldest first, because Ray searches its queue from the front for a task to cancel.
+        self._outstanding: dict[Task, None] = {}
         self._finished: deque[_Result] = deque()
         self._finished_streams: deque[_Result] = deque()
         self._rebuildable: deque[_Result] = deque()
@@ -67,7 +71,7 @@ class Tracker:
         else:
             refs, finished = [submitted.completed()], self._finished_streams
         task = Task(group, index, generation, need, refs, self._outstanding, finished, on_end)
-        self._outstanding.add(task)
+        self._outstanding[task] = None
         tasks.on_ready(refs[0], task)
         if group.view.generation(index) != generation:
             self.wake()
@@ -93,12 +97,29 @@ class Tracker:
         if not self._may_be_stranded:
             return
         self._may_be_stranded = False
-        for task in self._outstanding.copy():
-            if task.group.view.generation(task.index) != task.generation:
-                # Again next round: a cancellation can cross with a retry.
-                self._may_be_stranded = True
-                for ref in task.refs[:1]:
-                    tasks.cancel(ref)
+        stranded = [
+            ref
+            for task in self._outstanding.copy()
+            if task.group.view.generation(task.index) != task.generation
+            for ref in task.refs[:1]
+        ]
+        if not stranded:
+            return
+        # Again next round: a cancellation can cross with a retry.
+        self._may_be_stranded = True
+        if len(stranded) > _MOST_CANCELLED_AT_ONCE:
+            self._wait_while_ray_ends(stranded[:: len(stranded) // 100])
+        for ref in stranded:
+            if not tasks.has_ended(ref):
+                tasks.cancel(ref)
+
+    def _wait_while_ray_ends(self, sample: list[Any]) -> None:
+        ended = sum(map(tasks.has_ended, sample))
+        while ended < len(sample) and not self._stopped:
+            time.sleep(_ROUND_EVERY_S)
+            before, ended = ended, sum(map(tasks.has_ended, sample))
+            if ended == before:
+                return
 
     def _sift_results(self) -> None:
         if streams := [
