@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 RENAMES = {
     "imported": "del ray._raylet.node_labels_match_selector",
     "overridden": """
-        base = deployment_scheduler.DefaultDeploymentScheduler
+        base = deployment_scheduler.DeploymentScheduler
         schedule = base.schedule
         base.schedule = lambda self, *given: schedule(self, *given)
     """,

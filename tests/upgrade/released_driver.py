@@ -27,7 +27,7 @@ def inside(target, group, index=-1, **options):
 
 
 def pause(saying):
-    print(saying, flush=True)
+    print("said:", saying, flush=True)
     sys.stdin.readline()
 
 
@@ -64,4 +64,4 @@ assert ray.get(ready, timeout=60) == pg
 assert waiting.wait(30)
 assert next(event for event in watch if event.state == "REMOVED").index == 1
 assert ray.get(actors[0].pid.remote()) == pids[0]
-print("done")
+print("said: done")

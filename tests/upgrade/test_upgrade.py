@@ -39,11 +39,14 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
     ):
         stack.callback(old.kill)
 
+        # Ray prints there too.
+        said = (line.split()[1] for line in old.stdout if line.startswith("said: "))
+
         def go_on():
             print(file=old.stdin, flush=True)
-            return old.stdout.readline().strip()
+            return next(said)
 
-        assert old.stdout.readline().strip() == endpoint().package_version == "0.1.0"
+        assert next(said) == endpoint().package_version == "0.1.0"
         pg = rpg.get_placement_group("mixed")
         before, actor = pg.bundles(), ray.get_actor("in-0")
         assert states(pg) == {0: "READY", 1: "DRAINING", 2: "READY", 3: "PENDING"}
