@@ -22,7 +22,10 @@ def as_a_new_user():
     }
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=() if "training" in each else pytest.mark.slow) for each in EXPECTED],
+)
 def test_example(name):
     command = [sys.executable, ROOT / "examples" / name]
     done = subprocess.run(command, env=as_a_new_user(), capture_output=True, text=True, timeout=240)

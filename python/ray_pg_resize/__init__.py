@@ -13,6 +13,8 @@ Importing the package changes nothing in Ray. It does not even import Ray until 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ray_pg_resize.protocol import RELEASE
+
 if TYPE_CHECKING:
     from ray_pg_resize.api import (
         get_current_bundle,
@@ -34,8 +36,7 @@ if TYPE_CHECKING:
     from ray_pg_resize.executor import ElasticExecutor, TaskFuture
     from ray_pg_resize.group import ResizablePlacementGroup
 
-# Here rather than in metadata, which a runtime environment's py_modules leaves behind.
-__version__ = "0.2.0"
+__version__ = RELEASE
 
 __all__ = [
     "Bundle",

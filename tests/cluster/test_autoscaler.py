@@ -61,6 +61,7 @@ def test_strict_spread_gets_new_nodes_for_as_many_adds_as_max_workers_allows():
     until_equal(lambda: pg.explain().count("The autoscaler can add no node for it"), 2)
 
 
+@pytest.mark.slow
 def test_serve_waits_for_a_node_that_can_come_and_fails_fast_for_one_that_cannot():
     rserve.start(proxy_location="Disabled")
     try:

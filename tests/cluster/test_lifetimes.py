@@ -103,6 +103,7 @@ def test_a_detached_actors_group_outlives_the_job_and_goes_with_the_actor(cluste
     assert ray.util.placement_group_table(pg)["state"] == "REMOVED"
 
 
+@pytest.mark.slow
 def test_shutdown_leaves_no_thread_and_ray_can_start_again(cluster):
     run_script(
         f"""

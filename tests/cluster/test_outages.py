@@ -88,6 +88,21 @@ def test_a_watch_without_a_time_out_waits_and_says_so(caplog):
         assert event.result(30).state == "PENDING"
 
 
+def test_a_watch_without_a_time_out_outlasts_a_service_that_cannot_start(monkeypatch, caplog):
+    pg = ready_group([])
+    watch = pg.watch()
+    monkeypatch.setattr("ray_pg_resize.client.watch._REST_S", 0.1)
+    stop_service()
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        with socket.create_server(("127.0.0.1", 0)) as taken, monkeypatch.context() as patch:
+            patch.setenv(protocol.PORT_VARIABLE, str(taken.getsockname()[1]))
+            event = threads.submit(next, watch)
+            until(lambda: "waits. The ray-pg-resize service cannot start" in caplog.text)
+        until(lambda: "goes on" in caplog.text)
+        pg.add_bundles([CPU])
+        assert event.result(30).state == "PENDING"
+
+
 def test_an_async_watch_leaves_the_event_loop_free_while_the_service_is_silent():
     pg = ready_group([CPU])
 

@@ -41,10 +41,12 @@ def test_with_token_authentication_a_call_without_the_token_is_refused():
     assert bare_calls(**token) == ["UNAUTHENTICATED"] * 2
 
 
+@pytest.mark.slow
 def test_with_both_off_anyone_may_call():
     assert bare_calls(RAY_AUTH_MODE="disabled") == ["OK"] * 2
 
 
+@pytest.mark.slow
 def test_with_tls_a_plaintext_call_is_refused(tmp_path):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
@@ -72,6 +74,7 @@ def test_with_tls_a_plaintext_call_is_refused(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_port_is_the_one_asked_for_and_a_bad_one_is_explained():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         output = run_script(

@@ -5,7 +5,7 @@ import re
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from ray_pg_resize import compat
-from ray_pg_resize.client.connection import Connection
+from ray_pg_resize.client.connection import Client, Connection
 from tests.support import *
 
 NODES = ONE_NODE
@@ -57,6 +57,14 @@ def test_a_service_that_would_ignore_them_is_not_sent_them():
             with pytest.raises(rpg.ServiceUnavailableError, match=rf"\({name}\).*restart-service"):
                 connection.call(request, 30)
         assert connection.call(service_pb2.ListGroupsRequest(), 30).groups
+
+
+def test_a_process_that_was_told_to_restart_the_service_notices_that_it_was():
+    pg, client = ready_group([]), Client()
+    client._adopt(service_pb2.Endpoint(address=endpoint().address, protocol=1, run_id="old"))
+    request = service_pb2.WaitReadyRequest(group_id=pg.id.hex(), wait_id="new")
+    with contextlib.closing(client):
+        assert client.call(request).ready
 
 
 def test_an_unsupported_ray_is_refused_unless_the_user_insists(monkeypatch):

@@ -13,6 +13,10 @@ RENAMES = {
         schedule = base.schedule
         base.schedule = lambda self, *given: schedule(self, *given)
     """,
+    "read for each deployment": """
+        from ray_pg_resize.compat import serve
+        serve.actor_options_of = lambda info: info.renamed
+    """,
     "read at each tick": """
         from ray_pg_resize.compat.serve import Controller
         Controller.deployments = lambda self: self._manager._renamed

@@ -82,6 +82,7 @@ def test_a_bundle_goes_only_after_its_replica_has_drained(tmp_path):
     settle(0)
 
 
+@pytest.mark.slow
 def test_strict_spread_holds_at_every_size_and_through_an_update_on_a_full_cluster():
     run(elastic(strategy="strict_spread"), label="old")
     for count in (2, 3):
@@ -112,6 +113,7 @@ def test_scaling_down_frees_a_node():
     assert len(set(nodes_of(settle(2)))) == 1
 
 
+@pytest.mark.slow
 def test_deployments_that_share_a_strict_pack_group_stay_on_one_node():
     shared = {"strategy": "STRICT_PACK", "group": "together", "cpus": 0.5}
     targets = [

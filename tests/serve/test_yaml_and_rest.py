@@ -52,6 +52,7 @@ def assert_both_are_served(settings):
     assert http("GET", f"{url}/model").json() == {"node": own_node()[:8]}
 
 
+@pytest.mark.slow
 def test_serve_run(config):
     with subprocess.Popen([*SERVE, "run", config[1]], preexec_fn=hear_ctrl_c) as process:
         try:
@@ -66,6 +67,7 @@ def test_serve_deploy_and_shutdown(dashboard, config):
     subprocess.run([*SERVE, "shutdown", "--yes", "--address", dashboard], check=True)
 
 
+@pytest.mark.slow
 def test_the_rest_api(dashboard, config):
     settings = config[0]
     rest(dashboard, "PUT", settings)

@@ -132,6 +132,10 @@ class Client:
                 old.channel.close()
             return self._connection
 
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def _refuse_if_closed(self) -> None:
         if self._closed:
             raise errors.ServiceUnavailableError("Ray was shut down in this process.")
@@ -169,6 +173,10 @@ class Client:
             endpoint = unless_failed(endpoint) or launch.start(timeout_s, another)
         return None if endpoint is None else self._adopt(endpoint)
 
+    def _is_last(self, connection: Connection) -> bool:
+        """Whether no later run of the service is known."""
+        return self.locate(0, start=False) in (None, connection)
+
     def _cause_of_silence(self) -> str:
         with contextlib.suppress(RayError), Gcs(_LOOK_UP_S) as gcs:
             if (last := self._announced()) and last.worker_id:
@@ -194,10 +202,13 @@ class Client:
                 except grpc.RpcError as error:
                     if error.code() in refusals.ERRORS:
                         raise refusals.ERRORS[error.code()](error.details() or "") from None
-                    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                    if error.code() == grpc.StatusCode.UNIMPLEMENTED and self._is_last(connection):
                         what = f"{type(request).__name__}: {error.details()}"
                         raise connection.too_old_for(what) from None
                     trouble = f"{connection.endpoint.address}: {error.details()}"
+                except errors.ServiceUnavailableError:  # It was too old to be sent the request.
+                    if self._is_last(connection):
+                        raise
                 except ValueError:  # Another thread has closed the channel.
                     trouble = "it has restarted"
                 failed = connection

@@ -106,17 +106,20 @@ def in_a_jobs_environment(actor: Any) -> bool:
         return gcs.actor_status(submission.actor_id_of(actor)).runtime_env != _OWN_ENVIRONMENT
 
 
-def _is_restarting_in_a_jobs_environment(actor: Any) -> bool:
+def _jobs_environment_if_restarting(actor: Any) -> dict[str, Any] | None:
     try:
         with Gcs(patience_s=_LOOK_AROUND_EVERY_S) as gcs:
             status = gcs.actor_status(submission.actor_id_of(actor))
     except RayError:
-        return False
-    return status.restarting and status.runtime_env != _OWN_ENVIRONMENT
+        return None
+    restarting = status.restarting and status.runtime_env != _OWN_ENVIRONMENT
+    return status.runtime_env if restarting else None
 
 
-def _failed_to_import(error: BaseException) -> bool:
-    return isinstance(error, RayActorError) and getattr(error, "actor_init_failed", False)
+def _is_worth_waiting_for(runtime_env: dict[str, Any]) -> bool:
+    """Ray ends an actor whose packages fail to install, and a new one would need them too."""
+    installs = not runtime_env.keys().isdisjoint(("pip", "uv", "conda"))
+    return installs and "py_executable" not in runtime_env and not _ask_a_plain_driver("look")
 
 
 def start(
@@ -140,16 +143,19 @@ def start(
             return None
         if found := elsewhere():
             return found
-        if not _is_restarting_in_a_jobs_environment(actor):
+        if (runtime_env := _jobs_environment_if_restarting(actor)) is None:
             fine_at = time.monotonic()
         elif time.monotonic() > fine_at + STUCK_AFTER_S:
+            if _is_worth_waiting_for(runtime_env):
+                fine_at = deadline
+                continue
             logger.warning("The ray-pg-resize service cannot restart where it ran. Replacing it.")
             ray.kill(actor)
             return None
     try:
         answer = asked.result()
     except RayError as error:
-        if isinstance(error, RayActorError) and not _failed_to_import(error):
+        if isinstance(error, RayActorError) and not getattr(error, "actor_init_failed", False):
             return None
         answer = f"is ray-pg-resize installed on the head node? {error}"
     if isinstance(answer, str):
@@ -191,14 +197,12 @@ def _run_errand(errand: str, address: str) -> int:
     def has_the_package() -> bool:
         return importlib.util.find_spec("ray_pg_resize") is not None
 
-    if errand == "look":
-        return 0 if ray.get(has_the_package.remote()) else _NOT_ON_THE_HEAD
-    if (actor := _create_here()) is not None:
-        try:
-            ray.get(actor.endpoint.remote(), timeout=STUCK_AFTER_S)
-        except RayError as error:
-            if _failed_to_import(error):
-                return _NOT_ON_THE_HEAD
+    # First, or an actor that cannot start would hold the name, and fail those who find it.
+    if not ray.get(has_the_package.remote()):
+        return _NOT_ON_THE_HEAD
+    if errand == "create" and (actor := _create_here()) is not None:
+        # An actor is not scheduled if its creator ends at once.
+        ray.wait([actor.endpoint.remote()], timeout=STUCK_AFTER_S)
     return 0
 
 

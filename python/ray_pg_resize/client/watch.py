@@ -18,6 +18,7 @@ import grpc
 
 from ray_pg_resize.bundle import BundleEvent, BundleState, fields_of
 from ray_pg_resize.client.connection import Client, NoAnswerError
+from ray_pg_resize.errors import ServiceUnavailableError
 from ray_pg_resize.protos import service_pb2
 
 logger = logging.getLogger("ray_pg_resize")
@@ -25,6 +26,8 @@ logger = logging.getLogger("ray_pg_resize")
 _LONGEST_POLL_S = 10.0
 # How long creating a watch may hold up an event loop.
 _QUICK_S = 0.5
+# Between attempts to start a service that cannot start.
+_REST_S = 5.0
 
 
 def _in_event_loop() -> bool:
@@ -50,7 +53,7 @@ class Watch:
         self._waiting = False
         self._caught_up = False
         if not _in_event_loop():
-            self._take(self._catch_up())
+            self._take(self._ask(wait=False))
         else:
             with contextlib.suppress(NoAnswerError):
                 self._take(client.call(self._request(wait=False), _QUICK_S, start=False))
@@ -98,18 +101,21 @@ class Watch:
     def _is_over(self) -> bool:
         return self._ended or (self._started and self._poll_s() <= 0)
 
-    def _catch_up(self) -> service_pb2.Answer | None:
-        """At first, and after a quiet poll. This notices a service that has stopped answering."""
+    def _ask(self, *, wait: bool) -> service_pb2.Answer | None:
+        """Not waiting is for the start and after a quiet poll, and notices a silent service."""
+        request = self._request(wait=wait)
         try:
-            return self._client.call(self._request(wait=False))
-        except NoAnswerError as error:
-            if self._deadline != math.inf:
+            return (
+                self._client.poll(request, self._poll_s()) if wait else self._client.call(request)
+            )
+        except ServiceUnavailableError as error:
+            if self._deadline != math.inf or self._client.closed:
                 raise
             if not self._waiting:
                 self._waiting = True
-                logger.warning(
-                    "The watch of placement group %s waits. %s", self._group_id, error.why
-                )
+                why = error.why if isinstance(error, NoAnswerError) else error
+                logger.warning("The watch of placement group %s waits. %s", self._group_id, why)
+            time.sleep(0 if isinstance(error, NoAnswerError) else _REST_S)
             return None
 
     def __iter__(self) -> Watch:
@@ -119,10 +125,7 @@ class Watch:
         while not self._events:
             if self._is_over():
                 raise StopIteration
-            if self._caught_up:
-                self._take(self._client.poll(self._request(wait=True), self._poll_s()))
-            else:
-                self._take(self._catch_up())
+            self._take(self._ask(wait=self._caught_up))
         return self._events.popleft()
 
     def __aiter__(self) -> Watch:
@@ -135,7 +138,7 @@ class Watch:
             if self._caught_up:
                 self._take(await self._poll_without_blocking(self._poll_s()))
             else:
-                self._take(await asyncio.to_thread(self._catch_up))
+                self._take(await asyncio.to_thread(self._ask, wait=False))
         return self._events.popleft()
 
     async def _poll_without_blocking(self, poll_s: float) -> service_pb2.Answer | None:

@@ -1,5 +1,7 @@
 """What the service and users' processes share, besides the messages in ``protos``."""
 
+#: Here rather than in metadata, which a runtime environment's py_modules leaves behind.
+RELEASE = "0.2.0"
 #: Raised only when an older client could not work with a newer service, or the reverse.
 PROTOCOL = 1
 

@@ -28,7 +28,7 @@ def _damaged(number: int, why: object) -> UnreadableStoreError:
 def _oldest_format_for(message: records_pb2.Entries) -> int:
     """So that a downgrade is refused only if it would misread something."""
     changes = [change for entry in message.entries for change in entry.changes]
-    if any(change.shapes for change in changes):
+    if any(change.shapes or change.same_last_spec for change in changes):
         return 3
     return 2 if any(bundle.generation for change in changes for bundle in change.bundles) else 1
 

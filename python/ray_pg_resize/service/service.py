@@ -11,7 +11,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from ray_pg_resize import __version__, compat, protocol
+from ray_pg_resize import compat, protocol
 from ray_pg_resize.compat import process, transport
 from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
 from ray_pg_resize.protocol import features
@@ -88,7 +88,7 @@ class Service:
         self.endpoint = service_pb2.Endpoint(
             address=address,
             protocol=protocol.PROTOCOL,
-            package_version=__version__,
+            package_version=protocol.RELEASE,
             pid=os.getpid(),
             run_id=uuid.uuid4().hex,
             features=features.OF_THE_SERVICE,

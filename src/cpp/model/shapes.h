@@ -15,6 +15,10 @@ constexpr size_t kSmallSelectorBytes = 256;
 size_t SelectorBytes(const BundleSpec& spec);
 // The same, or zero if they are small.
 size_t LargeSelectorBytes(const BundleSpec& spec);
+// What a spec counts for against the limits, which follow the memory that it takes. Large selectors
+// are shared, and count in bytes. All else is in each record, and counts in ordinary bundles.
+size_t SharedWeight(const BundleSpec& spec);
+size_t OwnWeight(const BundleSpec& spec);
 BundleSpec WithoutSelectors(const BundleSpec& spec);
 
 // Orders pointers by the specs that they point to.

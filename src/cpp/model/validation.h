@@ -9,12 +9,12 @@
 
 namespace rpg {
 
-constexpr size_t kMostBundles = 10000;        // Live ones, in a group.
-constexpr size_t kMostGroups = 5000;          // Each anchor takes 1/10,000 of the head's marker.
-constexpr size_t kMostClusterParts = 100000;  // Of the live bundles of all groups.
+constexpr size_t kMostBundles = 10000;         // Live ones, in a group.
+constexpr size_t kMostGroups = 5000;           // Each anchor takes 1/10,000 of the head's marker.
+constexpr size_t kMostClusterWeight = 100000;  // Of all live bundles. See OwnWeight.
 // Of label selectors: in one bundle, and in one batch, whose probe has a copy for each bundle.
 constexpr size_t kMostBundleBytes = 256 << 10, kMostBatchBytes = 8 << 20;
-// Of large selectors, counting each shape once.
+// Of large selectors, counting each shape once. See SharedWeight.
 constexpr size_t kMostGroupBytes = 4 << 20, kMostClusterBytes = 16 << 20;
 constexpr uint32_t kMostIndexes = 0x7FFFFFFF;
 

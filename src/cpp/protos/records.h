@@ -150,6 +150,7 @@ struct Change {
   std::vector<uint32_t> probes_started{};
   std::vector<uint32_t> probes_ended{};
   std::vector<BundleSpec> shapes{};
+  bool same_last_spec{};
   static constexpr const char* kMessage = "Change";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -160,6 +161,7 @@ struct Change {
     visit("probes_started", self.probes_started);
     visit("probes_ended", self.probes_ended);
     visit("shapes", self.shapes);
+    visit("same_last_spec", self.same_last_spec);
   }
 };
 

@@ -1,3 +1,4 @@
+#include "core/placement/probe_budget.h"
 #include "model/shapes.h"
 #include "tests/story.h"
 
@@ -87,6 +88,40 @@ TEST_F(Large, ABatchOrBundleThatIsTooLargeIsRefused) {
   for (char letter : {'a', 'b', 'c'}) names[std::string(1000, letter)] = 1;
   EXPECT_EQ(ResizeTo(1, {names, {}}), "refuse");
   EXPECT_PRED2(Has, reply_.message, "2 KiB");
+}
+
+TEST_F(Large, ALastShapeIsStoredOnceAndSurvivesARestart) {
+  ResizeTo(1, {{{"CPU", 1}}, ThousandNodes()});
+  ResizeTo(0);
+  const size_t before = StoredBytes();
+  Add({Cpus(1)});
+  EXPECT_EQ(StoredBytes(), before);
+  Restart();
+  EXPECT_EQ(group().record().last_spec, Cpus(1, ThousandNodes()));
+}
+
+TEST_F(Large, ManyResourcesOrShortValuesCountForTheMemoryThatTheyTake) {
+  Amounts many;
+  for (int i = 0; i < 64; ++i) many["r" + std::to_string(i)] = 1;
+  EXPECT_EQ(ResizeTo(6251, {many, {}}), "refuse");
+  EXPECT_PRED2(Has, reply_.message, "100000 in all");
+  std::string values = "in(0";
+  for (int i = 1; i < 10000; ++i) values += "," + std::to_string(i);
+  int added = 0;
+  while (Add({Cpus(1, {{"k" + std::to_string(added), values + ")"}})}) != "refuse") {
+    ASSERT_LT(++added, 100);
+  }
+  EXPECT_EQ(added, 7);
+}
+
+TEST(ProbeBudgetTest, AFewGroupsCannotKeepAnothersFirstProbeOut) {
+  const auto group = [](int n) {
+    return MakeGroupId(std::to_string(100000000000 + n), "01000000", false);
+  };
+  ProbeBudget budget;
+  for (int n = 0; n < 4; ++n) budget.Take(ProbeId(group(n), 0), 8 << 20);
+  EXPECT_FALSE(budget.Allows(group(4), 1 << 20));
+  EXPECT_TRUE(budget.Allows(group(4), 57000));
 }
 
 TEST_F(Large, AllGroupsShareTheClustersLimits) {

@@ -36,8 +36,9 @@ class _Elastic:
 
 
 def _read(deployment_id: Any, info: Any) -> _Elastic | None:
+    options = serve.actor_options_of(info)  # If this fails, no deployment may be taken for elastic.
     try:
-        settings = serve_settings.of_actor_options(serve.actor_options_of(info))
+        settings = serve_settings.of_actor_options(options)
         if settings is None:
             return None
         replica = serve.replica_options_of(info)
@@ -49,7 +50,7 @@ def _read(deployment_id: Any, info: Any) -> _Elastic | None:
             bool(replica.bundles),
             replica.max_replicas,
         )
-    except Exception as error:  # Anything that escaped would stall every deployment.
+    except Exception as error:  # It fails this deployment alone.
         logger.error("%s has invalid ray-pg-resize settings: %s", deployment_id, error)
         return _Elastic(error=f"Invalid ray-pg-resize settings: {error}")
 
@@ -73,8 +74,8 @@ class Scheduler:
         for deployment_id, (info, _) in deployments.items():
             if self._infos.get(deployment_id) is info:
                 continue
-            self._infos[deployment_id] = info
             old, new = self._elastic.get(deployment_id), _read(deployment_id, info)
+            self._infos[deployment_id] = info
             if old is not None and (new is None or new.pool_name != old.pool_name):
                 del self._elastic[deployment_id]
             if new is not None:

@@ -317,8 +317,14 @@ std::optional<NativeSpec> MakeProbe(const ClusterCache& cluster, const Demand& d
   probe.strategy =
       HasSeveralParts(demand) ? demand.bundles[0]->spec.strategy : demand.settings.strategy;
   if (demand.by_node.empty()) probe.topology_label = demand.settings.topology_label;
+  std::map<const Shape*, size_t> first_part;
   for (const Shape* shape : demand.bundles) {
+    const auto [first, is_new] = first_part.emplace(shape, probe.parts.size());
     for (size_t i = 0; i < shape->parts.size(); ++i) {
+      if (!is_new) {
+        probe.parts.push_back(probe.parts[first->second + i]);
+        continue;
+      }
       Selector selector = shape->parts[i].selector;
       selector.Narrow(*open);
       if (!selector.Satisfiable()) return std::nullopt;

@@ -16,6 +16,7 @@ class ProbeBudget {
   bool Allows(const std::string& group_id, size_t bytes) const {
     if (bytes <= kFreeBytes) return true;
     auto it = by_group_.find(group_id);
+    if (it == by_group_.end() && bytes <= kModest) return total_ + bytes <= kTotal + kReserve;
     const bool fits = it == by_group_.end() ? bytes <= kLargestProbe : it->second + bytes <= kShare;
     return fits && total_ + bytes <= kTotal;
   }
@@ -39,6 +40,8 @@ class ProbeBudget {
   static constexpr size_t kFreeBytes = 1 << 10;
   // A group may have one probe that is larger than its share.
   static constexpr size_t kShare = 2 << 20, kLargestProbe = 24 << 20, kTotal = 32 << 20;
+  // Kept for each group's first probe, if that is modest, so that a few groups cannot take all.
+  static constexpr size_t kReserve = 32 << 20, kModest = 256 << 10;
 
   std::map<std::string, size_t> by_probe_, by_group_;
   size_t total_ = 0;

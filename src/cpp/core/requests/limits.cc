@@ -12,7 +12,7 @@ size_t NewSelectorBytes(const Group* group, const std::vector<BundleSpec>& specs
   for (const BundleSpec& spec : specs) {
     if (LargeSelectorBytes(spec) == 0) continue;
     const auto [it, is_new] = added.insert(Normalized(spec));
-    if (is_new && (group == nullptr || !group->HasShape(*it))) bytes += SelectorBytes(spec);
+    if (is_new && (group == nullptr || !group->HasShape(*it))) bytes += SharedWeight(spec);
   }
   return bytes;
 }
@@ -29,23 +29,25 @@ std::string CheckGrowth(const Groups& groups, const Group* group,
   if (group != nullptr && group->record().next_index + count > kMostIndexes) {
     return "The group has used up its indexes. Create another.";
   }
-  if (bytes > 0 && bytes + (group ? group->large_selector_bytes() : 0) > kMostGroupBytes) {
+  if (bytes > 0 && bytes + (group ? group->shared_weight() : 0) > kMostGroupBytes) {
     return "Too many large label selectors: those of more than 256 bytes may have 4 MiB in a "
-           "group, counting each shape once. Give the nodes a label, and select by that.";
+           "group, counting each shape once and each value as at least 56 bytes. Give the nodes a "
+           "label, and select by that.";
   }
 
-  size_t live_groups = 0, cluster_parts = 0, cluster_bytes = bytes;
+  size_t live_groups = 0, cluster_weight = 0, cluster_bytes = bytes;
   for (const auto& [id, each] : groups) {
     live_groups += !each.removed();
-    cluster_parts += each.live_parts();
-    if (bytes > 0) cluster_bytes += each.large_selector_bytes();
+    cluster_weight += each.own_weight();
+    if (bytes > 0) cluster_bytes += each.shared_weight();
   }
-  for (const BundleSpec& spec : specs) cluster_parts += spec.parts.size() * times;
+  for (const BundleSpec& spec : specs) cluster_weight += OwnWeight(spec) * times;
   if (group == nullptr && live_groups >= kMostGroups) {
     return "Too many resizable placement groups: a cluster holds at most 5000.";
   }
-  if (count > 0 && cluster_parts > kMostClusterParts) {
-    return "Too many bundles: a cluster's resizable groups hold at most 100000 in all.";
+  if (count > 0 && cluster_weight > kMostClusterWeight) {
+    return "Too many bundles: a cluster's resizable groups hold at most 100000 in all, where "
+           "one counts once for each four resources and selector values that it names.";
   }
   if (cluster_bytes > kMostClusterBytes) {
     return "Too many large label selectors: those of more than 256 bytes may have 16 MiB in a "

@@ -14,7 +14,7 @@ constexpr size_t kRemovedKept = 1000, kEventsKept = 1000;
 
 GroupRecord Group::PublicRecord() const {
   GroupRecord record = record_;
-  if (LargeSelectorBytes(record.last_spec) > 0) record.last_spec = {};
+  if (last_spec_weight_ > 0) record.last_spec = {};
   return record;
 }
 
@@ -41,10 +41,6 @@ bool Group::Finished() const {
   return removed() && probes_.empty() && released_.size() == bundles_.size();
 }
 
-size_t Group::large_selector_bytes() const {
-  return removed() ? 0 : shape_bytes_ + LargeSelectorBytes(record_.last_spec);
-}
-
 void Group::Touch(bool urgent) {
   context_.unstored.insert(id());
   context_.must_store |= urgent;
@@ -54,10 +50,10 @@ void Group::Tally(const Bundle& bundle, int sign) {
   const BundleRecord& record = bundle.record;
   counts_[static_cast<int>(record.state)] += sign;
   if (record.state == BundleState::kRemoved) return;
-  live_parts_ += sign * record.spec->parts.size();
+  own_weight_ += sign * OwnWeight(*record.spec);
   auto [shape, is_new] = shapes_.try_emplace(record.spec.get(), bundle.shape, 0);
   const bool is_last = (shape->second.second += sign) == 0;
-  if (is_new || is_last) shape_bytes_ += sign * LargeSelectorBytes(*record.spec);
+  if (is_new || is_last) shapes_weight_ += sign * bundle.shape->shared_weight;
   if (is_last) shapes_.erase(shape);
   if (record.state == BundleState::kDraining) {
     sign > 0 ? void(draining_.insert(record.index)) : void(draining_.erase(record.index));
@@ -150,7 +146,11 @@ void Group::MarkReleased(Bundle& bundle) {
 
 void Group::RememberSpec() {
   if (by_spec_.empty()) return;
-  record_.last_spec = by_spec_.size() == 1 ? by_spec_.begin()->first : BundleSpec{};
+  BundleSpec spec = by_spec_.size() == 1 ? by_spec_.begin()->first : BundleSpec{};
+  if (spec == record_.last_spec) return;
+  last_spec_weight_ = SharedWeight(spec);
+  last_spec_stored_ = false;
+  record_.last_spec = std::move(spec);
 }
 
 uint32_t Group::StartProbe() {
@@ -217,7 +217,8 @@ Update Group::UpdateSince(uint64_t since, bool with_removed) const {
 }
 
 Change Group::TakeChange() {
-  change_.group = record_;
+  change_.same_last_spec = std::exchange(last_spec_stored_, true) && last_spec_weight_ > 0;
+  change_.group = change_.same_last_spec ? PublicRecord() : record_;
   ShareShapes(change_.bundles, change_.shapes);
   return std::exchange(change_, {});
 }
@@ -236,7 +237,14 @@ Change Group::Snapshot() const {
 }
 
 void Group::Replay(const Change& change, bool snapshot) {
-  uint64_t logged = std::exchange(record_, change.group).version;
+  GroupRecord before = std::exchange(record_, change.group);
+  uint64_t logged = before.version;
+  if (change.same_last_spec) {
+    record_.last_spec = std::move(before.last_spec);
+  } else {
+    last_spec_weight_ = SharedWeight(record_.last_spec);
+  }
+  last_spec_stored_ = true;
   if (snapshot) log_since_ = record_.version;
   for (const auto& record : change.bundles) {
     const Bundle& bundle = Put(record);

@@ -35,10 +35,9 @@ class Group {
   Bundle* FindLive(int64_t index);
   uint32_t Count(BundleState state) const { return counts_[static_cast<int>(state)]; }
   size_t LiveCount() const { return bundles_.size() - Count(BundleState::kRemoved); }
-  // What counts against the limits: the live bundles' parts, and the bytes of the large selectors,
-  // each once.
-  size_t live_parts() const { return live_parts_; }
-  size_t large_selector_bytes() const;
+  // What counts against the limits: of the live bundles, and of their shapes, each once.
+  size_t own_weight() const { return own_weight_; }
+  size_t shared_weight() const { return removed() ? 0 : shapes_weight_ + last_spec_weight_; }
   bool HasShape(const BundleSpec& spec) const { return shapes_.count(&spec) != 0; }
   // The indexes that take work: all of them, and by spec.
   std::vector<uint32_t> WorkingIndexes() const;
@@ -88,7 +87,8 @@ class Group {
   std::map<BundleSpec, std::set<uint32_t>> by_spec_;
   // The live bundles' shapes, and how many have each.
   std::map<const BundleSpec*, std::pair<std::shared_ptr<const Shape>, size_t>, BySpec> shapes_;
-  size_t live_parts_ = 0, shape_bytes_ = 0;
+  size_t own_weight_ = 0, shapes_weight_ = 0, last_spec_weight_ = 0;
+  bool last_spec_stored_ = false;
   std::set<uint32_t> draining_, probes_;
   std::deque<uint32_t> released_;
   std::map<std::string, Process> submitters_;

@@ -22,9 +22,14 @@ size_t SizeOf(const Entry& entry) {
 }
 
 // An earlier release may have stored such a shape in every record.
-bool SharesShapes(const Entry& entry) {
-  return std::any_of(entry.changes.begin(), entry.changes.end(),
-                     [](const Change& change) { return !change.shapes.empty(); });
+bool HasLargeShapes(const Entry& entry) {
+  for (const Change& change : entry.changes) {
+    if (!change.shapes.empty()) return true;
+    for (const BundleRecord& record : change.bundles) {
+      if (LargeSelectorBytes(*record.spec) > 0) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -35,7 +40,7 @@ std::string Journal::Load(const std::vector<Entry>& entries) {
     for (const Receipt& receipt : entry.receipts) receipts_.Remember(receipt);
     entries_size_ = entry.snapshot ? 0 : entries_size_ + SizeOf(entry);
     if (entry.snapshot) snapshot_size_ = SizeOf(entry);
-    snapshot_wanted_ |= SharesShapes(entry);
+    snapshot_wanted_ |= HasLargeShapes(entry);
   }
   context_.must_store = snapshot_wanted_;
   return "";
