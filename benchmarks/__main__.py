@@ -16,6 +16,8 @@ SECTIONS = {
     "actors": "resizing",
     "creating": "resizing",
     "rates": "tasks",
+    "backlogs": "tasks",
+    "queues": "tasks",
     "executor": "tasks",
     "service": "footprint",
     "crowding": "footprint",

@@ -1,4 +1,8 @@
-"""Runs Ray Data inside a resizable group, which grows between two passes over the data."""
+"""Transforms a Ray Data dataset's blocks inside a resizable group, which grows between two passes.
+
+Ray Data places its own operators, and the options that put them in a group are deprecated. So the
+work that needs the reservation runs as plain tasks.
+"""
 
 from ray_pg_resize.local import local_cluster  # Before Ray. On a real cluster, call ray.init().
 
@@ -12,28 +16,27 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 import ray_pg_resize as rpg
 
 
-def square(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    time.sleep(0.5)
-    index = rpg.get_current_bundle().index
-    return {"square": batch["id"] ** 2, "bundle": np.full(len(batch["id"]), index)}
+@ray.remote(num_returns=2)
+def square(block: dict[str, np.ndarray]) -> tuple[np.ndarray, int]:
+    time.sleep(1)
+    return block["id"] ** 2, rpg.get_current_bundle().index
 
 
-def one_pass() -> None:
-    rows = ray.data.range(120, override_num_blocks=6).map_batches(square).take_all()
-    used = sorted({int(row["bundle"]) for row in rows})
-    print(f"Sum {sum(row['square'] for row in rows)} from bundles {used}")
+def one_pass(pg: rpg.ResizablePlacementGroup) -> None:
+    blocks = ray.data.range(120, override_num_blocks=6).to_numpy_refs()
+    inside = square.options(scheduling_strategy=PlacementGroupSchedulingStrategy(pg))
+    squares, bundles = zip(*(inside.remote(block) for block in blocks), strict=True)
+    total = ray.data.from_numpy_refs(list(squares)).sum("data")
+    print(f"Sum {total} from bundles {sorted(set(ray.get(list(bundles))))}")
 
 
 if __name__ == "__main__":
-    with local_cluster({"num_cpus": 4}, log_to_driver=False):
+    with local_cluster({"num_cpus": 5}, log_to_driver=False):
         pg = rpg.placement_group([{"CPU": 1}])
         pg.wait(60)
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = False
-        context.scheduling_strategy = PlacementGroupSchedulingStrategy(pg)
-        context.scheduling_strategy_large_args = context.scheduling_strategy
+        ray.data.DataContext.get_current().enable_progress_bars = False
 
-        one_pass()
+        one_pass(pg)
         pg.resize(3)
         pg.wait(60)
-        one_pass()
+        one_pass(pg)

@@ -31,7 +31,8 @@ def test_the_manuals_code_runs_and_its_links_lead_somewhere(cluster, page):
 
 def test_the_docstrings_examples_run(cluster):
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
-    for owner in (rpg.placement_group, rpg.ResizablePlacementGroup, rpg.ElasticExecutor):
+    classes = rpg.ResizablePlacementGroup, rpg.ElasticExecutor, rpg.BindAtSubmission
+    for owner in (rpg.placement_group, *classes):
         for test in filter(lambda each: each.examples, finder.find(owner)):
             test.globs = {"rpg": rpg, "ray": ray, "pg": ready_group([CPU])}
             runner.run(test)

@@ -35,10 +35,12 @@ if TYPE_CHECKING:
     )
     from ray_pg_resize.executor import ElasticExecutor, TaskFuture
     from ray_pg_resize.group import ResizablePlacementGroup
+    from ray_pg_resize.submission.context import BindAtSubmission
 
 __version__ = RELEASE
 
 __all__ = [
+    "BindAtSubmission",
     "Bundle",
     "BundleEvent",
     "BundleState",
@@ -64,7 +66,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in __all__:
-            for module in ("bundle", "errors", "group", "api", "executor"):
+            for module in ("bundle", "errors", "group", "submission.context", "api", "executor"):
                 names = vars(import_module(f"{__name__}.{module}"))
                 if name in names:
                     return globals().setdefault(name, names[name])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -121,6 +122,34 @@ class ResizablePlacementGroup(PlacementGroup):
         )
         answer = self._change(request)
         return Resized(list(answer.added), list(answer.removed))
+
+    @contextlib.contextmanager
+    def autoscale(
+        self,
+        min_bundles: int = 0,
+        max_bundles: int | None = None,
+        *,
+        bundle: Mapping[str, float] | None = None,
+        idle_timeout_s: float = 30,
+    ) -> Iterator[ResizablePlacementGroup]:
+        """Within the block, grows the group with this process's waiting any-bundle work.
+
+        It drains bundles that have been idle for ``idle_timeout_s``, or are at the end, down to
+        ``min_bundles``. ``bundle`` is the shape to add. It may be left out if the group has one.
+
+        >>> strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(pg)
+        >>> task = ray.remote(lambda n: -n).options(scheduling_strategy=strategy)
+        >>> with pg.autoscale(min_bundles=1, max_bundles=2):
+        ...     ray.get([task.remote(n) for n in range(3)])
+        [0, -1, -2]
+        """
+        from ray_pg_resize.submission import autoscaling  # Most workers never need it.
+
+        sizing = autoscaling.start(self._group_id, min_bundles, max_bundles, bundle, idle_timeout_s)
+        try:
+            yield self
+        finally:
+            sizing.stop()
 
     def bundles(
         self, *, node_id: str | None = None, state: str | None = None, idle: bool | None = None
@@ -252,12 +281,16 @@ class ResizablePlacementGroup(PlacementGroup):
         return Watch(session.current().client, self._group_id, since, timeout)
 
     def explain(self) -> str:
-        """Says why each waiting bundle waits and what would help, and what holds each drain.
+        """Says why each waiting bundle waits and what would help, what holds each drain, and how
+        much work waits for room.
 
         >>> print(pg.explain())
         No bundle is waiting.
         """
         here = session.current()
+        if (group := here.groups.get(self._group_id)) and group.queue:
+            # For the report that goes with it.
+            group.call(service_pb2.GetGroupRequest(group_id=group.id, since=group.view.version))
         request = service_pb2.ExplainRequest(group_id=self._group_id)
         deadline = time.monotonic() + _VERDICT_WITHIN_S
         answer = here.client.call(request)
@@ -274,4 +307,5 @@ class ResizablePlacementGroup(PlacementGroup):
             lines += explain.drains_in_words(answer, here.gcs)
         elif draining := self.bundles(state="DRAINING"):
             lines.append(explain.drains_unexplained(each.index for each in draining))
+        lines += explain.waiting_in_words(answer.waiting)
         return "\n".join(lines) or "No bundle is waiting."

@@ -29,3 +29,9 @@ def state_counts(summary: service_pb2.GroupSummary) -> str:
     counts = counts_of(summary.bundles_by_state)
     in_order = sorted(counts, key=lambda state: state != "READY")
     return ", ".join(f"{counts[s]} {s.lower()}" for s in in_order if counts[s]) or "none"
+
+
+def waiting_work(waiting: service_pb2.WaitingWork) -> str:
+    """Such as "12 tasks and 1 actor". Empty if there is none."""
+    counts = {"task": waiting.tasks, "actor": waiting.actors}
+    return " and ".join(f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n)

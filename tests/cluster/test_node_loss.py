@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy
 import pytest
 import ray
 
@@ -103,3 +104,55 @@ def test_the_executor_moves_a_task_off_a_lost_node(cluster, nodes, tmp_path):
         gate.open()
         assert victim not in [future.result(60) for future in futures]
     assert states(pg)[0] == "RESCHEDULING"
+
+
+def test_a_running_task_is_retried_in_any_bundle_within_its_max_retries(cluster, nodes, tmp_path):
+    pg = ready_group([{"CPU": 3}] * 3, strategy="STRICT_SPREAD")
+    gate, victim = Gate(tmp_path), nodes_of(pg)[0]
+    blockers = [started(pg, index, num_cpus=3)[0] for index in (1, 2)]
+    patient, once = (
+        call.options(**within(pg, max_retries=retries)).remote(lambda: gate(own_index()))
+        for retries in (1, 0)
+    )
+    until_equal(gate.arrivals, 2)
+    lose(cluster, nodes, pg, victim)
+    gate.open()
+    ray.kill(blockers[1])
+    assert ray.get(patient, timeout=60) == 2
+    assert_fails_soon(once)
+
+
+def test_a_task_in_a_draining_bundle_is_retried_when_its_node_dies(cluster, nodes, tmp_path):
+    pg, gate = ready_group([CPU], strategy="STRICT_SPREAD"), Gate(tmp_path)
+    ref = call.options(**within(pg)).remote(lambda: gate(own_index()))
+    until(gate.arrivals)
+    victim = nodes_of(pg)[0]
+    assert pg.wait(30, bundles=pg.add_bundles([CPU]))
+    pg.remove_bundles([0], drain_timeout_s=600)
+    lose(cluster, nodes, pg, victim)
+    gate.open()
+    assert ray.get(ref, timeout=60) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_large_results_are_awaited_from_afar_and_rebuilt_or_else_fail(cluster, nodes):
+    @ray.remote(num_returns="dynamic")
+    def pieces():
+        yield numpy.ones(1 << 20)
+
+    pg = ready_group([CPU])
+    victim, task = nodes_of(pg)[0], call.options(**within(pg))
+    awaited, lost = (task.remote(numpy.ones, 1 << 20) for _ in range(2))
+    assert len(awaited.future().result(60)) == 1 << 20
+    ray.wait([lost], fetch_local=False)
+    lose(cluster, nodes, pg, victim)
+    assert len(ray.get(lost, timeout=60)) == 1 << 20
+
+    victim, doomed = nodes_of(pg)[0], task.remote(numpy.ones, 1 << 20)
+    (piece,) = ray.get(pieces.options(**within(pg)).remote(), timeout=60)
+    pg.resize(0)
+    cluster.kill_node(nodes[victim])
+    for ref in (doomed, piece):
+        with pytest.raises(ray.exceptions.RayError) as raised:
+            ray.get(ref, timeout=60)
+        assert not isinstance(raised.value, ray.exceptions.GetTimeoutError)

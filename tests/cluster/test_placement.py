@@ -236,3 +236,28 @@ def test_a_draining_node_is_reported_and_avoided(cluster):
     pg.remove_bundles(pg.bundles(node_id=node.node_id))
     until(lambda: "d" not in [n["Labels"].get("name") for n in ray.nodes() if n["Alive"]])
     cluster.kill_node(node)
+
+
+def test_a_label_selector_picks_among_the_bundles_or_waits_for_one():
+    def on(name):
+        return {"name": name}
+
+    @ray.remote
+    def stream():
+        yield own_index()
+
+    pg = ready_group([CPU] * 2, bundle_label_selector=[on("a"), on("b")])
+    task, actor = (each.options(**within(pg, label_selector=on("c"))) for each in (call, Worker))
+    ref, waiting = task.remote(own_index), actor.remote()
+    with pytest.raises(ValueError, match=r"no ready bundle .* matches its label_selector"):
+        Worker.options(**within(pg, name="named", label_selector=on("c"))).remote()
+    for index, name in enumerate("ab"):
+        options = within(pg, label_selector=on(name), num_cpus=0)
+        assert ray.get([call.options(**options).remote(own_index)] * 3, timeout=60) == [index] * 3
+        assert ray.get(next(stream.options(**options).remote()), timeout=60) == index
+        for more in ({}, {"name": name}):
+            assert run_in(Worker.options(**options, **more).remote(), own_index) == index
+    fallback = {"label_selector": on("c"), "fallback_strategy": [{"label_selector": on("b")}]}
+    assert ray.get(call.options(**within(pg, **fallback)).remote(own_index), timeout=60) == 1
+    pg.add_bundles([CPU], bundle_label_selector=[on("c")])
+    assert (ray.get(ref, timeout=60), run_in(waiting, own_index)) == (2, 2)

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from ray_pg_resize.bundle import Bundle, counts_of
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.text import printable, ranges, state_counts
+from ray_pg_resize.text import printable, ranges, state_counts, waiting_work
 
 COLOURS = {
     "READY": "green",
@@ -53,6 +53,7 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
         "bundles_by_state": {
             state.value: count for state, count in counts_of(summary.bundles_by_state).items()
         },
+        "waiting": {"tasks": summary.waiting.tasks, "actors": summary.waiting.actors},
     }
 
 
@@ -140,7 +141,9 @@ def picture(
 
 def heading(summary: service_pb2.GroupSummary) -> str:
     data = group_data(summary)
-    return "  ".join(filter(None, (data["name"], data["id"][:12], data["strategy"])))
+    waiting = waiting_work(summary.waiting)
+    parts = data["name"], data["id"][:12], data["strategy"], waiting and f"{waiting} waiting"
+    return "  ".join(filter(None, parts))
 
 
 def node_titles(bundles: Iterable[Bundle]) -> dict[str, str]:

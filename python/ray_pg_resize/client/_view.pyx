@@ -18,7 +18,7 @@ cdef extern from "view/view.h" namespace "rpg":
     cdef enum class GroupState:
         kRemoved
     cdef enum class Outcome:
-        kBound, kBoundUnplaced, kInvalidIndex, kUnknownIndex, kTooLarge, kNoRoom, kGroupRemoved
+        kBound, kBoundUnplaced, kInvalidIndex, kUnknownIndex, kTooLarge, kGroupRemoved
 
     cdef cppclass Resources:
         @staticmethod
@@ -57,7 +57,13 @@ cdef extern from "view/view.h" namespace "rpg":
         CppView(uint32_t)
         vector[uint32_t] Apply(const Update&) except +
         void ApplyLoads(const Update&) except +
-        Binding Bind(int64_t, const Resources&, bool) except +
+        Binding Bind(int64_t, const Resources&) except +
+        bool Take(uint32_t, const Resources&) except +
+        vector[uint32_t] Free(const Resources&, size_t) except +
+        bool HasRoom(uint32_t, const Resources&) except +
+        uint32_t BestAmong(const Resources&, const vector[uint32_t]&) except +
+        bool CouldHold(const Resources&) except +
+        vector[uint32_t] LargeEnough(const Resources&, BundleState) except +
         bool Release(uint32_t, const Resources&) except +
         void MarkUsed(uint32_t) except +
         void AddActor(uint32_t, const Resources&, uint64_t) except +
@@ -69,6 +75,12 @@ cdef extern from "view/view.h" namespace "rpg":
         bool HasDraining()
         string WhyInvalid(int64_t) except +
 
+cdef extern from "model/selector.h":
+    cdef cppclass CppSelector "rpg::Selector":
+        CppSelector()
+        CppSelector(const map[string, string]&) except +
+        bool Matches(const map[string, string]&) except +
+
 cdef extern from "bindings/convert.h":
     Update read_update "rpg::bindings::FromPython<rpg::Update>"(object) except +
 
@@ -77,7 +89,6 @@ BOUND_UNPLACED = <int>Outcome.kBoundUnplaced
 INVALID_INDEX = <int>Outcome.kInvalidIndex
 UNKNOWN_INDEX = <int>Outcome.kUnknownIndex
 TOO_LARGE = <int>Outcome.kTooLarge
-NO_ROOM = <int>Outcome.kNoRoom
 GROUP_REMOVED = <int>Outcome.kGroupRemoved
 
 
@@ -89,6 +100,22 @@ cdef class Need:
         self.amounts = dict(amounts)
         cdef Amounts converted = self.amounts
         self.resources = Resources.Requested(converted)
+
+    def __hash__(self):
+        return hash(frozenset(self.amounts.items()))
+
+    def __eq__(self, other):
+        return isinstance(other, Need) and self.amounts == other.amounts
+
+
+cdef class Selector:
+    cdef CppSelector selector
+
+    def __init__(self, map[string, string] written):
+        self.selector = CppSelector(written)
+
+    def matches(self, map[string, string] labels):
+        return self.selector.Matches(labels)
 
 
 cdef class View:
@@ -104,9 +131,27 @@ cdef class View:
             self.view.get().ApplyLoads(update)
         return lost
 
-    def bind(self, int64_t index, Need need not None, bint only_free):
-        cdef Binding binding = self.view.get().Bind(index, need.resources, only_free)
+    def bind(self, int64_t index, Need need not None):
+        cdef Binding binding = self.view.get().Bind(index, need.resources)
         return <int>binding.outcome, binding.index
+
+    def take(self, uint32_t index, Need need not None):
+        return self.view.get().Take(index, need.resources)
+
+    def free(self, Need need not None, size_t most):
+        return self.view.get().Free(need.resources, most)
+
+    def has_room(self, uint32_t index, Need need not None):
+        return self.view.get().HasRoom(index, need.resources)
+
+    def best_among(self, Need need not None, vector[uint32_t] indexes):
+        return self.view.get().BestAmong(need.resources, indexes)
+
+    def could_hold(self, Need need not None):
+        return self.view.get().CouldHold(need.resources)
+
+    def large_enough(self, Need need not None, int state):
+        return self.view.get().LargeEnough(need.resources, <BundleState>state)
 
     def release(self, uint32_t index, Need need not None):
         return self.view.get().Release(index, need.resources)
@@ -144,6 +189,12 @@ cdef class View:
         if record == NULL:
             return None
         return record.generation
+
+    def node(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        if record == NULL or record.node_ids.empty():
+            return None
+        return record.node_ids[0]
 
     def find(self, int64_t index):
         cdef const BundleRecord* record = self.view.get().Find(index)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +15,14 @@ from ray.util.placement_group import PlacementGroup
 from ray_pg_resize.bundle import STATES, Bundle, total_of
 from ray_pg_resize.client import _view
 from ray_pg_resize.client.connection import Client
-from ray_pg_resize.protocol import ids
+from ray_pg_resize.protocol import features, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
 
 #: Released names stay in the protos.
 ActorCreated = service_pb2.Birth
+
+# A report whose only news is a longer or shorter queue is sent no more often than this.
+_RECOUNT_EVERY_S = 0.5
 
 
 class CachedGroup:
@@ -46,6 +50,12 @@ class CachedGroup:
         self.joined = False
         #: How often it has asked to be. From the first time on, drains may wait for its reports.
         self.joins = 0
+        #: This process's any-bundle work here, and how many tasks and actors of it wait for room.
+        self.queue: Any = None
+        self.count_waiting: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        #: While it has any, the version that it has acted on. Later drains wait for it.
+        self.acted_on: int | None = None
+        self._waiting, self._counted_at = (0, 0), 0.0
         self._joining = threading.Lock()
         self._carriers: dict[int, tuple[PlacementGroup, int]] = {}
         # Orders reports against the new actors that they must include.
@@ -148,6 +158,9 @@ class CachedGroup:
 
     def _report(self, busy: list[int], **fields: Any) -> service_pb2.Report:
         self._sequence += 1
+        self._waiting, self._counted_at = self.count_waiting(), time.monotonic()
+        if self._client.offers(features.WAITING_WORK):
+            fields["waiting_tasks"], fields["waiting_actors"] = self._waiting
         return service_pb2.Report(
             group_id=self.id,
             worker_id=self._process.worker_id,
@@ -162,11 +175,16 @@ class CachedGroup:
             # In this order. Work that is bound after the version is read avoids its drains, and
             # a new actor is noted before its binding is released.
             version = self.view.version
+            version = min(version, self.acted_on or version)
             busy = self.view.busy()
             actors, self._unsent_actors = self._unsent_actors, []
             news = busy, version if self.view.has_draining else 0
             if news == self._reported and not actors and not always:
-                return None
+                if self.count_waiting() == self._waiting:
+                    return None
+                if time.monotonic() < self._counted_at + _RECOUNT_EVERY_S:
+                    self.report_soon()
+                    return None
             self._reported = news
             for actor in actors:
                 actor.sequence = self._sequence + 1

@@ -11,7 +11,7 @@ from ray_pg_resize.bundle import resources_of
 from ray_pg_resize.client.autoscaler import Autoscaler
 from ray_pg_resize.compat.gcs import Gcs
 from ray_pg_resize.protos import service_pb2
-from ray_pg_resize.text import ranges
+from ray_pg_resize.text import ranges, waiting_work
 
 _Reason = service_pb2.Explanation
 _Holder = service_pb2.DrainHolder
@@ -79,6 +79,11 @@ def drains_in_words(answer: service_pb2.Answer, gcs: Gcs) -> list[str]:
     ]
     more = answer.more_drain_holders
     return [*lines, f"Drains wait for {more} more."] if more else lines
+
+
+def waiting_in_words(waiting: service_pb2.WaitingWork) -> list[str]:
+    counted = waiting_work(waiting)
+    return [f"Waiting for room in any bundle: {counted}."] if counted else []
 
 
 def drains_unexplained(indexes: Iterable[int]) -> str:

@@ -35,9 +35,9 @@ with ray_names():
     stubs: Any = gcs_service_pb2_grpc
     raylet_messages: Any = node_manager_pb2
     pubsub: Any = pubsub_pb2
-    _Group: Any = gcs_pb2.PlacementGroupTableData  # type: ignore[attr-defined]
-    _Stats: Any = gcs_pb2.PlacementGroupStats  # type: ignore[attr-defined]
-    _Actor: Any = gcs_pb2.ActorTableData  # type: ignore[attr-defined]
+    _Group: Any = gcs_pb2.PlacementGroupTableData
+    _Stats: Any = gcs_pb2.PlacementGroupStats
+    _Actor: Any = gcs_pb2.ActorTableData
 
 require(raylet_messages, "RemovePlacementGroupBundlesRequest")
 require(stubs, "ControlPlanePubSubGcsServiceStub")

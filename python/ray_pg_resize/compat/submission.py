@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
 import threading
 import types
@@ -19,15 +20,21 @@ from ray_pg_resize.compat import ray_names
 from ray_pg_resize.compat.process import worker
 
 with ray_names():
-    from ray._common.signature import extract_signature
+    from ray._common.signature import extract_signature, flatten_args
     from ray._common.utils import resources_from_ray_options
     from ray._raylet import PythonFunctionDescriptor  # type: ignore[attr-defined]
     from ray.remote_function import pickle_dumps
-    from ray.util.tracing.tracing_helper import _inject_tracing_into_function
+    from ray.util.tracing.tracing_helper import _inject_tracing_into_function, _is_tracing_enabled
 
     #: Ray's own. Each takes the function or class, ``args``, ``kwargs`` and the options.
     submit_task: Callable[..., Any] = RemoteFunction._remote
     create_actor: Callable[..., Any] = ActorClass._remote
+    submit_untraced: Callable[..., Any] = inspect.unwrap(submit_task)
+
+is_tracing: Callable[[], bool] = _is_tracing_enabled
+
+_TICKET = inspect.Parameter("_ray_pg_resize_ticket", inspect.Parameter.POSITIONAL_ONLY)
+_OPTIONS_FOR = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 Options = dict[str, Any]
 Router = Callable[[Any, Any, Any, Options], Any]
@@ -50,6 +57,43 @@ def route_submissions(task_router: Router, actor_router: Router) -> None:
 
 def task_resources(options: Options) -> dict[str, float]:
     return dict(resources_from_ray_options({"num_cpus": 1, **options}))
+
+
+def options_for(resources: dict[str, float]) -> Options:
+    """For a task that leaves no trace, and needs just those."""
+    options: Options = {
+        "num_cpus": 0,
+        "resources": {},
+        "max_retries": 0,
+        "enable_task_events": False,
+    }
+    for name, amount in resources.items():
+        if name in _OPTIONS_FOR:
+            options[_OPTIONS_FOR[name]] = amount
+        else:
+            options["resources"][name] = amount
+    return options
+
+
+def environment_of(options: Options) -> Options:
+    return {"serialized_runtime_env_info": options.get("serialized_runtime_env_info")}
+
+
+def can_take_a_ticket(function: Any, options: Options) -> bool:
+    """Whether the task can be submitted later, as a copy of the function with one more argument."""
+    returns = options.get("num_returns")
+    return not (
+        returns == "streaming"
+        or (returns is None and function._is_generator)
+        or function._is_cross_language
+        or function._decorator is not None
+        or worker.load_code_from_local
+    )
+
+
+def check_call(exported: Any, args: Any, kwargs: Any) -> None:
+    """Raises what Ray would for arguments that do not suit a function that takes a ticket."""
+    flatten_args(exported._function_signature, (None, *(args or ())), kwargs or {})
 
 
 def actor_resources(options: Options) -> tuple[dict[str, float], dict[str, float]]:
@@ -93,8 +137,8 @@ class Exports:
     The originals, and so all work that is submitted through them, are left as they are.
     """
 
-    def __init__(self, wrap: Callable[[Any], Any]) -> None:
-        self._wrap = wrap
+    def __init__(self, wrap: Callable[[Any], Any], *, takes_a_ticket: bool = False) -> None:
+        self._wrap, self._takes_a_ticket = wrap, takes_a_ticket
         self._lock = threading.RLock()
         self._copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -116,10 +160,12 @@ class Exports:
             return original
         exported = copy.copy(original)
         del exported.remote  # It refers to the original, which could then never be collected.
-        exported._uuid = uuid.uuid5(original._uuid, "ray-pg-resize")
+        exported._uuid = uuid.uuid5(original._uuid, "ray-pg-resize" + "+" * self._takes_a_ticket)
         if exported._function_signature is None:
             exported._function = _inject_tracing_into_function(exported._function)
             exported._function_signature = extract_signature(exported._function)
+        if self._takes_a_ticket:
+            exported._function_signature = [_TICKET, *exported._function_signature]
         exported._function_descriptor = PythonFunctionDescriptor.from_function(
             exported._function, exported._uuid
         )

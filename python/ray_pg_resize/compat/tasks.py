@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import binascii
 import contextlib
+import enum
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import ray
 
-from ray_pg_resize.compat import require
+from ray_pg_resize.compat import ray_names, require
 from ray_pg_resize.compat.process import CoreWorker, worker
+
+with ray_names():
+    from ray.core.generated import common_pb2
 
 require(
     CoreWorker,
@@ -75,10 +79,10 @@ on_ready: Callable[[Any, Callable[[Any], None]], object] = getattr(
 )
 
 
-def cancel(ref: Any) -> None:
+def cancel(ref: Any, *, force: bool = False, recursive: bool = False) -> None:
     # Ray refuses an id that it has forgotten, and then nobody can be waiting for it.
     with contextlib.suppress(TypeError, ValueError):
-        worker.core_worker.cancel_task(ref, False, False)
+        worker.core_worker.cancel_task(ref, force, recursive)
 
 
 def ref_of(object_id: bytes) -> Any:
@@ -103,8 +107,9 @@ def ids_in_scope() -> set[bytes]:
 def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]:
     """The ids that each finished generator may have yielded.
 
-    An id is its task's and then a number, which starts at 2 for these. Ray lists only the ids in
-    scope, so those that only lineage refers to are looked for below and a little above them.
+    An id is its task's and then a number: 1 for its own result, and from 2 for these. Ray lists
+    only the ids in scope, so those that only lineage refers to are looked for below and a little
+    above them.
     """
     last = {generator_id[:-4]: 1 for generator_id in generator_ids}
     for object_id in ids_in_scope():
@@ -112,7 +117,7 @@ def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]
             last[task] = max(last[task], int.from_bytes(object_id[-4:], "little"))
     return {
         task + (1).to_bytes(4, "little"): [
-            task + n.to_bytes(4, "little") for n in range(2, highest + 64)
+            task + n.to_bytes(4, "little") for n in range(1, highest + 64)
         ]
         for task, highest in last.items()
     }
@@ -127,9 +132,32 @@ def has_ended(ref: Any) -> bool:
     return bool(worker.core_worker.object_exists(ref, True))
 
 
-def has_failed(ref: Any) -> bool:
-    """Whether a finished task ended in an error. It neither fetches nor deserializes a value."""
+class Fault(enum.Enum):
+    """What a task's error says is to blame."""
+
+    TASK = enum.auto()
+    WORKER = enum.auto()
+    #: Its carrier or node went, or it was cancelled.
+    PLACE = enum.auto()
+
+
+_FAULTS = {
+    common_pb2.WORKER_DIED: Fault.WORKER,
+    common_pb2.NODE_DIED: Fault.PLACE,
+    common_pb2.TASK_CANCELLED: Fault.PLACE,
+    common_pb2.TASK_PLACEMENT_GROUP_REMOVED: Fault.PLACE,
+    common_pb2.TASK_UNSCHEDULABLE_ERROR: Fault.WORKER,
+}
+
+
+def fault_of(ref: Any) -> Fault | None:
+    """Of a finished task that ended in an error. It neither fetches nor deserializes a value."""
     if not has_ended(ref):
-        return False
+        return None
     # An error's metadata is its number, where a value's names its encoding.
-    return bool(worker.core_worker.get_objects([ref], 0)[0].metadata.split(b",")[0].isdigit())
+    kind = worker.core_worker.get_objects([ref], 0)[0].metadata.split(b",")[0]
+    return _FAULTS.get(int(kind), Fault.TASK) if kind.isdigit() else None
+
+
+def has_failed(ref: Any) -> bool:
+    return fault_of(ref) is not None

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Mapping
@@ -8,14 +9,16 @@ from typing import Any
 
 import ray
 
-from ray_pg_resize._core import check_group
-from ray_pg_resize.client import _view, arguments
+from ray_pg_resize import errors
+from ray_pg_resize.client import _view, session
 from ray_pg_resize.compat import process, submission
-from ray_pg_resize.executor.autoscaling import Autoscaling
-from ray_pg_resize.executor.dispatcher import Demand, Dispatcher, Job
+from ray_pg_resize.errands import Errands
 from ray_pg_resize.executor.future import TaskFuture
+from ray_pg_resize.executor.job import FutureTask
 from ray_pg_resize.group import ResizablePlacementGroup
-from ray_pg_resize.submission import binding, context, hooks, routing
+from ray_pg_resize.submission import autoscaling, binding, context, dispatcher, hooks, routing
+from ray_pg_resize.submission.lane import Wish
+from ray_pg_resize.submission.queued_task import Call
 
 
 def _call(function: Callable[..., Any], names: list[str], *values: Any) -> Any:
@@ -27,24 +30,11 @@ def _call(function: Callable[..., Any], names: list[str], *values: Any) -> Any:
 _remote_call: Any = ray.remote(_call)
 
 
-def _sizes(min_bundles: Any, max_bundles: Any) -> range:
-    if max_bundles is None:
-        raise ValueError("min_bundles and bundle need max_bundles, which turns sizing on.")
-    least = 0 if min_bundles is None else arguments.integer(min_bundles, "min_bundles")
-    most = arguments.integer(max_bundles, "max_bundles")
-    if not 0 <= least <= most <= arguments.MOST_BUNDLES or most == 0:
-        raise ValueError(
-            f"Invalid min_bundles {least} and max_bundles {most}: max_bundles must be 1 to "
-            f"{arguments.MOST_BUNDLES}, and min_bundles 0 to max_bundles."
-        )
-    return range(least, most + 1)
-
-
 class ElasticExecutor(concurrent.futures.Executor):
-    """Runs tasks in a group, and binds each to a bundle only once that bundle has room for it.
+    """The queue of any-bundle tasks, with futures in place of refs.
 
-    So a backlog spreads over bundles that are added later, and a task whose bundle is removed or
-    lost is submitted again, within its ``max_retries``. A task that blocks keeps its slot.
+    Unlike a plain task, one whose bundle is removed is submitted again, within its ``max_retries``,
+    and one that is sent to an empty group waits.
 
     With ``max_bundles`` it also grows the group with its backlog, and drains bundles that have
     been idle for ``idle_timeout_s``, down to ``min_bundles``. ``bundle`` is the shape to add. It
@@ -68,36 +58,23 @@ class ElasticExecutor(concurrent.futures.Executor):
         if group_id is None:
             raise TypeError(f"group must come from rpg.placement_group(), but is {group!r}.")
         hooks.activate(ResizablePlacementGroup)
-        self._group = routing.join(group_id)
+        self._queue = dispatcher.queue_of(routing.join(group_id))
         if process.in_worker():
-            binding.leave_own_share(self._group, lends_cpus=False)
-        self._autoscaling, demand = None, Demand()
+            binding.leave_own_share(self._queue.group, lends_cpus=False)
+        self._sizing = None
         if (min_bundles, max_bundles, bundle) != (None, None, None):
-            specs = arguments.bundle_specs([bundle], None) if bundle is not None else []
-            if why := check_group(self._group.settings, specs):
-                raise ValueError(why)
-            sizes = _sizes(min_bundles, max_bundles)
-            quiet_s = arguments.seconds(idle_timeout_s, "idle_timeout_s")
-            self._autoscaling = Autoscaling(self._group, demand, bundle, sizes, quiet_s)
+            sizes = min_bundles, max_bundles, bundle, idle_timeout_s
+            self._sizing = autoscaling.start(group_id, *sizes)
         self._lock = threading.Lock()
-        self._shut_down = False
-        sizer = self._autoscaling and self._autoscaling.thread
-        self._dispatcher = Dispatcher(
-            self._group,
-            demand,
-            self._may_come,
-            on_backlog=sizer.wake if sizer else lambda: None,
-            on_exit=sizer.stop if sizer else lambda: None,
-        )
-        if sizer:
-            sizer.wake()
-        self._dispatcher.start()
+        self._unfinished: dict[FutureTask, None] = {}
+        self._shut_down = self._ended = False
+        # It runs the futures' callbacks.
+        self._thread, self._closers = Errands("rpg-executor"), session.current().closers
+        self._closers.append(self._abort)
 
     def _may_come(self, need: _view.Need) -> bool:
-        if self._autoscaling is not None:
-            return self._autoscaling.share_of_a_bundle(need) is not None
         # A group that was resized to zero may come back. One with other shapes is a mistake.
-        return not self._group.view.indexes(False)
+        return self._sizing is None and not self._queue.group.view.indexes(False)
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> TaskFuture[Any]:
         """Queues a remote function, with or without ``.options()``, or any callable.
@@ -120,20 +97,62 @@ class ElasticExecutor(concurrent.futures.Executor):
         for option, unset in (("scheduling_strategy", "DEFAULT"), ("placement_group", "default")):
             if options.pop(option, None) not in (None, unset):
                 raise ValueError(f"{name} has a {option}, but the executor chooses where it runs.")
-        routing.refuse_selector(options)
+        if not submission.can_take_a_ticket(function, options):
+            raise TypeError(f"{name} must be bound at the call, so use .remote() for it.")
         options["num_returns"] = options.get("num_returns") or 1
-        need, retries = routing.need_of(options), submission.max_retries(options)
-        job = Job(TaskFuture(), name, function, args, kwargs, options, need, retries)
+        wish = Wish(routing.need_of(options), routing.selectors_of(options), False, self._may_come)
+        call = Call(function, routing.unaimed(options), wish)
+        task = FutureTask(self._queue, call, (args, kwargs), self._conclude)
         with self._lock:
-            if self._shut_down or not self._dispatcher.thread.is_alive():
+            if self._shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            self._dispatcher.add(job)
-        return job.future
+            self._unfinished[task] = None
+            if self._queue.group.view.could_hold(wish.need):
+                task.enqueue()
+            else:
+                self._thread.post(self._enqueue_if_it_fits, task)
+        return task.future
+
+    def _enqueue_if_it_fits(self, task: FutureTask) -> None:
+        """Not in ``submit``, because it may have to ask the service."""
+        try:
+            with contextlib.suppress(errors.ServiceUnavailableError):
+                self._queue.check(task.wish, task.call.name, patience_s=1)
+        except (ValueError, errors.ResizeError) as error:
+            return task.fail(error)
+        task.enqueue()
+
+    def _conclude(self, task: FutureTask, finish: Callable[[], None]) -> None:
+        self._thread.post(finish)
+        self._thread.post(self._forget, task)
+
+    def _forget(self, task: FutureTask | None) -> None:
+        with self._lock:
+            self._unfinished.pop(task, None)  # type: ignore[arg-type]
+            if self._unfinished or not self._shut_down or self._ended:
+                return
+            self._ended = True
+        if self._sizing is not None:
+            self._sizing.stop()
+        self._closers.remove(self._abort)
+        self._thread.stop()
+
+    def _abort(self) -> None:
+        for task in self._refuse_more():
+            self._queue.drop(task)
+            task.fail(RuntimeError("Ray was shut down before the task finished."))
+        self._thread.thread.join()
+
+    def _refuse_more(self) -> list[FutureTask]:
+        with self._lock:
+            self._shut_down = True
+            self._thread.post(self._forget, None)
+            return list(self._unfinished)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As for any executor. One that sizes its group then drains it to ``min_bundles``."""
-        with self._lock:
-            self._shut_down = True
-            self._dispatcher.close(cancel_futures)
-        if wait and threading.current_thread() is not self._dispatcher.thread:
-            self._dispatcher.thread.join()
+        unfinished = self._refuse_more()
+        for task in unfinished if cancel_futures else ():
+            task.abandon()
+        if wait and threading.current_thread() is not self._thread.thread:
+            self._thread.thread.join()

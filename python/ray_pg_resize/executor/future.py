@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import threading
 import time
 from typing import Any, TypeVar
 
@@ -17,8 +18,19 @@ class TaskFuture(concurrent.futures.Future[T]):
         super().__init__()
         self._ref: Any = None
         self._fetched: tuple[Any, BaseException | None] | None = None
+        self._beginning = threading.Lock()
+        self._begun: bool | None = None
+
+    def begin(self) -> bool:
+        """False if it was cancelled, of which this tells those who wait for it."""
+        with self._beginning:
+            if self._begun is None:
+                self._begun = self.set_running_or_notify_cancel()
+            return self._begun
 
     def finish(self, ref: Any, error: BaseException | None) -> None:
+        if not self.begin() or self.done():
+            return
         self._ref = ref
         if error is None:
             self.set_result(ref)

@@ -22,9 +22,11 @@ PINGS = "pings"
 READERS = "readers"
 #: Its explanations name what holds a drain.
 DRAIN_HOLDERS = "drain-holders"
+#: It counts the work that a report says is waiting, and takes a claim's ``only_free``.
+WAITING_WORK = "waiting-work"
 
 OF_CALLERS = (SHARED_SHAPES,)
-OF_THE_SERVICE = (STRICT, PINGS, READERS, DRAIN_HOLDERS)
+OF_THE_SERVICE = (STRICT, PINGS, READERS, DRAIN_HOLDERS, WAITING_WORK)
 
 # Services from before STRICT drop what they do not know, so the caller must refuse in their stead.
 # These are their messages, each with its highest field number. The table never changes.

@@ -30,6 +30,11 @@ def activating(value: Any) -> Any:
     return _Call("ray_pg_resize.worker.hooks:arrive", value)
 
 
+def taking_a_ticket(function: Any) -> Any:
+    """Unpickles as a function that drops its first argument, and activates the package."""
+    return _Call("ray_pg_resize.submission.ticket:taking_a_ticket", activating(function))
+
+
 def group_handle(group_id: str) -> Any:
     """Unpickles as the group's ``ResizablePlacementGroup``."""
     return _Call("ray_pg_resize.group:ResizablePlacementGroup.from_hex", group_id)

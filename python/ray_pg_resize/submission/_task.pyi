@@ -11,11 +11,11 @@ class Task:
         group: CachedGroup,
         index: int,
         generation: int,
-        need: Need,
+        need: Need | None,
         refs: list[Any],
         outstanding: dict[Task, None],
         finished: deque[tuple[bytes, CachedGroup, int, int]],
-        on_end: Callable[[], None] | None,
+        on_end: Callable[[Any], None] | None,
     ) -> None: ...
     @property
     def group(self) -> CachedGroup: ...

@@ -22,9 +22,10 @@ cdef class Task:
         # This must not call back into Ray.
         refs, self.refs = self.refs, []
         self.outstanding.pop(self, None)
-        if self.group.view.release(self.index, self.need) or self.group.listeners:
-            self.group.announce_room()
+        if self.need is not None:
+            if self.group.view.release(self.index, self.need) or self.group.listeners:
+                self.group.announce_room()
         for ref in refs:
             self.finished.append((ref.binary(), self.group, self.index, self.generation))
         if self.on_end is not None:
-            self.on_end()
+            self.on_end(None)

@@ -21,7 +21,7 @@ _own_tasks: weakref.WeakKeyDictionary[CachedGroup, object] = weakref.WeakKeyDict
 
 def bind(group: CachedGroup, index: int, need: _view.Need, what: Callable[[], str]) -> int:
     """In the bundle that it names, or for -1 in the best one. ``group.release`` undoes it."""
-    outcome, bound = group.view.bind(index, need, False)
+    outcome, bound = group.view.bind(index, need)
     fresh = False
     while outcome != _view.BOUND:
         if outcome == _view.BOUND_UNPLACED:
@@ -33,7 +33,7 @@ def bind(group: CachedGroup, index: int, need: _view.Need, what: Callable[[], st
         else:
             group.refresh()  # The bundle may have been added a moment ago.
             fresh = True
-        outcome, bound = group.view.bind(index, need, False)
+        outcome, bound = group.view.bind(index, need)
     return bound
 
 
@@ -63,6 +63,13 @@ def refusal(group: CachedGroup, outcome: int, index: int, need: _view.Need, what
     return ValueError(
         f"Cannot schedule {what}: it needs {need.amounts}, which cannot fit into {where} "
         f"({have}). Add a bundle that is large enough, or ask for less."
+    )
+
+
+def none_left(what: str, need: _view.Need) -> str:
+    return (
+        f"{what} had not started when the last bundle that could hold {need.amounts} was removed "
+        "from its placement group."
     )
 
 

@@ -12,6 +12,24 @@ from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protocol import ids
 
 
+class BindAtSubmission(PlacementGroupSchedulingStrategy):
+    """Any bundle of the group, chosen at the call. It is quicker for very short tasks.
+
+    The work then stays with that bundle, as if it had named it.
+
+    >>> task = ray.remote(lambda: 1).options(scheduling_strategy=rpg.BindAtSubmission(pg))
+    >>> ray.get(task.remote())
+    1
+    """
+
+    def __init__(
+        self,
+        placement_group: PlacementGroup,
+        placement_group_capture_child_tasks: bool | None = None,
+    ) -> None:
+        super().__init__(placement_group, -1, placement_group_capture_child_tasks)
+
+
 def current_bundle() -> tuple[str, int] | None:
     """The group and index of the bundle that this code runs in. A Serve replica has none."""
     carrier = process.native_group_id()

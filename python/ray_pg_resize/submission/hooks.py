@@ -31,10 +31,10 @@ _active = False
 
 
 @functools.cache
-def _routing() -> ModuleType:
-    from ray_pg_resize.submission import routing
+def _entry() -> ModuleType:
+    from ray_pg_resize.submission import entry
 
-    return routing
+    return entry
 
 
 def describe(remote_function: Any) -> tuple[Any, Options]:
@@ -55,14 +55,14 @@ def _route_task(function: Any, args: Any, kwargs: Any, options: Options) -> Any:
     target = target_of(options)
     if target is None:
         return submission.submit_task(function, args, kwargs, **options)
-    return _routing().submit_task(function, args, kwargs, options, *target)
+    return _entry().submit_task(function, args, kwargs, options, *target)
 
 
 def _route_actor(cls: Any, args: Any, kwargs: Any, options: Options) -> Any:
     target = target_of(options)
     if target is None:
         return submission.create_actor(cls, args, kwargs, **options)
-    return _routing().create_actor(cls, args, kwargs, options, *target)
+    return _entry().create_actor(cls, args, kwargs, options, *target)
 
 
 def _whole_group_id(native_id: Any) -> Any:

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import functools
-import logging
 import operator
-import uuid
-from collections.abc import Callable
 from typing import Any
 
-import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_pg_resize import errors
 from ray_pg_resize.client import _view, session
-from ray_pg_resize.client.cached_group import ActorCreated, CachedGroup
+from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.compat import process, submission
 from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protocol import pickles
-from ray_pg_resize.protos import service_pb2
-from ray_pg_resize.submission import binding, tracker
-
-logger = logging.getLogger("ray_pg_resize")
+from ray_pg_resize.submission import binding, lane, tracker
 
 # This is how the package comes to be active in a worker whose code never imports it.
-_exports = submission.Exports(pickles.activating)
-process.before_disconnect(_exports.clear)
+exports = submission.Exports(pickles.activating)
+process.before_disconnect(exports.clear)
 
 _SHAPING_OPTIONS = ("num_gpus", "memory", "object_store_memory", "accelerator_type")
+_CHOOSING_OPTIONS = (
+    "fallback_strategy",
+    "label_selector",
+    "placement_group",
+    "placement_group_bundle_index",
+    "placement_group_capture_child_tasks",
+)
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,7 +56,7 @@ def join(group_id: str) -> CachedGroup:
     return group
 
 
-def _checked_index(index: Any) -> int:
+def checked_index(index: Any) -> int:
     if type(index) is not int:
         if isinstance(index, bool) or not hasattr(index, "__index__"):
             raise TypeError(f"placement_group_bundle_index must be an int, not {index!r}.")
@@ -68,16 +68,31 @@ def _checked_index(index: Any) -> int:
     return int(index)
 
 
-def refuse_selector(options: Options) -> None:
-    """For any-bundle work, which could be bound to a node that its selector rules out."""
-    if options.get("label_selector"):
-        raise ValueError(
-            "label_selector cannot be used for any bundle of a resizable group. Give the bundles "
-            "that selector with bundle_label_selector, or name a bundle's index."
-        )
+def selectors_of(options: Options) -> lane.Selectors:
+    if not options.get("label_selector"):
+        return ()
+    fallbacks = (each.get("label_selector", {}) for each in options.get("fallback_strategy") or ())
+    return tuple(tuple(sorted(each.items())) for each in (options["label_selector"], *fallbacks))
 
 
-def _aim(options: Options, carrier: PlacementGroup) -> None:
+def captures(options: Options) -> bool:
+    """Whether the work's children go to its group too."""
+    strategy = options.get("scheduling_strategy")
+    if strategy is None:
+        capture = options.get("placement_group_capture_child_tasks")
+    else:
+        capture = strategy.placement_group_capture_child_tasks
+    return submission.captures_by_default() if capture is None else bool(capture)
+
+
+def unaimed(options: Options) -> Options:
+    """For any-bundle work: without what chooses the bundle, and fit to be submitted later."""
+    strategy = PlacementGroupSchedulingStrategy(PlacementGroup.empty(), -1, captures(options))
+    kept = {name: value for name, value in options.items() if name not in _CHOOSING_OPTIONS}
+    return {**kept, "scheduling_strategy": strategy}
+
+
+def aim(options: Options, carrier: PlacementGroup) -> None:
     strategy = options.get("scheduling_strategy")
     if strategy is None:
         # Ray reads the deprecated options, and warns of them if they were given.
@@ -90,15 +105,12 @@ def _aim(options: Options, carrier: PlacementGroup) -> None:
     options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(carrier, 0, capture)
 
 
-def submit_task(
-    function: Any, args: Any, kwargs: Any, options: Options, group_id: str, index: Any
+def submit_now(
+    group: CachedGroup, function: Any, args: Any, kwargs: Any, options: Options, index: int
 ) -> Any:
-    group, need = join(group_id), need_of(options)
-    if index == -1:
-        refuse_selector(options)
-        if process.in_worker():
-            binding.leave_own_share(group)
-    index = binding.bind(group, _checked_index(index), need, lambda: submission.name_of(function))
+    """To that bundle, or for -1 to the best one, whether it has room or not."""
+    need = need_of(options)
+    index = binding.bind(group, index, need, lambda: submission.name_of(function))
     return submit_bound(function, args, kwargs, options, group, index, need)
 
 
@@ -110,7 +122,6 @@ def submit_bound(
     group: CachedGroup,
     index: int,
     need: _view.Need,
-    on_end: Callable[[], None] | None = None,
 ) -> Any:
     """Submits a task that the view already counts in its bundle."""
     # A task with no result could be neither waited for nor cancelled.
@@ -119,74 +130,12 @@ def submit_bound(
         options["num_returns"] = 1
     try:
         carrier, generation = group.carrier(index, need)
-        _aim(options, carrier)
-        submitted = submission.submit_task(_exports.of(function), args, kwargs, **options)
+        aim(options, carrier)
+        submitted = submission.submit_task(exports.of(function), args, kwargs, **options)
     except BaseException:
         group.release(index, need)
         raise
-    tracker.current().track(group, index, generation, need, submitted, on_end)
+    dynamic = options.get("num_returns") == "dynamic"
+    tracker.current().track(group, index, generation, need, submitted, dynamic)
     group.report_soon()
     return None if silent else submitted
-
-
-def _claim(
-    group: CachedGroup, claim_id: str, to_start: _view.Need, held: _view.Need, what: str
-) -> tuple[int, int]:
-    """Has the service choose, because only it sees every process's actors.
-
-    Returns the index, and the sequence of the report that went with the claim.
-    """
-    while True:
-        request = service_pb2.ClaimBundleRequest(
-            group_id=group.id,
-            request_id=claim_id,
-            to_start=to_start.amounts,
-            resources=held.amounts,
-        )
-        try:
-            answer = group.call(request)
-        except ValueError:
-            group.refresh()
-            raise binding.refusal(group, _view.TOO_LARGE, -1, to_start, what) from None
-        try:
-            index = binding.bind(group, answer.index, to_start, lambda: what)
-        except errors.InvalidBundleIndexError:
-            continue  # It began to drain just now.
-        if answer.full:
-            logger.warning(
-                "%s was bound to bundle %d of placement group %s, which other actors fill, as they "
-                "do every bundle that is large enough. It starts only when one of them ends, and "
-                "will not move to a bundle added later. Add bundles first, then create actors.",
-                what,
-                index,
-                group.id,
-            )
-        return index, request.report.sequence
-
-
-def create_actor(
-    cls: Any, args: Any, kwargs: Any, options: Options, group_id: str, index: Any
-) -> Any:
-    if options.get("get_if_exists") and options.get("name"):
-        try:
-            return ray.get_actor(options["name"], namespace=options.get("namespace"))
-        except ValueError:
-            pass
-    group, what = join(group_id), submission.name_of(cls)
-    to_start, held = map(_view.Need, submission.actor_resources(options))
-    created, claimed_at = ActorCreated(resources=held.amounts), 0
-    if (index := _checked_index(index)) == -1:
-        refuse_selector(options)
-        created.claim_id = uuid.uuid4().hex
-        index, claimed_at = _claim(group, created.claim_id, to_start, held, what)
-    else:
-        binding.bind(group, index, to_start, lambda: what)
-    created.index = index
-    try:
-        _aim(options, group.carrier(index, to_start)[0])
-        actor = submission.create_actor(_exports.of(cls), args, kwargs, **options)
-        created.actor_id = submission.actor_id_of(actor)
-        return actor
-    finally:
-        group.note_actor(created, held, claimed_at)
-        group.release(index, to_start)

@@ -19,7 +19,7 @@ import ray
 
 from ray_pg_resize.client import _view, session
 from ray_pg_resize.client.cached_group import CachedGroup
-from ray_pg_resize.compat import tasks
+from ray_pg_resize.compat import signals, tasks
 from ray_pg_resize.submission._task import Task
 
 logger = logging.getLogger("ray_pg_resize")
@@ -58,12 +58,13 @@ class Tracker:
         group: CachedGroup,
         index: int,
         generation: int,
-        need: _view.Need,
+        need: _view.Need | None,
         submitted: Any,
-        on_end: Callable[[], None] | None,
+        dynamic: bool,
+        on_end: Callable[[Any], None] | None = None,
     ) -> None:
-        """Takes what ``.remote()`` returned."""
-        finished = self._finished
+        """Takes what ``.remote()`` returned. At the end it releases ``need`` in the view."""
+        finished = self._finished_streams if dynamic else self._finished
         if isinstance(submitted, ray.ObjectRef):
             refs = [submitted]
         elif isinstance(submitted, list):
@@ -107,6 +108,7 @@ class Tracker:
             return
         # Again next round: a cancellation can cross with a retry.
         self._may_be_stranded = True
+        signals.let_submissions_settle(stranded[-1])
         if len(stranded) > _MOST_CANCELLED_AT_ONCE:
             self._wait_while_ray_ends(stranded[:: len(stranded) // 100])
         for ref in stranded:
@@ -154,7 +156,7 @@ def current() -> Tracker:
             if _tracker is None:
                 here, tracker = session.current(), Tracker()
                 here.on_carrier_lost.append(tracker.wake)
-                here.closers.insert(0, _stop)  # Last, since an executor submits until it is closed.
+                here.closers.insert(0, _stop)  # Last, since the dispatcher submits until then.
                 _tracker = tracker
     return _tracker
 

@@ -157,7 +157,7 @@ double BindUs(uint32_t bundles) {
   const Resources need = Resources::Requested({{"CPU", 1}});
   std::deque<uint32_t> running;
   return MicrosecondsEach(200000, [&] {
-    const Binding binding = view.Bind(-1, need, false);
+    const Binding binding = view.Bind(-1, need);
     Require(binding.outcome == Outcome::kBound, "a task was not bound");
     running.push_back(binding.index);
     if (running.size() <= bundles) return;

@@ -71,7 +71,7 @@ void Chooser::AddTasks(uint32_t index, const Resources& each, int count) {
   List(index, it->second, true);
 }
 
-std::optional<Choice> Chooser::Choose(const Resources& need) {
+const std::set<Chooser::Rank>& Chooser::RanksFor(const Resources& need) {
   auto it = rankings_.find(need);
   if (it == rankings_.end()) {
     if (rankings_.size() == kMostRankings) {
@@ -85,9 +85,35 @@ std::optional<Choice> Chooser::Choose(const Resources& need) {
     }
   }
   it->second.last_used = ++uses_;
-  if (it->second.ranks.empty()) return std::nullopt;
-  const Rank& best = *it->second.ranks.begin();
-  return Choice{std::get<5>(best), std::get<0>(best)};
+  return it->second.ranks;
+}
+
+std::optional<Choice> Chooser::Choose(const Resources& need) {
+  const auto& ranks = RanksFor(need);
+  if (ranks.empty()) return std::nullopt;
+  return Choice{std::get<5>(*ranks.begin()), std::get<0>(*ranks.begin())};
+}
+
+std::vector<Choice> Chooser::Best(const Resources& need, size_t most, bool only_free) {
+  std::vector<Choice> best;
+  for (const Rank& rank : RanksFor(need)) {
+    if (best.size() == most || (only_free && std::get<0>(rank) != Room::kFree)) break;
+    best.push_back({std::get<5>(rank), std::get<0>(rank)});
+  }
+  return best;
+}
+
+std::vector<Choice> Chooser::Among(const Resources& need,
+                                   const std::vector<uint32_t>& indexes) const {
+  std::set<Rank> ranks;
+  for (uint32_t index : indexes) {
+    auto it = slots_.find(index);
+    if (it == slots_.end()) continue;
+    if (auto rank = RankOf(index, it->second, need)) ranks.insert(*rank);
+  }
+  std::vector<Choice> choices;
+  for (const Rank& rank : ranks) choices.push_back({std::get<5>(rank), std::get<0>(rank)});
+  return choices;
 }
 
 }  // namespace rpg

@@ -7,6 +7,7 @@
 #include <set>
 #include <tuple>
 #include <unordered_map>
+#include <vector>
 
 #include "model/resources.h"
 
@@ -41,6 +42,10 @@ class Chooser {
 
   // The best of the bundles that are large enough, if any is.
   std::optional<Choice> Choose(const Resources& need);
+  // Up to `most` of those, and with `only_free` of those that have room, best first.
+  std::vector<Choice> Best(const Resources& need, size_t most, bool only_free);
+  // Those of `indexes` that are large enough, best first.
+  std::vector<Choice> Among(const Resources& need, const std::vector<uint32_t>& indexes) const;
 
  private:
   struct Slot {
@@ -56,6 +61,7 @@ class Chooser {
   };
 
   std::optional<Rank> RankOf(uint32_t index, const Slot& slot, const Resources& need) const;
+  const std::set<Rank>& RanksFor(const Resources& need);
   void List(uint32_t index, const Slot& slot, bool listed);
 
   uint32_t salt_;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "model/devices.h"
 #include "model/ids.h"
 #include "model/shapes.h"
 #include "model/text.h"
@@ -14,14 +15,6 @@ constexpr size_t kMostNameBytes = 2048;  // In one part.
 
 bool IsStrategy(Strategy strategy) {
   return strategy >= Strategy::kPack && strategy <= Strategy::kStrictSpread;
-}
-
-// Ray hands these out device by device.
-bool ComesInDevices(const std::string& name) {
-  for (const char* device : {"GPU", "TPU", "NPU", "HPU", "RBLN", "neuron_cores"}) {
-    if (name == device) return true;
-  }
-  return false;
 }
 
 // Ray reads a name like "CPU_group_0_<id>" as another placement group's reservation.
@@ -44,9 +37,6 @@ std::string CheckResource(const std::string& name, double amount) {
   if (amount > kLargestAmount) return refuse_amount(", but must be at most 1e14");
   if (amount > 0 && amount < kSmallestAmount) {
     return refuse_amount(", which is below Ray's precision of 0.0001");
-  }
-  if (amount > 1 && amount != std::floor(amount) && ComesInDevices(name)) {
-    return refuse_amount(", but must be a whole number when it is above 1");
   }
   return "";
 }
@@ -122,7 +112,13 @@ std::string CheckNewBundle(const BundleSpec& spec, const GroupSettings& settings
   if (auto why = CheckBundle(spec, settings); !why.empty()) return why;
   for (const Part& part : spec.parts) {
     size_t bytes = 0;
-    for (const auto& [name, amount] : part.resources) bytes += name.size();
+    for (const auto& [name, amount] : part.resources) {
+      bytes += name.size();
+      if (amount > 1 && amount != std::floor(amount) && ComesInDevices(name)) {
+        return "resource " + Quoted(name) + " is " + Number(amount) +
+               ", but must be a whole number when it is above 1";
+      }
+    }
     if (bytes > kMostNameBytes) return "its resources' names have more than 2 KiB in all";
   }
   return "";

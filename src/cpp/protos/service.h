@@ -61,6 +61,8 @@ struct Report {
   uint64_t version{};
   std::vector<uint32_t> busy{};
   std::vector<ActorCreated> created_actors{};
+  uint32_t waiting_tasks{};
+  uint32_t waiting_actors{};
   static constexpr const char* kMessage = "Report";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -70,6 +72,8 @@ struct Report {
     visit("version", self.version);
     visit("busy", self.busy);
     visit("births", self.created_actors);
+    visit("waiting_tasks", self.waiting_tasks);
+    visit("waiting_actors", self.waiting_actors);
   }
 };
 
@@ -246,6 +250,9 @@ struct ClaimBundle {
   std::map<std::string, double> to_start{};
   std::map<std::string, double> resources{};
   Report report{};
+  std::vector<uint32_t> among{};
+  bool only_free{};
+  bool seen_free{};
   static constexpr const char* kMessage = "ClaimBundleRequest";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -255,6 +262,9 @@ struct ClaimBundle {
     visit("to_start", self.to_start);
     visit("resources", self.resources);
     visit("report", self.report);
+    visit("among", self.among);
+    visit("only_free", self.only_free);
+    visit("seen_free", self.seen_free);
   }
 };
 
@@ -275,14 +285,27 @@ struct Subscribe {
   }
 };
 
+struct WaitingWork {
+  uint64_t tasks{};
+  uint64_t actors{};
+  static constexpr const char* kMessage = "WaitingWork";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("tasks", self.tasks);
+    visit("actors", self.actors);
+  }
+};
+
 struct GroupSummary {
   GroupRecord group{};
   std::vector<uint32_t> bundles_by_state{};
+  WaitingWork waiting{};
   static constexpr const char* kMessage = "GroupSummary";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("group", self.group);
     visit("bundles_by_state", self.bundles_by_state);
+    visit("waiting", self.waiting);
   }
 };
 
@@ -342,6 +365,7 @@ struct Answer {
   std::vector<Explanation> explanations{};
   std::vector<DrainHolder> drain_holders{};
   uint32_t more_drain_holders{};
+  WaitingWork waiting{};
   static constexpr const char* kMessage = "Answer";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -356,6 +380,7 @@ struct Answer {
     visit("explanations", self.explanations);
     visit("drain_holders", self.drain_holders);
     visit("more_drain_holders", self.more_drain_holders);
+    visit("waiting", self.waiting);
   }
 };
 

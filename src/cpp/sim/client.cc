@@ -180,7 +180,7 @@ void Client::Die() {
 void Client::Bind(const std::string& group_id, int64_t index, const Resources& need,
                   std::function<void(int64_t)> then) {
   View& view = followed_.at(group_id).view;
-  const Binding binding = view.Bind(index, need, false);
+  const Binding binding = view.Bind(index, need);
   if (binding.outcome == Outcome::kBound) return then(binding.index);
   if (binding.outcome != Outcome::kBoundUnplaced) return then(-1);
   Call(UseBundle{group_id, binding.index, view.group().version}, [=, &view](const Answer* answer) {

@@ -88,9 +88,12 @@ TEST(Validation, RefusesBundlesThatCrashOrHangRay) {
       {{{"CPU_group_" + kGroup, 1}}, "reserved"},
   };
   for (const auto& [amounts, why] : cases) {
-    EXPECT_PRED2(Has, CheckBundle({{{amounts, {}}}}, {}), why);
+    EXPECT_PRED2(Has, CheckNewBundle({{{amounts, {}}}}, {}), why);
   }
-  EXPECT_EQ(CheckBundle({{{{{"CPU", 1.5}, {"GPU", 0.5}, {"disk", 0}}, {}}}}, {}), "");
+  // A release that did not know this device may have stored it.
+  EXPECT_PRED2(Has, CheckNewBundle({{{{{"MLU", 1.5}}, {}}}}, {}), "whole number");
+  EXPECT_EQ(CheckBundle({{{{{"MLU", 1.5}}, {}}}}, {}), "");
+  EXPECT_EQ(CheckNewBundle({{{{{"CPU", 1.5}, {"GPU", 0.5}, {"disk", 0}}, {}}}}, {}), "");
 }
 
 TEST(Validation, NamesThePositionOfABadBundle) {

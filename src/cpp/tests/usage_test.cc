@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "model/devices.h"
 #include "model/text.h"
 #include "tests/story.h"
 
@@ -301,6 +302,41 @@ TEST_F(ActorClaims, AreGivenUpByAReportWithoutAnActor) {
   Tell(Next({}, {{"", 0, {}, "x"}}));
   Claim("y");
   EXPECT_EQ(reply_.answer.index, 0u);
+}
+
+TEST_F(ActorClaims, ThatWantOnlyAFreeBundleAvoidOthersTasksAndNeverWait) {
+  Tell(Next({0}));
+  ClaimBundle claim{kGroup, "x", 0, {{"CPU", 1}}, {{"CPU", 1}}, {}, {0}, /*only_free=*/true};
+  EXPECT_EQ(Ask(claim), "reply");
+  EXPECT_TRUE(reply_.answer.full);
+  claim.seen_free = true;
+  Ask(claim);
+  EXPECT_FALSE(reply_.answer.full);
+  claim.request_id = "y";
+  EXPECT_EQ(Ask(claim), "reply");
+  EXPECT_TRUE(reply_.answer.full);
+  claim.among = {0, 1, 7};
+  Ask(claim);
+  EXPECT_EQ(reply_.answer.index, 1u);
+}
+
+TEST(Devices, HaveRoomWhereOneOfThemDoes) {
+  const auto gpus = [](double amount) { return Resources::Requested({{"GPU", amount}}); };
+  Devices devices;
+  devices.Add("a", gpus(0.6));
+  EXPECT_TRUE(devices.HaveRoom(gpus(2), gpus(1)));
+  devices.Add("b", gpus(0.7));
+  EXPECT_FALSE(devices.HaveRoom(gpus(2), gpus(0.6)));
+  devices.Add("c", gpus(0.3));  // Beside b.
+  EXPECT_TRUE(devices.HaveRoom(gpus(2), gpus(0.4)));
+  devices.Rename("b", "d");
+  devices.Remove("d", gpus(0.7));
+  EXPECT_FALSE(devices.HaveRoom(gpus(2), gpus(1)));
+  devices.Remove("c", gpus(0.3));
+  devices.Add("e", gpus(1));
+  EXPECT_FALSE(devices.HaveRoom(gpus(2), gpus(0.5)));
+  devices.Remove("e", gpus(1));
+  EXPECT_TRUE(devices.HaveRoom(gpus(2), gpus(1)));
 }
 
 TEST_F(ActorClaims, AreRefusedIfNoBundleIsLargeEnough) { EXPECT_EQ(Claim("x", 2), "refuse"); }

@@ -29,7 +29,8 @@ class Viewing : public testing::Test {
   Update Loads(std::vector<ActorLoad> loads, uint64_t heard = 0, bool all = false) {
     return {group_, false, {}, std::move(loads), 1, all, heard};
   }
-  Binding Bind(int64_t index, bool only_free = false) { return view_.Bind(index, one_, only_free); }
+  Binding Bind(int64_t index) { return view_.Bind(index, one_); }
+  Indexes Free() { return view_.Free(one_, 10); }
 
   const Resources one_ = Resources::Requested({{"CPU", 1}});
   GroupRecord group_;
@@ -39,10 +40,23 @@ class Viewing : public testing::Test {
 TEST_F(Viewing, SpreadsTasksAndReusesWhatIsReleased) {
   EXPECT_EQ(Bind(-1).index, 0u);
   EXPECT_EQ(Bind(-1).index, 1u);
-  EXPECT_EQ(Bind(-1, true).outcome, Outcome::kNoRoom);
+  EXPECT_EQ(Free(), Indexes{});
   view_.Release(1, one_);
   EXPECT_EQ(view_.Busy(), Indexes{0});
-  EXPECT_EQ(Bind(-1, true).index, 1u);
+  EXPECT_EQ(Free(), Indexes{1});
+  EXPECT_TRUE(view_.HasRoom(1, one_));
+  EXPECT_FALSE(view_.HasRoom(0, one_));
+}
+
+TEST_F(Viewing, CountsQueuedWorkInADrainingBundleButOffersItNoRoom) {
+  view_.Apply(Event(0, BundleState::kDraining));
+  EXPECT_EQ(Free(), Indexes{1});
+  view_.Apply(Event(1, BundleState::kRemoved));
+  EXPECT_FALSE(view_.CouldHold(one_));
+  EXPECT_EQ(view_.LargeEnough(one_, BundleState::kDraining), Indexes{0});
+  EXPECT_TRUE(view_.Take(0, one_));
+  EXPECT_FALSE(view_.Take(1, one_));
+  EXPECT_EQ(view_.Busy(), Indexes{0});
 }
 
 TEST_F(Viewing, CountsAWaitingBundleAsLostWhenItsCarrierTakesAnotherId) {
@@ -60,7 +74,7 @@ TEST_F(Viewing, SaysWhyItCannotBind) {
             "Invalid bundle index 0: it was removed. The group's bundles are 1.");
   EXPECT_EQ(Bind(-2).outcome, Outcome::kInvalidIndex);
   EXPECT_EQ(Bind(2).outcome, Outcome::kUnknownIndex);
-  EXPECT_EQ(view_.Bind(1, Resources::Requested({{"GPU", 1}}), false).outcome, Outcome::kTooLarge);
+  EXPECT_EQ(view_.Bind(1, Resources::Requested({{"GPU", 1}})).outcome, Outcome::kTooLarge);
   EXPECT_EQ(view_.Busy(), Indexes{});
   group_.state = GroupState::kRemoved;
   view_.Apply(Event(1, BundleState::kRemoved));
@@ -102,10 +116,9 @@ TEST_F(Viewing, ReportsBundlesThatLostTheirNodeOrAreMissingFromASnapshot) {
 TEST_F(Viewing, AvoidsBundlesThatActorsOrTheSubmitterItselfFill) {
   view_.ApplyLoads(Loads({{0, 1, {{"CPU", 1}}}}));
   view_.SetOwnShare(1, one_);
-  EXPECT_EQ(Bind(-1, true).outcome, Outcome::kNoRoom);
+  EXPECT_EQ(Free(), Indexes{});
   view_.ApplyLoads(Loads({}, 0, /*all=*/true));
-  EXPECT_EQ(Bind(-1, true).outcome, Outcome::kBound);
-  EXPECT_EQ(view_.Busy(), Indexes{0});
+  EXPECT_EQ(Free(), Indexes{0});
 }
 
 TEST_F(Viewing, CountsItsOwnActorsOnceWhicheverWayTheNewsTravels) {

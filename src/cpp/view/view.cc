@@ -106,22 +106,52 @@ void View::SetOwnShare(int64_t index, const Resources& held) {
   }
 }
 
-Binding View::Bind(int64_t index, const Resources& need, bool only_free) {
+Binding View::Bind(int64_t index, const Resources& need) {
   if (group_.state == GroupState::kRemoved) return {Outcome::kGroupRemoved};
   if (index == -1) {
     const auto choice = chooser_.Choose(need);
     if (!choice) return {Outcome::kTooLarge};
-    if (only_free && choice->room != Room::kFree) return {Outcome::kNoRoom};
     index = choice->index;
   }
   if (index >= group_.next_index) return {Outcome::kUnknownIndex};
   const BundleRecord* record = Find(index);
   if (record == nullptr || !TakesWork(record->state)) return {Outcome::kInvalidIndex};
   if (!slots_.at(record->index).capacity.Covers(need)) return {Outcome::kTooLarge};
-  ++work_[record->index];
-  chooser_.AddTasks(record->index, need, 1);
+  Take(record->index, need);
   const bool untold = record->state == BundleState::kPending && !record->used;
   return {untold ? Outcome::kBoundUnplaced : Outcome::kBound, record->index};
+}
+
+bool View::Take(uint32_t index, const Resources& need) {
+  if (Find(index) == nullptr) return false;
+  ++work_[index];
+  chooser_.AddTasks(index, need, 1);
+  return true;
+}
+
+std::vector<uint32_t> View::Free(const Resources& need, size_t most) {
+  std::vector<uint32_t> indexes;
+  for (const Choice& choice : chooser_.Best(need, most, true)) indexes.push_back(choice.index);
+  return indexes;
+}
+
+bool View::HasRoom(uint32_t index, const Resources& need) const {
+  const auto choices = chooser_.Among(need, {index});
+  return !choices.empty() && choices[0].room == Room::kFree;
+}
+
+uint32_t View::BestAmong(const Resources& need, const std::vector<uint32_t>& indexes) const {
+  const auto choices = chooser_.Among(need, indexes);
+  return choices.empty() ? indexes.at(0) : choices[0].index;
+}
+
+std::vector<uint32_t> View::LargeEnough(const Resources& need, BundleState state) const {
+  std::vector<uint32_t> indexes;
+  for (const auto& [index, slot] : slots_) {
+    if (slot.record.state == state && slot.capacity.Covers(need)) indexes.push_back(index);
+  }
+  std::sort(indexes.begin(), indexes.end());
+  return indexes;
 }
 
 bool View::Release(uint32_t index, const Resources& need) {

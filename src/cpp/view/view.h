@@ -19,7 +19,6 @@ enum class Outcome {
   kInvalidIndex,
   kUnknownIndex,  // Perhaps only to this view.
   kTooLarge,
-  kNoRoom,
   kGroupRemoved,
 };
 
@@ -37,8 +36,11 @@ class View {
   // Loads must come in order, each after its update's table.
   void ApplyLoads(const Update& update);
 
-  // An index of -1 means any bundle. With `only_free`, one where the work would start at once.
-  Binding Bind(int64_t index, const Resources& need, bool only_free);
+  // An index of -1 means the best bundle, whether it has room or not.
+  Binding Bind(int64_t index, const Resources& need);
+  // Counts work in a live bundle, even a draining one, and says whether it is live. The caller
+  // must not have acknowledged that drain, unless the work may be lost.
+  bool Take(uint32_t index, const Resources& need);
   // Returns whether that was this process's last work in the bundle.
   bool Release(uint32_t index, const Resources& need);
   // The service knows that this process submits to the bundle.
@@ -47,6 +49,16 @@ class View {
   void AddActor(uint32_t index, const Resources& held, uint64_t sequence);
   // What the submitting task itself holds, and keeps while it waits for its children.
   void SetOwnShare(int64_t index, const Resources& held);
+
+  // Up to `most` ready bundles with room, best first. Other processes' tasks are not counted.
+  std::vector<uint32_t> Free(const Resources& need, size_t most);
+  bool HasRoom(uint32_t index, const Resources& need) const;
+  // As Bind would choose, or the first if none of them is left.
+  uint32_t BestAmong(const Resources& need, const std::vector<uint32_t>& indexes) const;
+  // Whether a bundle that takes work is large enough.
+  bool CouldHold(const Resources& need) { return chooser_.Choose(need).has_value(); }
+  // The bundles in that state that are large enough, in order.
+  std::vector<uint32_t> LargeEnough(const Resources& need, BundleState state) const;
 
   const GroupRecord& group() const { return group_; }
   // Null unless the bundle is live.

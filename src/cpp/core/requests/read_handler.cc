@@ -92,6 +92,7 @@ void ReadHandler::Handle(uint64_t call, const ListGroups&) {
   Answer answer;
   for (const auto& [id, group] : groups_) {
     GroupSummary& summary = answer.groups.emplace_back(GroupSummary{group.PublicRecord(), {}});
+    summary.waiting = usage_.submitters().Waiting(group);
     for (int state = 0; state < static_cast<int>(BundleState::kRemoved); ++state) {
       summary.bundles_by_state.push_back(group.Count(static_cast<BundleState>(state)));
     }
@@ -194,6 +195,7 @@ bool ReadHandler::Serve(const Held& held, Group& group, const Explain&) {
   if (!cluster_.NewerThan(held.since_op)) return false;
   Answer answer;
   answer.explanations = ExplainWaiting(group, cluster_, batches_);
+  answer.waiting = usage_.submitters().Waiting(group);
   constexpr size_t kMostHoldersNamed = 10;
   auto& holders = answer.drain_holders = usage_.DrainHolders(group);
   answer.more_drain_holders = holders.size() - std::min(holders.size(), kMostHoldersNamed);

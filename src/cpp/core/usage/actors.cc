@@ -31,12 +31,19 @@ bool Actors::Stranded(const Actor& actor) {
   return bundle == nullptr || actor.generation < bundle->record.generation;
 }
 
-void Actors::Hold(const std::string& key, Actor actor) {
-  Drop(key);
+void Actors::Hold(const std::string& key, Actor actor, const std::string& was) {
   actor.since_ms = context_.now_ms;
   actor.since_op = context_.last_op;
-  if (LiveBundleOf(actor) != nullptr) {
-    loads_.AddActor(groups_.at(actor.group_id), actor.index, key, actor.resources);
+  const auto old = actors_.find(was);
+  const bool live = LiveBundleOf(actor) != nullptr;
+  if (live && old != actors_.end() && old->second.group_id == actor.group_id &&
+      old->second.index == actor.index && old->second.resources == actor.resources) {
+    // It keeps its place on the devices.
+    loads_.RenameActor(groups_.at(actor.group_id), actor.index, was, key);
+    actors_.erase(old);
+  } else {
+    Drop(was);
+    if (live) loads_.AddActor(groups_.at(actor.group_id), actor.index, key, actor.resources);
   }
   actors_[key] = std::move(actor);
 }
@@ -49,9 +56,11 @@ void Actors::Drop(const std::string& key) {
 }
 
 void Actors::Claim(const ClaimBundle& request, uint32_t index) {
-  Hold("claim:" + request.request_id,
+  const std::string key = "claim:" + request.request_id;
+  Hold(key,
        {request.group_id, index, Resources::Requested(request.resources), request.report.worker_id,
-        Proof::kClaimed});
+        Proof::kClaimed},
+       key);
 }
 
 void Actors::OnCreated(const Report& report, uint64_t heard) {
@@ -61,10 +70,14 @@ void Actors::OnCreated(const Report& report, uint64_t heard) {
     if (created.sequence != 0 && created.sequence < report.sequence && created.sequence <= heard) {
       continue;
     }
-    DropClaim(created.claim_id);
-    if (!IsHex(created.actor_id, 32) || actors_.count(created.actor_id) != 0) continue;
-    Hold(created.actor_id, {report.group_id, created.index, Resources::Requested(created.resources),
-                            report.worker_id, Proof::kReported});
+    if (!IsHex(created.actor_id, 32) || actors_.count(created.actor_id) != 0) {
+      DropClaim(created.claim_id);
+      continue;
+    }
+    Hold(created.actor_id,
+         {report.group_id, created.index, Resources::Requested(created.resources), report.worker_id,
+          Proof::kReported},
+         "claim:" + created.claim_id);
     unconfirmed.push_back(created.actor_id);
   }
   if (unconfirmed.empty()) return;
@@ -110,7 +123,7 @@ void Actors::On(const ActorList& list) {
       context_.effects.push_back(KillActor{info.actor_id});
     }
     if (known == actors_.end() || known->second.proof != Proof::kConfirmed) {
-      Hold(info.actor_id, std::move(actor));
+      Hold(info.actor_id, std::move(actor), info.actor_id);
     }
   }
   if (recount_op_ != 0 && list.op == recount_op_) FinishRecount(listed);

@@ -53,7 +53,8 @@ class Actors {
     uint64_t since_op = 0;
   };
 
-  void Hold(const std::string& key, Actor actor);
+  // In place of the entry `was`, which may be the same actor's claim.
+  void Hold(const std::string& key, Actor actor, const std::string& was);
   void Drop(const std::string& key);
   Bundle* LiveBundleOf(const Actor& actor);
   // Whether a confirmed actor's carrier will never exist again.

@@ -23,6 +23,8 @@ class Claims {
   };
 
   bool TryAnswer(const Claim& claim);
+  // The best bundle that the request allows. One is full if its devices have no room.
+  std::optional<Choice> Choose(const Group& group, const ClaimBundle& request);
 
   Context& context_;
   Groups& groups_;

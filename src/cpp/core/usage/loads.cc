@@ -26,7 +26,8 @@ void Loads::AddTo(Update& update, const Group& group, uint64_t since) const {
   }
 }
 
-std::optional<Choice> Loads::Choose(const Group& group, const Resources& need) {
+std::vector<Choice> Loads::Rank(const Group& group, const Resources& need,
+                                const std::vector<uint32_t>& among) {
   GroupLoads& loads = groups_[group.id()];
   const Update events =
       group.UpdateSince(std::exchange(loads.ranked_version, group.record().version));
@@ -42,7 +43,9 @@ std::optional<Choice> Loads::Choose(const Group& group, const Resources& need) {
     loads.chooser.SetActors(index, load.held, load.actors.size());
     loads.chooser.AddTasks(index, {}, load.busy_submitters);
   }
-  return loads.chooser.Choose(need);
+  constexpr size_t kFirstFew = 64;
+  return among.empty() ? loads.chooser.Best(need, kFirstFew, false)
+                       : loads.chooser.Among(need, among);
 }
 
 void Loads::Publish(const Group& group, uint32_t index) {
@@ -59,7 +62,17 @@ void Loads::AddActor(const Group& group, uint32_t index, const std::string& key,
   Load& load = groups_[group.id()].bundles[index];
   load.actors.insert(key);
   load.held.Add(held);
+  load.devices.Add(key, held);
+  load.last_added_ms = context_.now_ms;
   Publish(group, index);
+}
+
+void Loads::RenameActor(const Group& group, uint32_t index, const std::string& key,
+                        const std::string& new_key) {
+  Load& load = groups_[group.id()].bundles[index];
+  load.actors.erase(key);
+  load.actors.insert(new_key);
+  load.devices.Rename(key, new_key);
 }
 
 void Loads::RemoveActor(const Group& group, uint32_t index, const std::string& key,
@@ -67,6 +80,7 @@ void Loads::RemoveActor(const Group& group, uint32_t index, const std::string& k
   Load& load = groups_[group.id()].bundles[index];
   if (load.actors.erase(key) == 0) return;
   load.held.Add(held, -1);
+  load.devices.Remove(key, held);
   Publish(group, index);
   dirty.insert(group.id());
 }

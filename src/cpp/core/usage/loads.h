@@ -7,12 +7,15 @@
 
 #include "core/state/group.h"
 #include "model/chooser.h"
+#include "model/devices.h"
 
 namespace rpg {
 
 struct Load {
   std::set<std::string> actors;  // By their keys in Actors.
   Resources held;
+  Devices devices;
+  int64_t last_added_ms = 0;
   uint32_t busy_submitters = 0;
   uint64_t version = 0;
 
@@ -26,11 +29,14 @@ class Loads {
   const Load& Of(const Group& group, uint32_t index) const;
   // Adds what has changed since that version of the loads.
   void AddTo(Update& update, const Group& group, uint64_t since) const;
-  // The best of the bundles that take work and are large enough, if any is.
-  std::optional<Choice> Choose(const Group& group, const Resources& need);
+  // Those of `among`, or the first few of all, that take work and are large enough, best first.
+  std::vector<Choice> Rank(const Group& group, const Resources& need,
+                           const std::vector<uint32_t>& among);
 
   // These take a live bundle.
   void AddActor(const Group& group, uint32_t index, const std::string& key, const Resources& held);
+  void RenameActor(const Group& group, uint32_t index, const std::string& key,
+                   const std::string& new_key);
   void RemoveActor(const Group& group, uint32_t index, const std::string& key,
                    const Resources& held);
   void CountBusySubmitter(const Group& group, uint32_t index, int sign);

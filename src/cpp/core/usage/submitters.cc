@@ -46,6 +46,15 @@ std::vector<DrainHolder> Submitters::Holders(const Group& group) const {
   return holders;
 }
 
+WaitingWork Submitters::Waiting(const Group& group) const {
+  WaitingWork all;
+  for (const auto& [worker_id, latest] : Of(group.id()).by_worker) {
+    all.tasks += latest.waiting.tasks;
+    all.actors += latest.waiting.actors;
+  }
+  return all;
+}
+
 Submitters::Latest& Submitters::Add(const Group& group, const Process& process) {
   liveness_.Watch(process);
   groups_of_[process.worker_id].insert(group.id());
@@ -107,6 +116,7 @@ void Submitters::On(const Report& report) {
   // The submitter counts its own actors until it learns that they have been heard of.
   if (gap || !report.created_actors.empty()) context_.unpublished.insert(group->id());
   latest.version = std::min(report.version, group->record().version);
+  latest.waiting = {report.waiting_tasks, report.waiting_actors};
   SetBusy(*group, latest, {report.busy.begin(), report.busy.end()});
   loads_.dirty.insert(group->id());
 }

@@ -30,12 +30,14 @@ class Submitters {
   uint64_t SeenByAll(const Group& group) const;
   // Those that a draining bundle waits for, by worker id.
   std::vector<DrainHolder> Holders(const Group& group) const;
+  WaitingWork Waiting(const Group& group) const;
 
  private:
   struct Latest {
     bool reported = false;
     uint64_t sequence = 0, version = 0;
     std::set<uint32_t> busy;
+    WaitingWork waiting{};
   };
   struct GroupReports {
     std::map<std::string, Latest> by_worker;

@@ -1,0 +1,204 @@
+"""An any-bundle task belongs to the group until it starts."""
+
+import pytest
+import ray
+from ray.exceptions import TaskCancelledError, TaskPlacementGroupRemoved
+
+import ray_pg_resize as rpg
+from tests.support import *
+
+NODES = ONE_LARGE_NODE
+pytestmark = pytest.mark.usefixtures("clean")
+
+
+def held(pg, gate, count, **options):
+    task = call.options(**within(pg, **options))
+    return [task.remote(lambda: gate(own_index())) for _ in range(count)]
+
+
+def test_a_backlog_spreads_over_new_bundles_and_loses_only_what_ran_in_a_removed_one(tmp_path):
+    pg, gate = ready_group([CPU]), Gate(tmp_path)
+    refs = held(pg, gate, 12, max_retries=0)
+    until_equal(gate.arrivals, 1)
+    pg.resize(4)
+    until_equal(gate.arrivals, 4)
+    assert pg.explain() == "Waiting for room in any bundle: 8 tasks."
+    pg.remove_bundles([1])
+    pg.remove_bundles([2], drain_timeout_s=600)
+    (failed,), rest = ray.wait(refs, timeout=30)
+    assert_fails_soon(failed)
+    gate.open()
+    indexes = ray.get(rest, timeout=60)
+    assert (indexes.count(1), indexes.count(2), gate.arrivals()) == (0, 1, 12)
+    until_equal(lambda: list(states(pg)), [0, 3])
+
+
+@pytest.mark.parametrize("drain_s", [0, 600], ids=["removed", "drained"])
+def test_a_task_that_was_sent_to_a_bundle_and_has_not_started_outlives_it(drain_s, tmp_path):
+    pg, theirs = ready_group([CPU]), Gate(tmp_path)
+    rival = Worker.options(num_cpus=0).remote()
+    run_in(rival, lambda: len(held(pg, theirs, 1)))
+    until(theirs.arrivals)
+    ref = call.options(**within(pg, max_retries=0)).remote(own_index)
+    pg.add_bundles([{"CPU": 1, "GPU": 2}, {"GPU": 2}])  # These two stay pending.
+    pg.remove_bundles([0], drain_timeout_s=drain_s)
+    pg.add_bundles([CPU])
+    assert ray.get(ref, timeout=60) == 3
+
+
+def test_a_task_does_not_wait_behind_an_actor_or_another_processs_task(tmp_path):
+    pg, theirs, mine = ready_group([CPU] * 3), Gate(tmp_path), Gate(tmp_path, "mine")
+    rival = Worker.options(num_cpus=0).remote()
+    run_in(rival, lambda: len(held(pg, theirs, 1, index=0)))
+    until(theirs.arrivals)
+    refs = held(pg, mine, 6)
+    until_equal(mine.arrivals, 2)
+    actor = Worker.options(**within(pg, 1)).remote()
+    mine.open()
+    assert 0 not in ray.get(refs, timeout=60)
+    assert pid_of(actor)
+    assert set(ray.get(held(pg, mine, 6), timeout=60)) == {2}
+
+
+def test_the_oldest_goes_first(tmp_path):
+    pg, gate = ready_group([CPU]), Gate(tmp_path)
+    other = ray.remote(lambda function: function())
+    first = held(pg, gate, 1)
+    refs = [(call, other)[n % 3 == 0].options(**within(pg)).remote(time.time) for n in range(12)]
+    gate.open()
+    times = ray.get(refs, timeout=60)
+    assert times == sorted(times) and ray.get(first) == [0]
+
+
+def test_the_last_bundle_runs_the_queue_if_it_drains_and_fails_it_if_it_is_removed(tmp_path):
+    pg, gate = ready_group([CPU, {"CPU": 0.5}]), Gate(tmp_path)
+    refs = held(pg, gate, 3)
+    refs.append(call.options(**within(pg)).remote(abs, call.remote(gate, 0)))
+    pg.remove_bundles([0], drain_timeout_s=600)
+    gate.open()
+    assert ray.get(refs, timeout=60) == [0] * 4
+    until_equal(lambda: list(states(pg)), [1])
+
+    pg.add_bundles([{"CPU": 64}])
+    ref = call.options(**within(pg)).remote(int)
+    pg.remove_bundles([2])
+    with pytest.raises(TaskCancelledError, match="last bundle that could hold"):
+        ray.get(ref, timeout=30)
+
+
+def test_removing_the_group_fails_the_queue_as_ray_does(tmp_path):
+    pg, gate = ready_group([CPU]), Gate(tmp_path)
+    running, *queued = held(pg, gate, 3)
+    until(gate.arrivals)
+    ray.util.remove_placement_group(pg)
+    for ref in queued:
+        with pytest.raises(TaskPlacementGroupRemoved):
+            ray.get(ref, timeout=30)
+    assert_fails_soon(running)
+
+
+def test_tasks_that_wait_for_later_ones_of_the_same_submitter_finish():
+    pg, box = ready_group([CPU]), Worker.options(num_cpus=0).remote()
+
+    def wait_for_the_next(name):
+        until(lambda: run_in(box, lambda: hasattr(ray, name)))
+        return ray.get(run_in(box, lambda: getattr(ray, name))[0]) + 1
+
+    task = call.options(**within(pg))
+    refs = [task.remote(wait_for_the_next, "second"), task.remote(wait_for_the_next, "third")]
+    refs.append(task.remote(int))
+    for name, ref in zip(("second", "third"), refs[1:], strict=True):
+        run_in(box, lambda name, held: setattr(ray, name, held), name, [ref])
+    assert ray.get(refs, timeout=60) == [2, 1, 0]
+
+
+def test_several_submitters_fill_every_bundle(tmp_path):
+    pg, gate = ready_group([CPU] * 4), Gate(tmp_path)
+    submitters = [Worker.options(num_cpus=0).remote() for _ in range(2)]
+    refs = [ref for each in submitters for ref in run_in(each, held, pg, gate, 2)]
+    until_equal(gate.arrivals, 4)
+    gate.open()
+    assert sorted(ray.get(refs, timeout=60)) == [0, 1, 2, 3]
+
+
+def test_a_task_goes_where_one_device_has_room():
+    pg = ready_group([{"CPU": 1, "GPU": 2}])
+    actors = [started(pg, num_cpus=0, num_gpus=0.6)[0] for _ in range(2)]
+    ref = call.options(**within(pg, num_cpus=0, num_gpus=0.6)).remote(own_index)
+    assert not ray.wait([ref], timeout=0.5)[0]
+    ray.kill(actors[0])
+    assert ray.get(ref, timeout=60) == 0
+
+
+def test_a_worker_that_must_exit_first_runs_the_tasks_that_it_queued():
+    pg = ready_group([CPU])
+
+    @ray.remote(max_calls=1)
+    def parent():
+        return [call.remote(abs, -number) for number in range(5)]
+
+    children = ray.get(parent.options(**within(pg, capture=True)).remote(), timeout=60)
+    assert ray.get(children, timeout=60) == list(range(5))
+
+
+def test_retries_and_failures_to_start_are_rays_own(tmp_path):
+    pg = ready_group([CPU])
+
+    def flaky(name, fail):
+        with open(tmp_path / name, "a") as attempts:
+            attempts.write("x")
+        return len((tmp_path / name).read_text()) == 3 or fail()
+
+    task = call.options(**within(pg, max_retries=2, retry_exceptions=[ZeroDivisionError]))
+    assert ray.get(task.remote(flaky, "raises", lambda: 1 / 0), timeout=60)
+    assert ray.get(task.remote(flaky, "crashes", lambda: os._exit(1)), timeout=60)
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(call.options(**within(pg, max_retries=0)).remote(os._exit, 1), timeout=60)
+    broken = {"working_dir": f"file://{tmp_path}/missing.zip"}
+    with pytest.raises(ray.exceptions.RuntimeEnvSetupError):
+        ray.get(call.options(**within(pg, runtime_env=broken)).remote(int), timeout=60)
+
+
+def test_cancelling_at_once_is_safe_whatever_the_task_waits_for():
+    task, ready = call.options(**within(ready_group([CPU]))), call.remote(int)
+    refs = []
+    for number in range(1200):
+        refs.append(task.remote(time.sleep, ready))
+        ray.cancel(ray.get(ray.put(refs[-1:]))[0] if number % 10 == 0 else refs[-1])
+    assert not ray.wait(refs, num_returns=len(refs), timeout=60)[1]
+    assert ray.get(task.remote(abs, ready), timeout=60) == 0
+
+
+def test_work_can_ask_to_be_bound_at_the_call(tmp_path):
+    pg, gate = ready_group([CPU]), Gate(tmp_path)
+    task = call.options(scheduling_strategy=rpg.BindAtSubmission(pg))
+    refs = [task.remote(lambda: gate(own_index())) for _ in range(3)]
+    pg.resize(2)
+    assert ray.get(call.options(**within(pg)).remote(own_index), timeout=60) == 1
+    gate.open()
+    assert ray.get(refs, timeout=60) == [0, 0, 0] and type(refs[0]) is ray.ObjectRef
+
+
+def test_autoscale_follows_plain_tasks_and_waiting_actors(tmp_path):
+    pg, gate = ready_group([]), Gate(tmp_path)
+    with pg.autoscale(max_bundles=3, bundle=CPU, idle_timeout_s=0.5):
+        with pytest.raises(ValueError, match="cannot fit"):
+            call.options(**within(pg, num_cpus=2)).remote(int)
+        refs = held(pg, gate, 5)
+        until_equal(gate.arrivals, 3)
+        assert len(pg.bundles()) == 3
+        gate.open()
+        assert set(ray.get(refs, timeout=60)) == {0, 1, 2}
+        until_equal(pg.bundles, [])
+        actor, _ = started(pg)
+        last = held(pg, gate, 1)
+    assert ray.get(last, timeout=60) == [4] and run_in(actor, own_index) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [({}, "max_bundles"), ({"max_bundles": 0}, "Invalid"), ({"max_bundles": 1}, "Name the shape")],
+)
+def test_autoscale_refuses_bad_settings(settings, why):
+    with pytest.raises(ValueError, match=why), ready_group([]).autoscale(**settings):
+        pass
