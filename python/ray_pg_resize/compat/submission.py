@@ -91,6 +91,10 @@ def can_take_a_ticket(function: Any, options: Options) -> bool:
     )
 
 
+def ends_its_worker(function: Any) -> bool:
+    return bool(function._max_calls)
+
+
 def check_call(exported: Any, args: Any, kwargs: Any) -> None:
     """Raises what Ray would for arguments that do not suit a function that takes a ticket."""
     flatten_args(exported._function_signature, (None, *(args or ())), kwargs or {})

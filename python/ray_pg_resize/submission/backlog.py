@@ -103,7 +103,8 @@ class Backlog:
             lane.started.pop(offer.index, None)
             self._scout_at = now
         if work.kind is not None and work.kind == lane.short_kind:
-            self._to_follow.append(offer)
+            # Two, or Ray would ask for a worker and call that off again at every task.
+            self._to_follow += [offer] * (1 if offer.ahead else 2)
         return True
 
     def end(self, offer: Offer, now: float, *, had_room: bool = True) -> None:
@@ -240,16 +241,19 @@ class Backlog:
 
     def _notice_stalls(self, now: float) -> None:
         while self._young and now >= self._young[0].since + STALLS_AFTER_S:
-            self._stall(self._young.popleft())
+            self._stall(self._young.popleft(), now)
             while self._young and not self._stands(self._young[0]):
                 self._young.popleft()
 
-    def _stall(self, offer: Offer) -> None:
+    def _stall(self, offer: Offer, now: float) -> None:
         if not self._stands(offer):
             return
         if offer.work is None:
             offer.sent = True
             self._effects.send.append(offer)
+        elif offer.ahead and offer.lane.started.get(offer.index, 0) > offer.since:
+            offer.since = now  # Its line has moved.
+            self._young.append(offer)
         elif offer.ahead:
             offer.lane.short_kind = None
             self._withdraw(offer)

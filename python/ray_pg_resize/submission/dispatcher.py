@@ -20,8 +20,7 @@ from ray_pg_resize.submission import binding, routing, ticket, tracker
 from ray_pg_resize.submission.backlog import Backlog
 from ray_pg_resize.submission.lane import Offer, Selectors, Wish, Work, matching
 
-# A cancellation can cross with a retry, so it is repeated.
-_ROUND_EVERY_S = 0.5
+_CANCEL_AFTER_S = 1.0
 # An offer that has stood this long is waiting for room, not for a worker to start.
 _WANTS_ROOM_AFTER_S = 5.0
 
@@ -231,9 +230,8 @@ class Dispatcher(Errands):
         #: Neither of these may hold up the dispatcher: filling refs, and calling the service.
         self.filler, self.caller = Errands("rpg-filler"), Errands("rpg-caller")
         self.active: dict[Queue, None] = {}
-        self._cancelling: dict[Any, None] = {}
-        self._to_cancel: list[Any] = []
-        self._next_round = 0.0
+        self._cancelling: dict[Any, float] = {}
+        self._next_cancel = math.inf
         self._labels: dict[str, dict[str, str]] = {}
         super().__init__("rpg-dispatcher")
         #: Has it look at every queue again.
@@ -258,9 +256,11 @@ class Dispatcher(Errands):
             self._labels = {node["NodeID"]: node["Labels"] for node in ray.nodes()}
         return self._labels.setdefault(node_id, {})
 
-    def cancel_until_ended(self, ref: Any) -> None:
-        self._cancelling[ref] = None
-        self._to_cancel.append(ref)
+    def cancel_until_ended(self, ref: Any, *, at_once: bool = False) -> None:
+        """A cancellation that meets a task as it starts or ends can crash the worker. So one that
+        can do no harm first gets a while to end by itself."""
+        due = time.monotonic() + (0 if at_once else _CANCEL_AFTER_S)
+        self._cancelling[ref], self._next_cancel = due, min(due, self._next_cancel)
 
     def ended(self, ref: Any) -> None:
         self._cancelling.pop(ref, None)
@@ -269,16 +269,19 @@ class Dispatcher(Errands):
         now, wake = time.monotonic(), math.inf
         for queue in list(self.active):
             wake = min(wake, queue.advance())
-        if now >= self._next_round:
-            self._next_round, self._to_cancel = now + _ROUND_EVERY_S, list(self._cancelling)
-        if refs := self._to_cancel:
-            self._to_cancel = []
-            signals.let_submissions_settle(refs[0])
-            for ref in refs:
-                tasks.cancel(ref)
-        if self._cancelling:
-            wake = min(wake, self._next_round)
+        if now >= self._next_cancel:
+            self._cancel_what_is_due(now)
+        wake = min(wake, self._next_cancel)
         return None if wake == math.inf else max(wake - time.monotonic(), 0)
+
+    def _cancel_what_is_due(self, now: float) -> None:
+        refs = [ref for ref, due in self._cancelling.items() if due <= now]
+        if refs:
+            signals.let_submissions_settle(refs[0])
+        for ref in refs:
+            tasks.cancel(ref)
+            self._cancelling[ref] = now + _CANCEL_AFTER_S  # A cancellation can cross with a retry.
+        self._next_cancel = max(min(self._cancelling.values(), default=math.inf), now + 0.05)
 
 
 _lock = threading.Lock()

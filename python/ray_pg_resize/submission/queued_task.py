@@ -122,9 +122,11 @@ class QueuedTask(Job):
 
     def _knocked(self, offer: Offer) -> None:
         attempt: _Attempt | None = offer.attempt
-        if attempt is None or attempt.withdrawn:
+        if attempt is None:
             return
         attempt.knocked = True
+        if attempt.withdrawn:
+            return
         # Under the lock, so that it is either cancelled before it starts or known to be running.
         with self.queue.lock:
             attempt.started = self.lane is not None and self.may_start() and self.queue.knock(offer)
@@ -137,14 +139,16 @@ class QueuedTask(Job):
         if attempt is not None and not attempt.withdrawn:
             attempt.withdrawn = True
             attempt.ticket.answer(go=False)
-            self.queue.dispatcher.cancel_until_ended(attempt.ref)
+            # It would use up one of the few calls that such a worker makes.
+            at_once = submission.ends_its_worker(self.call.function)
+            self.queue.dispatcher.cancel_until_ended(attempt.ref, at_once=at_once)
 
     def strand(self, offer: Offer) -> None:
         # The tracker ends a task whose bundle is gone. Ray would wait for one that lost its node.
         attempt: _Attempt | None = offer.attempt
         if attempt is not None and self.retries and self.queue.group.view.is_live(offer.index):
             attempt.lost = True
-            self.queue.dispatcher.cancel_until_ended(attempt.ref)
+            self.queue.dispatcher.cancel_until_ended(attempt.ref, at_once=True)
 
     def _ended(self, offer: Offer) -> None:
         attempt: _Attempt = offer.attempt
