@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,7 +94,7 @@ class QueuedTask(Job):
     def send(self, offer: Offer) -> None:
         dispatcher = self.queue.dispatcher
         attempt = offer.attempt = _Attempt(
-            Ticket(dispatcher.bells, dispatcher.later(self._knocked, offer))
+            Ticket(dispatcher.bells, functools.partial(self._knocked, offer))
         )
         try:
             if self.context is None:
@@ -120,19 +121,17 @@ class QueuedTask(Job):
         dynamic = options.get("num_returns") == "dynamic"
         tracker.current().track(group, offer.index, generation, None, submitted, dynamic, ended)
 
-    def _knocked(self, offer: Offer) -> None:
-        attempt: _Attempt | None = offer.attempt
-        if attempt is None:
-            return
-        attempt.knocked = True
-        if attempt.withdrawn:
-            return
-        # Under the lock, so that it is either cancelled before it starts or known to be running.
+    def _knocked(self, offer: Offer, _: object) -> None:
+        """On Ray's thread, because a worker waits. It must not wait for Ray in turn."""
         with self.queue.lock:
-            attempt.started = self.lane is not None and self.may_start() and self.queue.knock(offer)
-        if attempt.started:
-            self.running = offer
-            attempt.ticket.answer(go=True)
+            attempt: _Attempt | None = offer.attempt
+            if attempt is None:
+                return
+            attempt.knocked = True
+            if offer in self.offers and self.may_start() and self.queue.knock(offer):
+                attempt.started, self.running = True, offer
+                attempt.ticket.answer(go=True)
+        self.queue.dispatcher.wake(None)
 
     def withdraw(self, offer: Offer) -> None:
         attempt: _Attempt | None = offer.attempt
@@ -151,8 +150,10 @@ class QueuedTask(Job):
             self.queue.dispatcher.cancel_until_ended(attempt.ref, at_once=True)
 
     def _ended(self, offer: Offer) -> None:
-        attempt: _Attempt = offer.attempt
-        offer.attempt, dispatcher = None, self.queue.dispatcher
+        dispatcher = self.queue.dispatcher
+        with self.queue.lock:
+            attempt: _Attempt = offer.attempt
+            offer.attempt = None
         dispatcher.ended(attempt.ref)
         if not attempt.started:
             attempt.ticket.answer(go=False)
