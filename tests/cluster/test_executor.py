@@ -228,6 +228,8 @@ def test_an_executor_that_is_left_open_does_not_block_exit(cluster):
         until(futures[0].running)
         ray.shutdown()
         assert all("shut down" in str(each.exception(0)) for each in futures)
+        with pytest.raises(RuntimeError, match="after shutdown"):
+            pool.submit(int)
         """,
         cluster.address,
     )

@@ -195,6 +195,42 @@ def test_autoscale_follows_plain_tasks_and_waiting_actors(tmp_path):
     assert ray.get(last, timeout=60) == [4] and run_in(actor, own_index) == 3
 
 
+def test_autoscale_takes_up_a_backlog_and_leaves_a_bundle_for_work_that_waits(tmp_path):
+    pg, gate, later = ready_group([CPU]), Gate(tmp_path), Gate(tmp_path, "later")
+    refs = held(pg, gate, 3)
+    with pg.autoscale(max_bundles=2):
+        until_equal(gate.arrivals, 2)
+    gate.open()
+    ray.get(refs, timeout=60)
+    with pg.autoscale(max_bundles=4):
+        ref = call.options(**within(pg)).remote(abs, call.remote(later, -1))
+    assert len(pg.bundle_indexes) == 1
+    later.open()
+    assert ray.get(ref, timeout=60) == 1
+
+
+def test_options_are_taken_at_the_call():
+    pg, selector, refs = ready_group([CPU]), {}, []
+    for node in ("none", nodes_of(pg)[0]):
+        selector["ray.io/node-id"] = node
+        refs.append(call.options(**within(pg, label_selector=selector)).remote(own_index))
+    assert ray.wait(refs, timeout=30) == ([refs[1]], [refs[0]])
+
+
+def test_a_process_with_a_backlog_can_connect_again(cluster):
+    run_script(
+        f"""
+        for _ in range(2):
+            task = call.options(**within(ready_group([CPU])))
+            refs = [task.remote(abs, -number) for number in range(300)]
+            assert ray.get(refs[:3], timeout=60) == [0, 1, 2]
+            ray.shutdown()
+            ray.init(address={cluster.address!r}, log_to_driver=False)
+        """,
+        cluster.address,
+    )
+
+
 @pytest.mark.parametrize(
     ("settings", "why"),
     [({}, "max_bundles"), ({"max_bundles": 0}, "Invalid"), ({"max_bundles": 1}, "Name the shape")],

@@ -187,6 +187,15 @@ def test_the_oldest_that_fits_goes_first_and_a_large_one_holds_up_no_other():
     assert sorted(range(5), key=lambda number: tasks[number].starts) == [0, 2, 4, 1, 3]
 
 
+def test_work_that_needs_nothing_is_not_all_offered_at_once():
+    world = world_of(1, 1)
+    tasks = world.submit(*(Task(0, 0) for _ in range(1000)))
+    world.step()
+    assert sum(bool(task.offers) for task in tasks) == 256
+    world.run()
+    assert all(len(task.starts) == 1 for task in tasks)
+
+
 def test_room_that_a_blocked_task_lends_is_found():
     world = world_of(1)
     blocked, awaited = world.submit(Task(1, 100), Task(1, 0))

@@ -87,7 +87,8 @@ def _get_objects(worker: Any, object_refs: Any, timeout: Any = None, *more: Any,
         return values.get_objects(worker, object_refs, timeout, *more, **how)
     start, token = time.monotonic(), _follows_later.set(True)
     try:
-        found, stop_at = values.get_objects(worker, object_refs, timeout, *more, **how)
+        with signals.while_unpickling():
+            found, stop_at = values.get_objects(worker, object_refs, timeout, *more, **how)
     finally:
         _follows_later.reset(token)
     if large := {i: each.real for i, each in enumerate(found or ()) if type(each) is Forward}:

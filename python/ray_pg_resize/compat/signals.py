@@ -145,14 +145,15 @@ class Bells:
     def __init__(self) -> None:
         self.owner = bytes(worker.core_worker.get_owner_address(ray.put(None)))
         self._lock = threading.Lock()
-        self._gate = _Gate(self.owner)
+        # None while no bell waits, because Ray keeps an idle worker that holds a ref.
+        self._gate: _Gate | None = None
 
     def make(self, *, streaming: bool = False) -> Bell:
         with self._lock:
-            gate = self._gate
+            gate = self._gate = self._gate or _Gate(self.owner)
             gate.made += 1
             if gate.made == _MOST_BEHIND_A_GATE:
-                self._gate = _Gate(self.owner)
+                self._gate = None
         returns = STREAMING_GENERATOR_RETURN if streaming else 1
         # No resources, retries, runtime environment, task events or labels.
         (ref,) = worker.core_worker.submit_task(
@@ -167,6 +168,8 @@ class Bells:
             worker.core_worker.cancel_task(bell.ref, False, False)
         with self._lock:
             bell.gate.ended += 1
-            unused = bell.gate.ended == _MOST_BEHIND_A_GATE
+            unused = bell.gate.ended == bell.gate.made
+            if unused and bell.gate is self._gate:
+                self._gate = None
         if unused:
             bell.gate.set()

@@ -150,13 +150,14 @@ class Exports:
         self._copies.clear()
 
     def of(self, target: Any) -> Any:
-        exported = self._copies.get(target)
-        if exported is None:
+        exported, job = self._copies.get(target, (None, None))
+        # Ray would export a copy from an earlier job again, without the wrapping.
+        if job != worker.current_cluster_and_job:
             with self._lock:
                 is_function = isinstance(target, RemoteFunction)
                 exported = self._function(target) if is_function else self._class(target)
                 if exported is not target:
-                    self._copies[target] = exported
+                    self._copies[target] = exported, worker.current_cluster_and_job
         return exported
 
     def _function(self, original: Any) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import ray
+from ray.exceptions import TaskCancelledError
 
 from ray_pg_resize.compat import ray_names, require
 from ray_pg_resize.compat.process import CoreWorker, worker
@@ -157,6 +158,12 @@ def fault_of(ref: Any) -> Fault | None:
     # An error's metadata is its number, where a value's names its encoding.
     kind = worker.core_worker.get_objects([ref], 0)[0].metadata.split(b",")[0]
     return _FAULTS.get(int(kind), Fault.TASK) if kind.isdigit() else None
+
+
+def was_interrupted(ref: Any) -> bool:
+    """Of a task that raised."""
+    error = worker.get_objects([ref], return_exceptions=True)[0][0]
+    return isinstance(getattr(error, "cause", None), KeyboardInterrupt | TaskCancelledError)
 
 
 def has_failed(ref: Any) -> bool:

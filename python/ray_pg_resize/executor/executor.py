@@ -82,6 +82,7 @@ class ElasticExecutor(concurrent.futures.Executor):
         A plain callable takes one CPU. An argument may be an ObjectRef or a future of this kind
         of executor. The task then gets its value, and takes no slot until that is ready.
         """
+        self._refuse_if_shut_down()
         if hasattr(fn, "remote"):
             function, options = hooks.describe(fn)
             name = submission.name_of(function)
@@ -104,14 +105,17 @@ class ElasticExecutor(concurrent.futures.Executor):
         call = Call(function, routing.unaimed(options), wish)
         task = FutureTask(self._queue, call, (args, kwargs), self._conclude)
         with self._lock:
-            if self._shut_down:
-                raise RuntimeError("cannot schedule new futures after shutdown")
+            self._refuse_if_shut_down()
             self._unfinished[task] = None
             if self._queue.group.view.could_hold(wish.need):
                 task.enqueue()
             else:
                 self._thread.post(self._enqueue_if_it_fits, task)
         return task.future
+
+    def _refuse_if_shut_down(self) -> None:
+        if self._shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
 
     def _enqueue_if_it_fits(self, task: FutureTask) -> None:
         """Not in ``submit``, because it may have to ask the service."""

@@ -48,9 +48,9 @@ class Autoscaling:
         self._idle_since: dict[int, float] = {}
         self._thread, self._closers = SizingThread(self._run_round), session.current().closers
         self._closers.append(self.stop)
+        self.wake()  # This starts the thread, so it comes before the dispatcher can call it.
         with queue.lock:
             queue.size_with([*queue.sizings, self])
-        self.wake()
 
     def wake(self) -> None:
         self._thread.wake()
@@ -100,11 +100,14 @@ class Autoscaling:
         # A task waits only if every ready bundle is full.
         ready = sum(each.state == BundleState.READY for each in own)
         wanted = max(ready + math.ceil(demand - 1e-9), 1) if waiting else 0
-        wanted = min(max(wanted, self._sizes.start), self._sizes.stop - 1)
-        if waiting or len(own) <= self._sizes.start:
+        least = self._sizes.start
+        if self._thread.stopping and any(map(self.may_come, self._queue.needs())):
+            least = max(least, 1)  # Nothing will add one for work that still waits for arguments.
+        wanted = min(max(wanted, least), self._sizes.stop - 1)
+        if waiting or len(own) <= least:
             self._idle_since.clear()
             return Difference(Counter({self._shape: wanted - len(own)}))
-        return Difference(Counter(), self._quiet(own)[: len(own) - self._sizes.start])
+        return Difference(Counter(), self._quiet(own)[: len(own) - least])
 
     def _quiet(self, own: list[Bundle]) -> list[int]:
         """Those that have been idle for long enough, the first to go first."""

@@ -86,9 +86,14 @@ class Queue:
 
     def size_with(self, sizings: list[Sizing]) -> None:
         with self.lock:
-            self.sizings = sizings
+            self.sizings, self.demand = sizings, Demand(Counter(), 0)
             self.backlog.reconsider()
         self.dispatcher.wake(None)
+
+    def needs(self) -> list[_view.Need]:
+        """Of all work that has not started."""
+        with self.lock:
+            return [wish.need for wish, lane in self.backlog.lanes.items() if lane.works]
 
     def check(self, wish: Wish, what: str, patience_s: float | None = None) -> None:
         """Raises unless there is, or may come, a bundle that is large enough."""

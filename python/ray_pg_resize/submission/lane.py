@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ from ray_pg_resize.client import _view
 from ray_pg_resize.protos import records_pb2
 
 _READY, _DRAINING = records_pb2.BundleRecord.READY, records_pb2.BundleRecord.DRAINING
+
+# In one bundle. Work that needs next to nothing would otherwise all be offered at once.
+_MOST_STANDING = 128
 
 #: Label selectors in order of preference, each as its sorted items.
 Selectors = tuple[tuple[tuple[str, str], ...], ...]
@@ -179,5 +182,7 @@ class Lane:
         """The best bundle with room, as far as this process can count."""
         need = self.wish.need
         if self.wish.selectors:
-            return next((i for i in self.places if self.view.has_room(i, need)), None)
-        return next(iter(self.view.free(need, 1)), None)
+            free: Iterable[int] = (i for i in self.places if self.view.has_room(i, need))
+        else:
+            free = self.view.free(need, 4)
+        return next((i for i in free if len(self.standing.get(i, ())) < _MOST_STANDING), None)

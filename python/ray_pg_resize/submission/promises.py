@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ray_pg_resize.compat import placeholders, tasks
+from ray_pg_resize.compat import placeholders, signals
 from ray_pg_resize.compat.late_refs import Forward, late_ref
 from ray_pg_resize.submission.dispatcher import Dispatcher
 
@@ -21,7 +21,7 @@ class Promise:
         self.ref: Any = late_ref(object_id, dispatcher.bells.owner)
         self.ref.cancel = cancel
         # By another process, or by Ray when it cancels the task that made this call.
-        tasks.on_ready(self._bell.ref, dispatcher.later(cancel))
+        signals.on_signal(self._bell.ref, dispatcher.later(cancel))
 
     def keep_with(self, real: Any, *, has_refs_inside: bool = False) -> None:
         """That ref is ready."""

@@ -162,6 +162,9 @@ class QueuedTask(Job):
             return
         self.queue.end(offer, had_room=attempt.started)
         fault = tasks.fault_of(attempt.ref)
+        moved = self.queue.group.view.node(offer.index) != offer.place[1]
+        if fault == tasks.Fault.TASK and moved and tasks.was_interrupted(attempt.ref):
+            fault = tasks.Fault.PLACE
         if not attempt.started:
             self.false_starts += fault == tasks.Fault.WORKER
             final = fault == tasks.Fault.TASK or self.false_starts > _MOST_FALSE_STARTS

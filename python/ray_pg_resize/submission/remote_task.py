@@ -72,7 +72,7 @@ def _call_for(queue: dispatcher.Queue, function: Any, given: submission.Options)
             options["num_returns"] = 1  # Or it could be neither waited for nor cancelled.
         call = Call(function, options, Wish(routing.need_of(given), routing.selectors_of(given)))
         call.export()
-        queue.latest = key, call
+        queue.latest = (routing.as_they_are_now(given), key[1]), call
     return call
 
 

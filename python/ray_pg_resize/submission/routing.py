@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from typing import Any
@@ -85,11 +86,18 @@ def captures(options: Options) -> bool:
     return submission.captures_by_default() if capture is None else bool(capture)
 
 
+def as_they_are_now(options: Options) -> Options:
+    return {
+        name: copy.deepcopy(value) if isinstance(value, dict | list) else value
+        for name, value in options.items()
+    }
+
+
 def unaimed(options: Options) -> Options:
     """For any-bundle work: without what chooses the bundle, and fit to be submitted later."""
     strategy = PlacementGroupSchedulingStrategy(PlacementGroup.empty(), -1, captures(options))
     kept = {name: value for name, value in options.items() if name not in _CHOOSING_OPTIONS}
-    return {**kept, "scheduling_strategy": strategy}
+    return {**as_they_are_now(kept), "scheduling_strategy": strategy}
 
 
 def aim(options: Options, carrier: PlacementGroup) -> None:

@@ -118,12 +118,14 @@ class Awaited:
         if self._real is None:
             signals.let_submissions_settle(self._hurry)
             tasks.cancel(self._hurry)
-            found = values.fetch(self.birth)
+            with signals.while_unpickling():
+                found = values.fetch(self.birth)
             if not isinstance(found, ActorHandle):
                 raise found if isinstance(found, ActorDiedError) else ActorDiedError()
             with self._lock:
                 self._watch()
-            self._looked.wait()
+            with signals.while_unpickling():
+                self._looked.wait()
         return self._real
 
     def call(self, name: str, options: dict[str, Any], args: Any, kwargs: Any) -> Any:
