@@ -223,6 +223,21 @@ def test_the_last_draining_bundle_runs_the_queue_unless_one_is_pending():
     assert [task.starts[0][1] for task in tasks] == [0, 0, 1, 1]
 
 
+def test_tasks_start_though_bundles_drain_faster_than_a_worker_starts():
+    world = world_of(1)
+    world.latency_s = 0.5
+
+    def replace(index):
+        world.add_bundle(1)
+        world.set_state(index, State.DRAINING)
+
+    for index in range(200):
+        world.at(0.1 * (index + 1), replace, index)
+    tasks = world.submit(*(Task(1, 0) for _ in range(3)))
+    world.run()
+    assert max(task.starts[0][0] for task in tasks) < 10
+
+
 def test_a_queue_that_moves_sends_no_scouts_and_a_large_group_gets_only_so_many():
     world = world_of(1, 1)
     world.submit(*(Task(1, 0.1) for _ in range(50)))

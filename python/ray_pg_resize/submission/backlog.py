@@ -24,6 +24,8 @@ _SCOUT_BEHIND_OWN_TASK_AFTER_S = 0.25
 _SCOUTS_DOUBLE_EVERY_S = 0.25
 # Past this many, the oldest make way once they have had a while.
 _MOST_SCOUTS, _SCOUTS_TURN_S = 256, 1.0
+# From then on a drain waits for the offer. Bundles may come and go faster than a worker starts.
+_MOST_DISPLACEMENTS = 2
 
 _NOTHING = _view.Need({})
 
@@ -232,8 +234,14 @@ class Backlog:
         for index in held:
             self._view.release(index, _NOTHING)
         for offer in [each for offers in lane.standing.values() for each in offers]:
-            if offer.index not in lane.places or offer.place != self._place_of(offer.index):
-                self._withdraw(offer)
+            work, in_place = offer.work, offer.place == self._place_of(offer.index)
+            if in_place and offer.index in lane.places:
+                continue
+            if in_place and work is not None and work.displaced >= _MOST_DISPLACEMENTS:
+                continue
+            if work is not None:
+                work.displaced += 1
+            self._withdraw(offer)
         # The view counts no room in a draining bundle, and a new one is for the stalled too.
         new = [i for i in lane.places if i not in before] if before is not None else []
         self._hints += [(lane, index) for index in new if lane.stalled]

@@ -36,12 +36,14 @@ _ages = itertools.count()
 class Work:
     """A task or an actor, as far as the backlog cares."""
 
-    __slots__ = ("age", "blockers", "lane", "listed", "offers", "wish")
+    __slots__ = ("age", "blockers", "displaced", "lane", "listed", "offers", "wish")
 
     def __init__(self, wish: Wish) -> None:
         self.wish, self.age = wish, next(_ages)
         #: How many of its arguments are not ready.
         self.blockers = 0
+        #: How many of its offers were called off because the table changed.
+        self.displaced = 0
         #: Only until it starts.
         self.lane: Lane | None = None
         self.offers: tuple[Offer, ...] = ()
