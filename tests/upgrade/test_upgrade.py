@@ -23,8 +23,9 @@ def largest_value():
 
 
 def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
-    site = shutil.copytree(released.install(), tmp_path / "site")
-    monkeypatch.setenv("PYTHONPATH", str(site))
+    # The new release is installed beside the old, whose processes still load modules as they go.
+    site = tmp_path / "site"
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (site, released.install()))))
     script = Path(__file__).with_name("released_driver.py")
     with (
         local_cluster({"num_cpus": 6}, namespace="tests", log_to_driver=False) as local,
@@ -55,7 +56,6 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
         assert ray.get(call.options(**within(pg, 2)).remote(own_index), timeout=60) == 2
         assert largest_value() > 5_000_000
 
-        shutil.rmtree(site)
         shutil.copytree(Path(rpg.__file__).parent, site / "ray_pg_resize")
         subprocess.run([*CLI, "restart-service", "--address", local.address], check=True)
         assert endpoint().package_version == rpg.__version__ != "0.1.0"

@@ -28,6 +28,9 @@ require(
     "object_exists",
 )
 
+# The numbers of what a task puts, or yields as a dynamic result, begin here.
+_FIRST_PUT = 100_000_000
+
 
 class _Waiter:
     """Stands in for ObjectRef._on_ready, which Ray 2.59 lacks, with a thread that waits."""
@@ -108,19 +111,21 @@ def ids_in_scope() -> set[bytes]:
 def streamed_results(generator_ids: Iterable[bytes]) -> dict[bytes, list[bytes]]:
     """The ids that each finished generator may have yielded.
 
-    An id is its task's and then a number: 1 for its own result, and from 2 for these. Ray lists
-    only the ids in scope, so those that only lineage refers to are looked for below and a little
-    above them.
+    An id is its task's and then a number: 1 for its own result, from 2 for what it streams, and
+    from a much higher one for dynamic results. Ray lists only the ids in scope, so those that only
+    lineage refers to are looked for below and a little above them.
     """
-    last = {generator_id[:-4]: 1 for generator_id in generator_ids}
+    last = {generator_id[:-4]: [1, _FIRST_PUT] for generator_id in generator_ids}
     for object_id in ids_in_scope():
-        if (task := object_id[:-4]) in last:
-            last[task] = max(last[task], int.from_bytes(object_id[-4:], "little"))
+        if (highest := last.get(object_id[:-4])) is not None:
+            number = int.from_bytes(object_id[-4:], "little")
+            highest[number >= _FIRST_PUT] = max(highest[number >= _FIRST_PUT], number)
     return {
         task + (1).to_bytes(4, "little"): [
-            task + n.to_bytes(4, "little") for n in range(1, highest + 64)
+            task + n.to_bytes(4, "little")
+            for n in (*range(1, streamed + 64), *range(_FIRST_PUT, put + 64))
         ]
-        for task, highest in last.items()
+        for task, (streamed, put) in last.items()
     }
 
 
