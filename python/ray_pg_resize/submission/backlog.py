@@ -229,8 +229,8 @@ class Backlog:
                 lane.held = [i for i in lane.draining() if self._view.take(i, _NOTHING)]
                 if not lane.held and not self._view.could_hold(need):
                     self._effects.hopeless += lane.works
-                    for work in list(lane.works):
-                        self.drop(work)
+                    for hopeless in list(lane.works):
+                        self.drop(hopeless)
         for index in held:
             self._view.release(index, _NOTHING)
         for offer in [each for offers in lane.standing.values() for each in offers]:
