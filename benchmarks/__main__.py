@@ -15,6 +15,7 @@ SECTIONS = {
     "history": "resizing",
     "actors": "resizing",
     "creating": "resizing",
+    "contests": "contests",
     "rates": "tasks",
     "backlogs": "tasks",
     "queues": "tasks",

@@ -31,7 +31,12 @@ SCALARS = {
     FieldDescriptor.TYPE_UINT64: "uint64_t",
 }
 # Released names stay in the protos, and nested ones need more to go on in one namespace.
-PLAINER_NAMES = {"Birth": "ActorCreated", "births": "created_actors", "Kind": "HolderKind"}
+PLAINER_NAMES = {
+    "Birth": "ActorCreated",
+    "births": "created_actors",
+    "Kind": "HolderKind",
+    "Stage": "TransferStage",
+}
 # The many copies of one record share these.
 SHARED = {"ray_pg_resize.v1.BundleRecord.spec"}
 

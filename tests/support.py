@@ -194,7 +194,8 @@ def carriers(group):
     """The id of each live bundle's carrier, by index."""
     request = service_pb2.GetGroupRequest(group_id=group.id.hex())
     return {
-        each.index: ids.carrier_id(group.id.hex(), each.index, each.generation)
+        each.index: each.transfer.carrier
+        or ids.carrier_id(group.id.hex(), each.index, each.generation)
         for each in session.current().client.call(request).update.bundles
     }
 
@@ -203,6 +204,28 @@ def gcs_call(service, method, request):
     with transport.open_gcs_channel() as channel:
         stub = getattr(gcs.gcs_service_pb2_grpc, f"{service}Stub")(channel)
         return getattr(stub, method)(request, metadata=transport.gcs_metadata(), timeout=30)
+
+
+def _autoscaler_input():
+    with transport.open_gcs_channel() as channel:
+        stub = gcs.autoscaler_pb2_grpc.AutoscalerStateServiceStub(channel)
+        request = gcs.autoscaler.GetClusterStatusRequest()
+        return stub.GetClusterStatus(
+            request, metadata=transport.gcs_metadata()
+        ).cluster_resource_state
+
+
+def demand():
+    """The bundles of each waiting native group that the autoscaler is told of."""
+    gangs = _autoscaler_input().pending_gang_resource_requests
+    return [[dict(each.resources_bundle) for each in gang.requests] for gang in gangs]
+
+
+def task_demand():
+    return [
+        dict(each.request.resources_bundle)
+        for each in _autoscaler_input().pending_resource_requests
+    ]
 
 
 def fresh_id():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ray_pg_resize.protos import records_pb2
@@ -45,6 +45,8 @@ class Bundle:
     node_draining: bool
     #: A moment ago no actor lived in it and no task was outstanding on it. Drain to be sure.
     idle: bool
+    #: Why its transfer could not keep the reservation, if it could not.
+    placed_anew: str | None = field(default=None, kw_only=True, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.index, self.state, self.node_id))
@@ -79,6 +81,18 @@ def resources_of(spec: records_pb2.BundleSpec) -> dict[str, float]:
     return total_of(part.resources for part in spec.parts)
 
 
+_PLACED_ANEW = {
+    records_pb2.Transfer.LOST: "its reservation was lost while it was being transferred",
+    records_pb2.Transfer.GIVEN_UP: (
+        "work from the group that transferred it could be ended only by removing its reservation"
+    ),
+}
+
+
+def why_placed_anew(record: records_pb2.BundleRecord) -> str | None:
+    return _PLACED_ANEW.get(record.transfer.stage) if record.HasField("transfer") else None
+
+
 def fields_of(record: records_pb2.BundleRecord) -> dict[str, Any]:
     """A Bundle's fields, but for ``idle``."""
     return {
@@ -87,6 +101,7 @@ def fields_of(record: records_pb2.BundleRecord) -> dict[str, Any]:
         "state": STATES[record.state],
         "node_id": record.node_ids[0] if record.node_ids else None,
         "node_draining": record.node_draining,
+        "placed_anew": why_placed_anew(record),
     }
 
 

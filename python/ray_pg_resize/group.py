@@ -20,6 +20,7 @@ from ray_pg_resize.client.watch import Watch
 from ray_pg_resize.protocol import features, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.submission import hooks
+from ray_pg_resize.submission.context import group_id_of
 
 # A long wait is cut into pieces, so that it can tell a slow group from a silent service.
 _LONGEST_POLL_S = 10.0
@@ -94,6 +95,35 @@ class ResizablePlacementGroup(PlacementGroup):
             drain_timeout_s=arguments.seconds(drain_timeout_s, "drain_timeout_s"),
         )
         self._change(request)
+
+    def transfer_bundles(
+        self, bundles: Iterable[int | Bundle], to: PlacementGroup, *, drain_timeout_s: float = 0
+    ) -> list[int]:
+        """Moves READY bundles to another group, and returns their indexes there at once.
+
+        They drain here as for a removal, and are then READY there, on the same nodes and devices.
+        Their room is never released, so nothing else can take it.
+
+        >>> other = rpg.placement_group([])
+        >>> other.wait(30, bundles=pg.transfer_bundles([0], to=other, drain_timeout_s=30))
+        True
+        """
+        to_group_id = group_id_of(to)
+        if to_group_id is None:
+            raise TypeError(f"to must be a resizable placement group, not {to!r}.")
+        request = service_pb2.TransferBundlesRequest(
+            group_id=self._group_id,
+            request_id=uuid.uuid4().hex,
+            indexes=arguments.indexes(bundles),
+            to_group_id=to_group_id,
+            drain_timeout_s=arguments.seconds(drain_timeout_s, "drain_timeout_s"),
+        )
+        here = session.current()
+        receiver = here.group(to_group_id)
+        added = list(here.call(request).added)
+        with contextlib.suppress(NoAnswerError):  # The events will tell it.
+            receiver.refresh()
+        return added
 
     def resize(
         self,

@@ -5,7 +5,6 @@ from ray import serve
 
 import ray_pg_resize as rpg
 import ray_pg_resize.serve as rserve
-from ray_pg_resize.compat import gcs
 from tests.autoscaling import autoscaling_cluster, worker_nodes
 from tests.serve.support import *
 
@@ -23,27 +22,21 @@ def shrinks_to_nothing(clean):
     until_equal(worker_nodes, [], 90)
 
 
-def demand():
-    with transport.open_gcs_channel() as channel:
-        stub = gcs.autoscaler_pb2_grpc.AutoscalerStateServiceStub(channel)
-        status = stub.GetClusterStatus(
-            gcs.autoscaler.GetClusterStatusRequest(), metadata=transport.gcs_metadata()
-        )
-    gangs = status.cluster_resource_state.pending_gang_resource_requests
-    return sorted([each.resources_bundle["CPU"] for each in gang.requests] for gang in gangs)
+def cpus_asked():
+    return sorted([bundle["CPU"] for bundle in gang] for gang in demand())
 
 
 def test_it_adds_nodes_for_what_is_unplaced_and_removes_those_that_a_shrink_emptied():
     pg = rpg.placement_group([CPU, CPU])
     assert pg.wait(90)
     actor, pid = started(pg, 0)
-    assert (len(worker_nodes()), demand()) == (1, [])
+    assert (len(worker_nodes()), cpus_asked()) == (1, [])
 
     new = pg.add_bundles([{"CPU": 2}, CPU])
-    until_equal(demand, [[2, 1]])
+    until_equal(cpus_asked, [[2, 1]])
     until(lambda: "The autoscaler is adding a node (small)" in pg.explain())
     assert pg.wait(90)
-    assert (len(worker_nodes()), demand()) == (3, [])
+    assert (len(worker_nodes()), cpus_asked()) == (3, [])
 
     pg.remove_bundles(new)
     until_equal(lambda: [node["NodeID"] for node in worker_nodes()], nodes_of(pg)[:1], 90)
@@ -57,8 +50,20 @@ def test_strict_spread_gets_new_nodes_for_as_many_adds_as_max_workers_allows():
         pg.add_bundles([{"CPU": 0.5}])
     assert pg.wait(150, min_ready=3)
     assert len({bundle.node_id for bundle in pg.bundles(state="READY")}) == len(worker_nodes()) == 3
-    until_equal(demand, [[0.5], [64]])
+    until_equal(cpus_asked, [[0.5], [64]])
     until_equal(lambda: pg.explain().count("The autoscaler can add no node for it"), 2)
+
+
+@pytest.mark.slow
+def test_bundles_that_have_no_place_in_line_still_get_nodes_up_to_the_cap():
+    ready_group([]).resize(100, {"CPU": 64})
+    for cpus in range(65, 115):
+        ready_group([]).resize(1, {"CPU": cpus})
+    until_equal(lambda: len(natives(ids.CARRIER)), 150)
+    pg = ready_group([])
+    pg.resize(40, CPU)
+    assert pg.wait(150, min_ready=6)
+    until_equal(lambda: [len(gang) for gang in cpus_asked() if gang[0] == 1], [1, 2, 3, 4, 8, 16])
 
 
 @pytest.mark.slow

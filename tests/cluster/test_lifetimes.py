@@ -65,7 +65,7 @@ def test_a_job_leaves_only_its_detached_groups(cluster, ending):
         pg.add_bundles([CPU])
         pg.add_bundles([{"CPU": 64}])
         rpg.placement_group([{"CPU": 64}])
-        until(lambda: len(natives(ids.PROBE)) == 2)
+        until(lambda: len(demand()) == 2)
         print("made")
         sys.stdin.readline()
         """,

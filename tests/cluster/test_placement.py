@@ -158,17 +158,17 @@ def test_a_batch_waits_whole_holds_up_no_other_and_can_be_cut():
     pg = ready_group([])
     never = pg.add_bundles([{"CPU": 64}])
     batch = pg.add_bundles([{"CPU": 3}] * 3)
-    until_equal(lambda: len(natives(ids.PROBE)), 2)
-    assert (free(), natives(ids.CARRIER)) == (4, {})
+    until_equal(lambda: sorted(map(len, demand())), [1, 3])
+    assert (free(), natives(ids.CARRIER, state="CREATED")) == (4, {})
     grow(pg, [CPU])
 
     pg.remove_bundles(batch[:1])
-    until_equal(lambda: sorted(len(t["bundles"]) for t in natives(ids.PROBE).values()), [1, 2])
+    until_equal(lambda: sorted(map(len, demand())), [1, 2])
     watch = pg.watch()
     remove_placement_group(tenants[0])
     assert pg.wait(30, bundles=batch[1:])
     pg.remove_bundles(never)
-    until_equal(lambda: natives(ids.PROBE), {})
+    until_equal(demand, [])
     remove_placement_group(pg)
     turned_ready = [e.version for e in watch if e.state == "READY" and not e.snapshot]
     assert turned_ready == [turned_ready[0], turned_ready[0] + 1]

@@ -239,7 +239,7 @@ def test_the_table_of_all_groups_lists_a_group_once():
     before = placement_group_table().keys()
     pg = ready_group([CPU, CPU], name="mine", strategy="SPREAD")
     pg.add_bundles([{"CPU": 8}])
-    until(lambda: natives(ids.PROBE))
+    until(demand)
     tables = placement_group_table()
     assert tables.keys() - before == {pg.id.hex()}
     table = tables[pg.id.hex()]
@@ -250,5 +250,5 @@ def test_the_table_of_all_groups_lists_a_group_once():
     assert rpg.list_placement_groups() == [pg]
     short_id = pg.id.hex()[:12]
     assert {each["name"] for each in natives(ids.CARRIER, ids.PROBE).values()} == {
-        f"rpg/mine/{short_id}/{role}" for role in ("bundle-0", "bundle-1", "probe-0")
+        f"rpg/mine/{short_id}/{role}" for role in ("bundle-0", "bundle-1", "bundle-2")
     }

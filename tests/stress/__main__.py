@@ -10,7 +10,7 @@ import re
 import statistics
 
 from ray_pg_resize.protocol import ids
-from tests.stress.resizer import Resizer, churn_native_groups
+from tests.stress.resizer import Resizer, Tenant, churn_native_groups
 from tests.support import *
 
 PROCESSES = 8
@@ -75,6 +75,7 @@ def run(cluster, resizes, seed):
     groups.append(ready_group([], strategy="STRICT_PACK"))
     on_head = {"resources": {"stable": 0.01}}
     resizers = [Resizer.options(**on_head).remote(n, seed, groups) for n in range(PROCESSES)]
+    tenant = Tenant.options(**on_head).remote()
     gcs_pid = process_of(cluster.cluster.head_node, "gcs_server").pid
     share, memory, took, service_kills = -(-resizes // (PROCESSES * ROUNDS)), [], [], 0
 
@@ -82,6 +83,7 @@ def run(cluster, resizes, seed):
     for number in range(ROUNDS):
         runs = [each.run.remote(share) for each in resizers]
         natives_made = churn_native_groups.options(**on_head).remote(share // 2)
+        tenant.run.remote(share)
         if number in KILLING_ROUNDS:
             ray.wait(runs, timeout=chance.random() * share / 100)
             if number % 2:
@@ -91,10 +93,10 @@ def run(cluster, resizes, seed):
                 killed.append(nodes.pop(chance.randrange(len(nodes))))
                 cluster.kill_node(killed[-1])
                 nodes.append(cluster.add_node(**NODE))
-        sizes, times = zip(*ray.get(runs, timeout=300), strict=True)
+        sizes, times = zip(*ray.get(runs, timeout=300 + share), strict=True)
         client_rss = max(sizes)
         took += [seconds for each in times for seconds in each]
-        ray.get(natives_made, timeout=300)
+        ray.get([natives_made, tenant.stop.remote()], timeout=300)
         if number in MEASURED_ROUNDS:
             memory.append(
                 (rss(endpoint().pid), client_rss, rss(gcs_pid), len(process.native_table()))
@@ -106,7 +108,10 @@ def run(cluster, resizes, seed):
         pg.remove_bundles(
             [b for b in pg.bundles() if "slot" in b.resources and b.state != "DRAINING"]
         )
-    for unfinished, lost_on in ray.get([each.finish.remote() for each in resizers], timeout=300):
+    endings = ray.get([each.finish.remote() for each in resizers], timeout=300)
+    transfers = sum(each[2] for each in endings)
+    assert transfers > 0
+    for unfinished, lost_on, _ in endings:
         assert unfinished == 0, "work hung"
         assert set(lost_on) <= {node.node_id for node in killed}, "a drain lost work"
     assert all(pid_of(actor) == pid for actor, pid in witnesses.values())
@@ -117,7 +122,8 @@ def run(cluster, resizes, seed):
         last - first for first, last in zip(memory[0], memory[-1], strict=True)
     )
     print(
-        f"{share * PROCESSES * ROUNDS} resizes from {PROCESSES} processes in {seconds:.0f} s, "
+        f"{share * PROCESSES * ROUNDS} resizes, {transfers} of them transfers, "
+        f"from {PROCESSES} processes in {seconds:.0f} s, "
         f"with the service killed {service_kills} times and {len(killed)} nodes killed.\n"
         f"The median resize took {statistics.median(took):.2f} s, and the slowest "
         f"{max(took):.1f} s. {count_renewed_ids()} carriers replaced one with a spoiled id.\n"

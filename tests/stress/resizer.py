@@ -32,13 +32,16 @@ class Resizer:
         self.drained = []  # Refs that must succeed unless their node died, with that node.
         self.lost_on = []
         self.actors = []
+        self.transfers = 0
 
     def run(self, resizes):
         """Returns this process's memory, and the seconds that each resize took."""
         took = []
         for _ in range(resizes):
             pg, start = self.random.choice(self.groups), time.monotonic()
-            self.random.choice([self.add_or_remove, self.add_or_remove, self.resize])(pg)
+            self.random.choice(
+                [self.add_or_remove, self.add_or_remove, self.resize, self.transfer]
+            )(pg)
             took.append(time.monotonic() - start)
             if self.random.random() < 0.02:
                 self.submit(pg)
@@ -67,6 +70,21 @@ class Resizer:
         own.symmetric_difference_update([*added, *removed])
         self.given[pg] += len(added)
         assert len(own) == count
+
+    def transfer(self, pg):
+        if not self.added[pg]:
+            return self.add_or_remove(pg)
+        index = self.random.choice(sorted(self.added[pg]))
+        to = self.random.choice([each for each in self.groups if each != pg])
+        try:
+            (new,) = pg.transfer_bundles([index], to=to, drain_timeout_s=self.drain_timeout())
+        except ValueError as error:
+            assert str(error).startswith("Cannot transfer"), error
+            return self.add_or_remove(pg)
+        self.added[pg].remove(index)
+        self.added[to].add(new)
+        self.given[to] += 1
+        self.transfers += 1
 
     def submit(self, pg):
         ready = [each for each in pg.bundles(state="READY") if each.index in self.added[pg]]
@@ -107,7 +125,7 @@ class Resizer:
         return {pg: (self.added[pg] | self.resized[pg], self.given[pg]) for pg in self.groups}
 
     def finish(self):
-        return self.collect(120), self.lost_on
+        return self.collect(120), self.lost_on, self.transfers
 
 
 @ray.remote(num_cpus=0)
@@ -117,3 +135,17 @@ def churn_native_groups(count):
         # Waiting first, because Ray itself can leak a group that is removed while being placed.
         assert group.wait(120)
         ray.util.remove_placement_group(group)
+
+
+@ray.remote(num_cpus=0)
+class Tenant:
+    """Takes whatever room is let go, for a while."""
+
+    def run(self, count):
+        task = call.options(num_cpus=0, resources={"slot": 12}, max_retries=-1)
+        self.backlog = [task.remote(time.sleep, 0.5) for _ in range(count)]
+
+    def stop(self):
+        for ref in self.backlog:
+            ray.cancel(ref)
+        ray.wait(self.backlog, num_returns=len(self.backlog), timeout=120)

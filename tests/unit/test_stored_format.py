@@ -94,6 +94,29 @@ def test_format_3_opens_whole():
     ]
 
 
+def test_format_4_opens_whole():
+    core = load(sample(4)[1])
+    groups = tables(core)
+    found = {
+        name: [
+            (each.State.Name(each.state), each.transfer.Stage.Name(each.transfer.stage))
+            for each in group.bundles
+        ]
+        for name, group in groups.items()
+    }
+    assert found == {
+        "from": [("REMOVED", "LEAVING"), ("DRAINING", "LEAVING")],
+        "closing": [("DRAINING", "EVICTED")],
+        "to": [("READY", "ARRIVED"), ("PENDING", "ARRIVING"), ("PENDING", "ARRIVING")],
+    }
+    assert groups["closing"].group.closing
+    carrier = groups["to"].bundles[0].transfer.carrier
+    assert (
+        ask(core, service_pb2.FindBundleRequest(carrier_id=carrier)).group_id
+        == groups["to"].group.id
+    )
+
+
 @pytest.mark.parametrize(
     ("change", "version"),
     [
@@ -101,6 +124,8 @@ def test_format_3_opens_whole():
         ({"bundles": [{}, {"generation": 1}]}, 2),
         ({"bundles": [{"generation": 1}], "shapes": [{}]}, 3),
         ({"left": ["x" * records.PIECE_BYTES]}, 3),
+        ({"bundles": [{"transfer": {}}], "left": ["x" * records.PIECE_BYTES]}, 4),
+        ({"group": {"closing": True}}, 4),
     ],
 )
 def test_a_record_has_the_oldest_format_that_can_hold_it(change, version):

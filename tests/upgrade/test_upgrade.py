@@ -68,6 +68,15 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
         assert ray.get(call.options(**within(pg, mine)).remote(own_index), timeout=60) == mine == 5
         assert run_in(started(pg, mine)[0], own_index) == mine
 
+        # A bundle can leave a group that the old process submits to, but not join one.
+        other = ready_group([{"memory": 1}])
+        with pytest.raises(ValueError, match="Restart it on the service's release"):
+            other.transfer_bundles([0], to=pg)
+        assert pg.wait(30, bundles=(spare := pg.add_bundles([{"memory": 1}])))
+        assert other.wait(30, bundles=pg.transfer_bundles(spare, to=other))
+        assert other.bundles()[1].placed_anew is None
+        ray.util.remove_placement_group(other)
+
         # The old process's reports still end drains, and its pending bundle kept its selector.
         pg.remove_bundles([1], drain_timeout_s=math.inf)
         ray.kill(ray.get_actor("in-1"))

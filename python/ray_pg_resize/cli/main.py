@@ -236,6 +236,39 @@ def resize(
 
 @main.command()
 @click.argument("group")
+@click.argument(
+    "indexes", metavar="INDEX...", type=Parsed(parsing.indexes), nargs=-1, required=True
+)
+@click.option("--to", metavar="GROUP", required=True, help="The group that gets the bundles.")
+@shrinks
+@waits
+@on_cluster
+def transfer(
+    summary: service_pb2.GroupSummary,
+    indexes: tuple[list[int], ...],
+    to: str,
+    drain: float | None,
+    yes: bool,
+    format: str,
+    wait: bool,
+    timeout: float,
+) -> None:
+    """Move bundles to another group, without releasing their room. An INDEX may be a range."""
+    pg, named = _handle(summary), sorted({index for each in indexes for index in each})
+    receiver = _handle(connection.find_group(to, click.get_current_context().params["namespace"]))
+    busy = ranges({each.index for each in pg.bundles(idle=False)}.intersection(named))
+    drain = _agreed_drain(busy and f"There is work in bundle {busy}.", drain, yes)
+    added = pg.transfer_bundles(named, to=receiver, drain_timeout_s=drain)
+    if format != "table":
+        render.dump(rpg.Resized(added, named)._asdict(), format)
+    else:
+        click.echo(f"Transferring {ranges(named)}, to be {ranges(added)} of {printable(to)}.")
+    if wait:
+        await_bundles(receiver, rpg.Resized(added, []), timeout)
+
+
+@main.command()
+@click.argument("group")
 @on_cluster
 def explain(summary: service_pb2.GroupSummary, format: str) -> None:
     """Say why each waiting bundle waits and what would help, and what holds each drain."""

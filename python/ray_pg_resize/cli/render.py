@@ -58,7 +58,10 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
 
 
 def bundle_data(bundle: Bundle) -> dict[str, Any]:
-    return {**dataclasses.asdict(bundle), "state": bundle.state.value}
+    data = {**dataclasses.asdict(bundle), "state": bundle.state.value}
+    if bundle.placed_anew is None:
+        del data["placed_anew"]
+    return data
 
 
 def _amount(name: str, amount: float) -> str:

@@ -41,10 +41,17 @@ cdef extern from "view/view.h" namespace "rpg":
         bool node_draining
         uint32_t generation
 
+    cdef enum class TransferStage:
+        kArriving
+
+    bool IsAt(const BundleRecord&, TransferStage)
+    bool HasInherited(const BundleRecord&)
+
     cdef cppclass GroupRecord:
         GroupState state
         uint64_t version
         uint32_t next_index
+        string id
 
     cdef cppclass Update:
         pass
@@ -73,7 +80,11 @@ cdef extern from "view/view.h" namespace "rpg":
         vector[uint32_t] Indexes(bool) except +
         vector[uint32_t] Busy() except +
         bool HasDraining()
+        bool GivesAway(uint32_t)
         string WhyInvalid(int64_t) except +
+
+cdef extern from "model/ids.h" namespace "rpg":
+    string CarrierOf(const string&, const BundleRecord&) except +
 
 cdef extern from "model/selector.h":
     cdef cppclass CppSelector "rpg::Selector":
@@ -189,6 +200,19 @@ cdef class View:
         if record == NULL:
             return None
         return record.generation
+
+    def inherited_carrier(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        if record == NULL or not HasInherited(dereference(record)):
+            return None
+        return CarrierOf(self.view.get().group().id, dereference(record))
+
+    def is_arriving(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        return record != NULL and IsAt(dereference(record), TransferStage.kArriving)
+
+    def gives_away(self, uint32_t index):
+        return self.view.get().GivesAway(index)
 
     def node(self, int64_t index):
         cdef const BundleRecord* record = self.view.get().Find(index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import random
 import threading
 import time
@@ -12,11 +13,13 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize.bundle import STATES, Bundle, total_of
+from ray_pg_resize.bundle import STATES, Bundle, total_of, why_placed_anew
 from ray_pg_resize.client import _view
 from ray_pg_resize.client.connection import Client
 from ray_pg_resize.protocol import features, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
+
+logger = logging.getLogger("ray_pg_resize")
 
 #: Released names stay in the protos.
 ActorCreated = service_pb2.Birth
@@ -84,6 +87,10 @@ class CachedGroup:
 
     def apply(self, update: records_pb2.Update, *, in_order: bool = False) -> None:
         """The loads are taken only if ``in_order``, because an answer can overtake the stream."""
+        for record in update.bundles:
+            if (why := why_placed_anew(record)) and self.view.is_arriving(record.index):
+                where = f"Bundle {record.index} of placement group {self.id}"
+                logger.warning("%s is being placed anew, because %s.", where, why)
         lost = self.view.apply(update, in_order)
         for index in lost:
             self._carriers.pop(index, None)
@@ -127,13 +134,18 @@ class CachedGroup:
         known = self._carriers.get(index)
         if known is None or known[1] != generation:
             found = self.view.find(index)
-            native_id = ids.carrier_id(self.id, index, generation)
+            native_id = self.view.inherited_carrier(index) or ids.carrier_id(
+                self.id, index, generation
+            )
             # If the bundle has just gone, the work is submitted all the same, and then ended.
             parts = found[0] if found else [need.amounts]
             known = PlacementGroup(ray.PlacementGroupID.from_hex(native_id), parts), generation
             if found:
                 self._carriers[index] = known
         return known
+
+    def has_inherited(self, index: int) -> bool:
+        return self.view.inherited_carrier(index) is not None
 
     def release(self, index: int, need: _view.Need) -> None:
         self.view.release(index, need)

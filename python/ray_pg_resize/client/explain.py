@@ -30,7 +30,7 @@ def can_never_fit(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> bo
 
 
 def _autoscaler_note(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> str:
-    if not autoscaler.present or reason.obstacle == _Reason.PLACING:
+    if not autoscaler.present or reason.obstacle in (_Reason.PLACING, _Reason.TRANSFER):
         return ""
     if autoscaler.adding:
         return f" The autoscaler is adding a node ({', '.join(autoscaler.adding)})."

@@ -167,6 +167,7 @@ class AsyncGcs:
             spec.parts,
             strategy=records_pb2.Strategy.Name(spec.strategy),
             topology_strategy={label: common.STRICT_PACK} if label else {},
+            soft_target_node_id=bytes.fromhex(spec.soft_target_node_id),
             is_detached=True,
         )
         await self._call(self._groups.CreatePlacementGroup, request)
@@ -187,27 +188,32 @@ class AsyncGcs:
             await self._call(self._groups.GetPlacementGroup, request)
         ).placement_group_table_data
 
-    async def read_group(self, group_id: str) -> NativeInfo:
+    async def read_group(self, group_id: str, *, with_parts: bool = False) -> NativeInfo:
         data = await self._group_data(group_id)
+        stats = data.stats
         if not data.placement_group_id:
             state = NativeInfo.ABSENT
         elif data.state in (_Group.CREATED, _Group.REMOVED):
             state = NativeInfo.PLACED if data.state == _Group.CREATED else NativeInfo.REMOVED
-        elif data.state != _Group.PREPARED and data.stats.scheduling_state in _PARKED:
-            state = NativeInfo.PARKED
-        else:
+        elif data.state == _Group.PREPARED:
             state = NativeInfo.PLACING
+        else:
+            state = NativeInfo.PARKED if stats.scheduling_state in _PARKED else NativeInfo.QUEUED
         node_ids = [
             bundle.node_id.hex() for bundle in data.bundles if bundle.node_id.strip(b"\xff")
         ]
+        took_us = stats.end_to_end_creation_latency_us  # Until it was last placed, rounded down.
+        placed_ns = stats.creation_request_received_ns + 1000 * (took_us + 1)
+        described = data.bundles if with_parts and state != NativeInfo.PLACED else ()
         return NativeInfo(
             state=state,
             node_ids=node_ids,
-            attempts=data.stats.scheduling_attempt,
+            settled=took_us != 0 and stats.scheduling_started_time_ns < placed_ns,
             job_id=data.creator_job_id.hex(),
             ray_namespace=data.ray_namespace,
-            was_placed=data.stats.end_to_end_creation_latency_us != 0,
-            retry_ms=int(data.stats.highest_retry_delay_ms),
+            was_placed=took_us != 0,
+            retry_ms=int(stats.highest_retry_delay_ms),
+            parts=[records_pb2.Part(label_selector=each.label_selector) for each in described],
         )
 
     async def release_leak(self, group_id: str, node_ids: Iterable[str]) -> None:

@@ -49,13 +49,13 @@ def creation_request(
         for index, part in enumerate(parts)
     ]
     spec.setdefault("creator_actor_id", ray.ActorID.nil().binary())
+    spec["soft_target_node_id"] = spec.get("soft_target_node_id") or ray.NodeID.nil().binary()
     return messages.CreatePlacementGroupRequest(
         placement_group_spec=dict(
             placement_group_id=binary,
             name=name,
             bundles=bundles,
             creator_job_id=bytes.fromhex(job_id),
-            soft_target_node_id=ray.NodeID.nil().binary(),
             **spec,
         )
     )

@@ -113,6 +113,12 @@ def native_group_id() -> str:
     return str(worker.core_worker.get_placement_group_id().hex())
 
 
+def current_work() -> bytes:
+    """The id of this actor, or else of the task that is running."""
+    actor_id = worker.actor_id
+    return bytes((worker.current_task_id if actor_id.is_nil() else actor_id).binary())
+
+
 def held_resources() -> dict[str, float]:
     """What this task holds, without the marker that Ray adds in a placement group."""
     held = ray.get_runtime_context().get_assigned_resources()

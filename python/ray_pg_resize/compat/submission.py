@@ -143,6 +143,7 @@ class Exports:
 
     def __init__(self, wrap: Callable[[Any], Any], *, takes_a_ticket: bool = False) -> None:
         self._wrap, self._takes_a_ticket = wrap, takes_a_ticket
+        self._salt = uuid.uuid4().hex
         self._lock = threading.RLock()
         self._copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -165,7 +166,7 @@ class Exports:
             return original
         exported = copy.copy(original)
         del exported.remote  # It refers to the original, which could then never be collected.
-        exported._uuid = uuid.uuid5(original._uuid, "ray-pg-resize" + "+" * self._takes_a_ticket)
+        exported._uuid = uuid.uuid5(original._uuid, self._salt)
         if exported._function_signature is None:
             exported._function = _inject_tracing_into_function(exported._function)
             exported._function_signature = extract_signature(exported._function)

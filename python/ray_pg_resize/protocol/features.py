@@ -14,6 +14,8 @@ METADATA_KEY = "rpg-features"
 
 #: A caller finds a large label selector in ``Update.shapes``, and needs none on the event stream.
 SHARED_SHAPES = "shared-shapes"
+#: It follows a bundle to a carrier that was made for another, and ends an evicted one's work.
+TRANSFERS = "transfers"
 #: The service refuses a request that has a field which it does not know.
 STRICT = "strict"
 #: It puts up with a keep-alive ping every few seconds.
@@ -25,7 +27,7 @@ DRAIN_HOLDERS = "drain-holders"
 #: It counts the work that a report says is waiting, and takes a claim's ``only_free``.
 WAITING_WORK = "waiting-work"
 
-OF_CALLERS = (SHARED_SHAPES,)
+OF_CALLERS = (SHARED_SHAPES, TRANSFERS)
 OF_THE_SERVICE = (STRICT, PINGS, READERS, DRAIN_HOLDERS, WAITING_WORK)
 
 # Services from before STRICT drop what they do not know, so the caller must refuse in their stead.

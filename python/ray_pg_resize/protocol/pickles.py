@@ -30,9 +30,14 @@ def activating(value: Any) -> Any:
     return _Call("ray_pg_resize.worker.hooks:arrive", value)
 
 
+def inheriting(value: Any) -> Any:
+    """The same, for work in a carrier whose id does not say which bundle has it."""
+    return _Call("ray_pg_resize.submission.context:distrust_ids", activating(value))
+
+
 def taking_a_ticket(function: Any) -> Any:
-    """Unpickles as a function that drops its first argument, and activates the package."""
-    return _Call("ray_pg_resize.submission.ticket:taking_a_ticket", activating(function))
+    """Unpickles as a function that drops its first argument."""
+    return _Call("ray_pg_resize.submission.ticket:taking_a_ticket", function)
 
 
 def group_handle(group_id: str) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from google.protobuf.message import Message
 
 from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
+from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import core_pb2
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,8 @@ class RayEffects:
             case core_pb2.ReleaseLeak():
                 await gcs.release_leak(effect.id, effect.node_ids)
             case core_pb2.ReadNative():
-                info = await gcs.read_group(effect.id)
+                is_carrier = ids.kind_of(effect.id) == ids.CARRIER
+                info = await gcs.read_group(effect.id, with_parts=is_carrier)
                 info.op = effect.op
                 return info
             case core_pb2.ReadCluster():

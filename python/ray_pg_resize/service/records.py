@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from ray_pg_resize._core import shared_form
 from ray_pg_resize.protos import records_pb2
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 #: No value that this release stores is much larger.
 PIECE_BYTES = 1 << 20
 
@@ -28,9 +28,12 @@ def _damaged(number: int, why: object) -> UnreadableStoreError:
 def _oldest_format_for(message: records_pb2.Entries) -> int:
     """So that a downgrade is refused only if it would misread something."""
     changes = [change for entry in message.entries for change in entry.changes]
+    bundles = [bundle for change in changes for bundle in change.bundles]
+    if any(each.HasField("transfer") for each in bundles) or any(c.group.closing for c in changes):
+        return 4
     if any(change.shapes or change.same_last_spec for change in changes):
         return 3
-    return 2 if any(bundle.generation for change in changes for bundle in change.bundles) else 1
+    return 2 if any(bundle.generation for bundle in bundles) else 1
 
 
 def encode(writer: str, entries: Sequence[Any], **marks: bool) -> tuple[bytes, list[bytes]]:
@@ -40,7 +43,7 @@ def encode(writer: str, entries: Sequence[Any], **marks: bool) -> tuple[bytes, l
     starts = range(0, len(payload), PIECE_BYTES) if len(payload) > PIECE_BYTES else ()
     pieces = [payload[start : start + PIECE_BYTES] for start in starts]
     record = records_pb2.StoredRecord(
-        format_version=3 if pieces else _oldest_format_for(message),
+        format_version=max(_oldest_format_for(message), 3 if pieces else 1),
         writer=writer,
         payload=b"" if pieces else payload,
         checksum=zlib.crc32(payload),

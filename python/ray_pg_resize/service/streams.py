@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
+from ray_pg_resize.protocol import features
 from ray_pg_resize.protos import core_pb2, service_pb2
 from ray_pg_resize.service import wire
 from ray_pg_resize.service.host import Host
@@ -173,7 +174,7 @@ class Streams:
     async def subscribe(
         self, requests: AsyncIterator[service_pb2.SubscribeRequest], context: Any
     ) -> AsyncIterator[bytes]:
-        subscriber = _Subscriber(shares_shapes=wire.shares_shapes(context))
+        subscriber = _Subscriber(shares_shapes=wire.caller_has(features.SHARED_SHAPES, context))
         listener = asyncio.create_task(self._listen(subscriber, requests, context))
 
         def end(_: object) -> None:

@@ -26,9 +26,9 @@ async def answer_of(reply: core_pb2.Reply, context: Any) -> service_pb2.Answer:
     return reply.answer
 
 
-def shares_shapes(context: Any) -> bool:
+def caller_has(feature: str, context: Any) -> bool:
     listed = dict(context.invocation_metadata()).get(features.METADATA_KEY, "")
-    return features.SHARED_SHAPES in listed.split(",")
+    return feature in listed.split(",")
 
 
 def spell_out_shapes(update: records_pb2.Update, most_bytes: int) -> None:

@@ -83,7 +83,13 @@ class _WaitingActor(dispatcher.Job):
         group, claim, selectors = self.queue.group, self._claim, self.wish.selectors
         among = self.queue.matching(claim.to_start, selectors) if selectors else []
         # Otherwise it can only wait for a bundle that is to come.
-        can = among if selectors else group.view.could_hold(claim.to_start)
+        if self.wish.only is not None:
+            among = [] if group.view.is_arriving(self.wish.only) else [self.wish.only]
+        can = (
+            among
+            if selectors or self.wish.only is not None
+            else group.view.could_hold(claim.to_start)
+        )
         if can and self.queue.drop(self):
             self._thread.wake(None)
             self._create(lambda *arguments: claim.create_bound(claim.any_bundle(among), *arguments))
@@ -121,7 +127,19 @@ def create_or_queue(
 ) -> Any:
     if (index := _if_free(group, claim, selectors)) is not None:
         return claim.create_bound(index, args, kwargs)
-    queue, wish = dispatcher.queue_of(group), lane.Wish(claim.to_start, selectors, is_actor=True)
+    return queue_up(group, claim, selectors, args, kwargs)
+
+
+def queue_up(
+    group: CachedGroup,
+    claim: Claim,
+    selectors: lane.Selectors,
+    args: Any,
+    kwargs: Any,
+    index: int | None = None,
+) -> Any:
+    queue = dispatcher.queue_of(group)
+    wish = lane.Wish(claim.to_start, selectors, is_actor=True, only=index)
     queue.check(wish, claim.name)
     handles.check_creation(claim.cls, args, kwargs)
     routing.exports.of(claim.cls)

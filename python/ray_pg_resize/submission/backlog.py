@@ -219,18 +219,23 @@ class Backlog:
                 self._effects.stranded.append(offer)
         self._unreviewed.update(self.lanes.values())
 
+    def _expects_a_bundle(self, wish: Wish) -> bool:
+        if wish.only is not None:
+            return False
+        return self._may_come(wish.need) or bool(wish.may_come and wish.may_come(wish.need))
+
     def _review(self, lane: Lane) -> None:
         """Finds out anew which bundles could run it."""
-        need, before, held = lane.wish.need, lane.forget_places(), lane.held
+        before, held = lane.forget_places(), lane.held
         lane.held = []
-        if lane.works and (self._view.removed or not lane.has_takers()):
-            may_come = lane.wish.may_come
-            if self._view.removed or not (self._may_come(need) or (may_come and may_come(need))):
-                lane.held = [i for i in lane.draining() if self._view.take(i, _NOTHING)]
-                if not lane.held and not self._view.could_hold(need):
-                    self._effects.hopeless += lane.works
-                    for hopeless in list(lane.works):
-                        self.drop(hopeless)
+        if lane.works and (
+            self._view.removed or not (lane.has_takers() or self._expects_a_bundle(lane.wish))
+        ):
+            lane.held = [i for i in lane.draining() if self._view.take(i, _NOTHING)]
+            if not lane.held and not lane.could_be_held():
+                self._effects.hopeless += lane.works
+                for hopeless in list(lane.works):
+                    self.drop(hopeless)
         for index in held:
             self._view.release(index, _NOTHING)
         for offer in [each for offers in lane.standing.values() for each in offers]:

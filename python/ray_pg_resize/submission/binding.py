@@ -10,10 +10,12 @@ import ray
 from ray_pg_resize import errors
 from ray_pg_resize.client import _view
 from ray_pg_resize.client.cached_group import CachedGroup
+from ray_pg_resize.client.connection import NoAnswerError
 from ray_pg_resize.compat import process
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.submission import context
 
+_POLL_S = 10.0
 _NOTHING = _view.Need({})
 # For each group, the task whose own resources the view leaves out of its bundle.
 _own_tasks: weakref.WeakKeyDictionary[CachedGroup, object] = weakref.WeakKeyDictionary()
@@ -37,12 +39,23 @@ def bind(group: CachedGroup, index: int, need: _view.Need, what: Callable[[], st
     return bound
 
 
+def must_await_arrival(group: CachedGroup, index: int) -> bool:
+    """Whether work for that bundle must wait here, because another group still has its carrier."""
+    if index >= group.view.next_index:
+        group.refresh()
+    return group.view.is_arriving(index)
+
+
 def _use(group: CachedGroup, index: int, need: _view.Need) -> bool:
+    # The service answers for a bundle that is being transferred only when it has arrived.
+    patience_s = _POLL_S if group.view.is_arriving(index) else None
     try:
-        group.call(service_pb2.UseBundleRequest(group_id=group.id, index=index))
+        group.call(service_pb2.UseBundleRequest(group_id=group.id, index=index), patience_s)
     except BaseException as error:
         group.release(index, need)
         if isinstance(error, errors.InvalidBundleIndexError):
+            return False
+        if patience_s and isinstance(error, NoAnswerError):
             return False
         raise
     group.view.mark_used(index)

@@ -79,7 +79,8 @@ class Claim:
         try:
             options = dict(self.options)
             routing.aim(options, self._group.carrier(index, self.to_start)[0])
-            actor = submission.create_actor(routing.exports.of(self.cls), args, kwargs, **options)
+            exported = routing.exports.of(self.cls, inherited=self._group.has_inherited(index))
+            actor = submission.create_actor(exported, args, kwargs, **options)
             created.actor_id = submission.actor_id_of(actor)
             return actor
         finally:

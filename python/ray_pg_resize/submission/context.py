@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, TypeVar
 
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -10,6 +11,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ray_pg_resize.compat import process, submission
 from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protocol import ids
+
+T = TypeVar("T")
+
+_ids_tell_all = True
 
 
 class BindAtSubmission(PlacementGroupSchedulingStrategy):
@@ -30,12 +35,31 @@ class BindAtSubmission(PlacementGroupSchedulingStrategy):
         super().__init__(placement_group, -1, placement_group_capture_child_tasks)
 
 
+def distrust_ids(value: T) -> T:
+    """Runs in a worker as it loads a function or class for a transferred carrier."""
+    global _ids_tell_all
+    _ids_tell_all = False
+    return value
+
+
+@functools.lru_cache(maxsize=1)
+def _bundle_of(carrier: str, _work: object) -> tuple[str, int]:
+    """A carrier changes hands only when all its work has ended, so the answer holds for that."""
+    from ray_pg_resize.client import session  # Most workers never need these.
+    from ray_pg_resize.protos import service_pb2
+
+    answer = session.current().client.call(service_pb2.FindBundleRequest(carrier_id=carrier))
+    return answer.group_id, answer.index
+
+
 def current_bundle() -> tuple[str, int] | None:
     """The group and index of the bundle that this code runs in. A Serve replica has none."""
     carrier = process.native_group_id()
     if ids.kind_of(carrier) != ids.CARRIER or ids.is_managed(carrier):
         return None
-    return ids.group_of(carrier), ids.number_of(carrier)
+    if _ids_tell_all:
+        return ids.group_of(carrier), ids.number_of(carrier)
+    return _bundle_of(carrier, process.current_work())
 
 
 def group_id_of(group: object) -> str | None:

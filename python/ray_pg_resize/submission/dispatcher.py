@@ -98,6 +98,11 @@ class Queue:
     def check(self, wish: Wish, what: str, patience_s: float | None = None) -> None:
         """Raises unless there is, or may come, a bundle that is large enough."""
         view, need = self.group.view, wish.need
+        if wish.only is not None:
+            outcome, _ = view.bind(wish.only, need)
+            if outcome not in (_view.BOUND, _view.BOUND_UNPLACED):
+                raise binding.refusal(self.group, outcome, wish.only, need, what)
+            return self.group.release(wish.only, need)
         for last in (False, True):
             if view.removed:
                 raise binding.refusal(self.group, _view.GROUP_REMOVED, -1, need, what)
@@ -208,7 +213,8 @@ class Queue:
                 for offers in lane.standing.values()
                 for offer in offers
             )
-            needs[lane.wish.need] += max(lane.unblocked - places, 0)
+            if lane.wish.only is None:
+                needs[lane.wish.need] += max(lane.unblocked - places, 0)
         self.demand = Demand(+needs, self.backlog.version)
         for sizing in self.sizings if self.demand.needs else ():
             sizing.wake()

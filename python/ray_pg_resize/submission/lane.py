@@ -28,6 +28,8 @@ class Wish(NamedTuple):
     is_actor: bool = False
     #: Says whether to wait for a bundle that fits a need, though none does now.
     may_come: Callable[[_view.Need], bool] | None = None
+    #: The only bundle that will do, if the work names one.
+    only: int | None = None
 
 
 _ages = itertools.count()
@@ -142,8 +144,14 @@ class Lane:
             works.append(fresh)
         return min(works, key=lambda work: work.age, default=None)
 
+    @property
+    def is_choosy(self) -> bool:
+        return bool(self.wish.selectors) or self.wish.only is not None
+
     def large_enough(self, state: int) -> list[int]:
         indexes = self.view.large_enough(self.wish.need, state)
+        if self.wish.only is not None:
+            indexes = [index for index in indexes if index == self.wish.only]
         if self.wish.selectors:
             return matching(self.view, indexes, self.wish.selectors, self.labels)
         return [index for index in indexes if self.view.node(index)]
@@ -170,20 +178,27 @@ class Lane:
         """Whether a bundle that takes work could run it, at least once it is placed."""
         if self.wish.selectors:
             return bool(self.large_enough(_READY))
-        return self.view.could_hold(self.wish.need)
+        return self.could_be_held()
+
+    def could_be_held(self) -> bool:
+        """The same, whatever the selectors say."""
+        if self.wish.only is None:
+            return self.view.could_hold(self.wish.need)
+        found = self.view.find(self.wish.only)
+        return found is not None and found[1] != _DRAINING
 
     def draining(self) -> list[int]:
         # An actor would keep the bundle for good.
         if self.wish.is_actor:
             return []
-        if self.wish.selectors:
+        if self.is_choosy:
             return self.large_enough(_DRAINING)
         return self.view.large_enough(self.wish.need, _DRAINING)
 
     def free_place(self) -> int | None:
         """The best bundle with room, as far as this process can count."""
         need = self.wish.need
-        if self.wish.selectors:
+        if self.is_choosy:
             free: Iterable[int] = (i for i in self.places if self.view.has_room(i, need))
         else:
             free = self.view.free(need, 4)

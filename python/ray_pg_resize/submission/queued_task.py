@@ -11,8 +11,7 @@ from typing import Any
 import ray
 
 from ray_pg_resize import errors
-from ray_pg_resize.compat import process, submission, tasks
-from ray_pg_resize.protocol import pickles
+from ray_pg_resize.compat import submission, tasks
 from ray_pg_resize.submission import routing, snapshots, tracker
 from ray_pg_resize.submission.dispatcher import Job, Queue
 from ray_pg_resize.submission.lane import Offer, Wish
@@ -20,9 +19,6 @@ from ray_pg_resize.submission.ticket import Ticket
 
 # A worker that dies before the task starts costs no retry, but it may be the task's own doing.
 _MOST_FALSE_STARTS = 3
-
-_exports = submission.Exports(pickles.taking_a_ticket, takes_a_ticket=True)
-process.before_disconnect(_exports.clear)
 
 
 class Call:
@@ -33,8 +29,8 @@ class Call:
         self.name = options.get("name") or submission.name_of(function)
         self.retries = submission.max_retries(options)
 
-    def export(self) -> Any:
-        return _exports.of(self.function)
+    def export(self, *, inherited: bool = False) -> Any:
+        return routing.ticket_exports.of(self.function, inherited=inherited)
 
 
 @dataclass(eq=False, slots=True)
@@ -114,7 +110,8 @@ class QueuedTask(Job):
         carrier, generation = group.carrier(offer.index, self.wish.need)
         routing.aim(options, carrier)
         args.insert(0, attempt.ticket)
-        submitted = submission.submit_task(self.call.export(), args, kwargs, **options)
+        exported = self.call.export(inherited=group.has_inherited(offer.index))
+        submitted = submission.submit_task(exported, args, kwargs, **options)
         attempt.submitted = submitted
         attempt.ref = submitted[0] if isinstance(submitted, list) else submitted
         ended = self.queue.dispatcher.later(self._ended, offer)

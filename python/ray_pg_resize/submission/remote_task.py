@@ -1,4 +1,4 @@
-"""Queues an any-bundle task for ``.remote()``."""
+"""Queues an any-bundle task, or one for a bundle that is being transferred, for ``.remote()``."""
 
 from __future__ import annotations
 
@@ -62,23 +62,33 @@ class _RemoteTask(QueuedTask):
         self._settle(placeholders.cancelled(binding.none_left(self.call.name, self.wish.need)))
 
 
-def _call_for(queue: dispatcher.Queue, function: Any, given: submission.Options) -> Call:
+def _call_for(
+    queue: dispatcher.Queue, function: Any, given: submission.Options, index: int | None
+) -> Call:
     call: Call | None
     # With it, since what a call inherits changes from one task of this worker to the next.
-    key, (before, call) = (given, routing.captures(given)), queue.latest
+    key, (before, call) = (given, routing.captures(given), index), queue.latest
     if call is None or call.function is not function or before != key:
         options = routing.unaimed(given)
         if options.get("num_returns") == 0:
             options["num_returns"] = 1  # Or it could be neither waited for nor cancelled.
-        call = Call(function, options, Wish(routing.need_of(given), routing.selectors_of(given)))
+        wish = Wish(routing.need_of(given), routing.selectors_of(given), only=index)
+        call = Call(function, options, wish)
         call.export()
-        queue.latest = (routing.as_they_are_now(given), key[1]), call
+        queue.latest = (routing.as_they_are_now(given), *key[1:]), call
     return call
 
 
-def submit(group: CachedGroup, function: Any, args: Any, kwargs: Any, options: Any) -> Any:
+def submit(
+    group: CachedGroup,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    options: Any,
+    index: int | None = None,
+) -> Any:
     queue, returns = dispatcher.queue_of(group), options.get("num_returns")
-    call = _call_for(queue, function, options)
+    call = _call_for(queue, function, options, index)
     queue.check(call.wish, call.name)
     submission.check_call(call.export(), args, kwargs)
     task = _RemoteTask(queue, call, snapshots.take(args, kwargs, call.name), returns)

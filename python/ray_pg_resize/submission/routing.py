@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from ray.util.placement_group import PlacementGroup
@@ -18,9 +19,25 @@ from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protocol import pickles
 from ray_pg_resize.submission import binding, lane, tracker
 
-# This is how the package comes to be active in a worker whose code never imports it.
-exports = submission.Exports(pickles.activating)
-process.before_disconnect(exports.clear)
+
+class _Exports:
+    """This is how the package comes to be active in a worker whose code never imports it."""
+
+    def __init__(self, outer: Callable[[Any], Any] | None = None) -> None:
+        def exports(inner: Callable[[Any], Any]) -> submission.Exports:
+            wrap = inner if outer is None else lambda value: outer(inner(value))
+            made = submission.Exports(wrap, takes_a_ticket=outer is not None)
+            process.before_disconnect(made.clear)
+            return made
+
+        self._own, self._inherited = exports(pickles.activating), exports(pickles.inheriting)
+
+    def of(self, target: Any, *, inherited: bool = False) -> Any:
+        """``inherited`` is said of the carrier that the work goes to."""
+        return (self._inherited if inherited else self._own).of(target)
+
+
+exports, ticket_exports = _Exports(), _Exports(pickles.taking_a_ticket)
 
 _SHAPING_OPTIONS = ("num_gpus", "memory", "object_store_memory", "accelerator_type")
 _CHOOSING_OPTIONS = (
@@ -139,7 +156,8 @@ def submit_bound(
     try:
         carrier, generation = group.carrier(index, need)
         aim(options, carrier)
-        submitted = submission.submit_task(exports.of(function), args, kwargs, **options)
+        exported = exports.of(function, inherited=group.has_inherited(index))
+        submitted = submission.submit_task(exported, args, kwargs, **options)
     except BaseException:
         group.release(index, need)
         raise

@@ -2,8 +2,10 @@
 
 Ray fails only the tasks that are queued in a group at the moment of its removal. One that is
 retried, still waits for its arguments, or is run again to rebuild a lost result waits for the
-group to come back. A task's ref is held until the task ends, because Ray cannot cancel it
-otherwise. After that only its id is kept, so no result is fetched or kept alive.
+group to come back. A transferred carrier stays, so its tasks are ended by force.
+
+A task's ref is held until the task ends, because Ray cannot cancel it otherwise. After that only
+its id is kept, so no result is fetched or kept alive.
 """
 
 from __future__ import annotations
@@ -98,22 +100,23 @@ class Tracker:
         if not self._may_be_stranded:
             return
         self._may_be_stranded = False
-        stranded = [
-            ref
+        forced = {
+            ref: task.group.view.gives_away(task.index)
             for task in self._outstanding.copy()
             if task.group.view.generation(task.index) != task.generation
             for ref in task.refs[:1]
-        ]
+        }
+        stranded = list(forced)
         if not stranded:
             return
         # Again next round: a cancellation can cross with a retry.
         self._may_be_stranded = True
         signals.let_submissions_settle(stranded[-1])
-        if len(stranded) > _MOST_CANCELLED_AT_ONCE:
+        if len(stranded) > _MOST_CANCELLED_AT_ONCE and not any(forced.values()):
             self._wait_while_ray_ends(stranded[:: len(stranded) // 100])
         for ref in stranded:
             if not tasks.has_ended(ref):
-                tasks.cancel(ref)
+                tasks.cancel(ref, force=forced[ref])
 
     def _wait_while_ray_ends(self, sample: list[Any]) -> None:
         ended = sum(map(tasks.has_ended, sample))
@@ -141,7 +144,7 @@ class Tracker:
         if self._rebuildable and tasks.is_rebuilding():
             for object_id, group, index, generation in self._rebuildable:
                 if group.view.generation(index) != generation:
-                    tasks.cancel(tasks.ref_of(object_id))
+                    tasks.cancel(tasks.ref_of(object_id), force=group.view.gives_away(index))
 
 
 _lock = threading.Lock()

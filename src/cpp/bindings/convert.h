@@ -32,6 +32,11 @@ void EachField(Struct& whole, Visit visit) {
 }
 
 template <typename T>
+constexpr bool kIsOptional = false;
+template <typename T>
+constexpr bool kIsOptional<std::optional<T>> = true;
+
+template <typename T>
 struct Convert {
   static constexpr bool kScalar = std::is_arithmetic_v<T> || std::is_same_v<T, std::string>;
 
@@ -43,7 +48,11 @@ struct Convert {
     } else {
       T value;
       EachField(value, [from](py::handle name, auto& member) {
-        member = Convert<std::decay_t<decltype(member)>>::From(py::getattr(from, name));
+        using Member = std::decay_t<decltype(member)>;
+        if constexpr (kIsOptional<Member>) {
+          if (!from.attr("HasField")(name).template cast<bool>()) return;
+        }
+        member = Convert<Member>::From(py::getattr(from, name));
       });
       return value;
     }
@@ -94,6 +103,7 @@ struct Convert<std::map<std::string, T>> {
 
 template <typename T>
 struct Convert<std::optional<T>> {
+  static std::optional<T> From(py::handle from) { return Convert<T>::From(from); }
   static py::object To(const std::optional<T>& value) {
     return value ? Convert<T>::To(*value) : py::none();
   }

@@ -7,7 +7,7 @@ namespace rpg {
 std::string Core::Load(int64_t now_ms, const std::vector<Entry>& journal) {
   context_.now_ms = now_ms;
   if (auto why = journal_.Load(journal); !why.empty()) return why;
-  for (auto& [id, group] : groups_) lifecycle_.Recover(group);
+  lifecycle_.Recover();
   return "";
 }
 
@@ -61,7 +61,7 @@ void Core::Settle() {
   // Events come first, so that no id is created between its going and the news that it is spoiled.
   do {
     for (const NativeEvent& event : natives_.TakeEvents()) {
-      reads_.MarkDirty(GroupOf(event.id));
+      reads_.MarkDirty(homes_.Of(event.id).group_id);
       Group* anchored = FindGroup(groups_, event.id);
       if (anchored != nullptr && event.kind == NativeEvent::kGone) lifecycle_.Remove(*anchored);
       if (KindOf(event.id) != IdKind::kAnchor) placer_.On(event);

@@ -19,7 +19,9 @@ namespace rpg {
 class Core {
  public:
   // `seed` must differ between runs.
-  explicit Core(uint64_t seed) : natives_(context_, seed) {}
+  explicit Core(uint64_t seed, Tuning tuning = {}) : natives_(context_, seed) {
+    context_.tuning = tuning;
+  }
   Core(const Core&) = delete;
   Core& operator=(const Core&) = delete;
 
@@ -51,19 +53,20 @@ class Core {
   // Each part uses only parts that are listed before it. docs/architecture.md has a map.
   Context context_;
   Groups groups_;
+  Homes homes_;
   Receipts receipts_{context_};
   Journal journal_{context_, groups_, receipts_};
   ClusterCache cluster_{context_};
   ClusterPoller poller_{context_, cluster_};
   NativeGroups natives_;
   StrayCleaner strays_{context_, natives_};
-  Placer placer_{context_, groups_, cluster_, natives_};
-  Usage usage_{context_, groups_, cluster_};
+  Placer placer_{context_, groups_, homes_, cluster_, natives_};
+  Usage usage_{context_, groups_, homes_, cluster_};
   Lifecycle lifecycle_{context_, groups_, journal_, natives_, placer_, usage_};
   UnknownGroups unknown_{context_};
-  ReadHandler reads_{context_, groups_,           cluster_, poller_,
-                     natives_, placer_.batches(), usage_,   unknown_};
-  ResizeHandler resizes_{context_, groups_,           receipts_, journal_,   poller_,
+  ReadHandler reads_{context_, groups_,           homes_, cluster_, poller_,
+                     natives_, placer_.batches(), usage_, unknown_};
+  ResizeHandler resizes_{context_, groups_,           receipts_, journal_,   cluster_, poller_,
                          natives_, placer_.batches(), usage_,    lifecycle_, reads_};
   Router router_{context_, groups_, usage_, reads_, resizes_};
 };

@@ -1,5 +1,7 @@
 #include "model/ids.h"
 
+#include "model/records.h"
+
 namespace rpg {
 namespace {
 
@@ -54,6 +56,11 @@ std::string GroupOf(const std::string& id) { return Derive(id, IdKind::kAnchor, 
 
 std::string CarrierId(const std::string& group_id, uint32_t index, uint32_t generation) {
   return Derive(group_id, IdKind::kCarrier, index, generation);
+}
+
+std::string CarrierOf(const std::string& group_id, const BundleRecord& record) {
+  return HasInherited(record) ? record.transfer->carrier
+                              : CarrierId(group_id, record.index, record.generation);
 }
 
 std::string ProbeId(const std::string& group_id, uint32_t serial) {

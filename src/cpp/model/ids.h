@@ -5,12 +5,15 @@
 //   random (12) | number (8) | mark (6) | flags (1) | kind (1) | job (8)
 //
 // so any process can go from a carrier to its group and index, and with the bundle's record back.
+// Only a transferred carrier's id names a bundle that no longer has it.
 // The lowest flag marks a managed group. The other three are a carrier's generation.
 // This layout is part of the stored format.
 #pragma once
 
 #include <cstdint>
 #include <string>
+
+#include "protos/records.h"
 
 namespace rpg {
 
@@ -29,6 +32,7 @@ std::string MakeFenceId(uint64_t random, const std::string& job);
 // These take an id of ours, of any kind.
 std::string GroupOf(const std::string& id);
 std::string CarrierId(const std::string& group_id, uint32_t index, uint32_t generation = 0);
+std::string CarrierOf(const std::string& group_id, const BundleRecord& record);
 std::string ProbeId(const std::string& group_id, uint32_t serial);
 uint32_t NumberOf(const std::string& id);
 uint32_t GenerationOf(const std::string& id);

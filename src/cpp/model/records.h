@@ -12,6 +12,24 @@ namespace rpg {
 
 inline bool TakesWork(BundleState state) { return state < BundleState::kDraining; }
 inline bool IsStrict(Strategy strategy) { return strategy >= Strategy::kStrictPack; }
+// Whether all the group's bundles are on one node or in one domain.
+inline bool MovesAsOne(const GroupSettings& settings) {
+  return settings.strategy == Strategy::kStrictPack || !settings.topology_label.empty();
+}
+// Whether where one bundle may go depends on where the others are.
+inline bool IsConstrained(const GroupSettings& settings) {
+  return IsStrict(settings.strategy) || !settings.topology_label.empty();
+}
+
+inline bool IsAt(const BundleRecord& record, TransferStage stage) {
+  return record.transfer && record.transfer->stage == stage;
+}
+inline bool IsLeaving(const BundleRecord& record) {
+  return IsAt(record, TransferStage::kLeaving) || IsAt(record, TransferStage::kEvicted);
+}
+inline bool HasInherited(const BundleRecord& record) {
+  return record.transfer && !record.transfer->carrier.empty();
+}
 
 // The `batch` of a bundle that has been displaced.
 constexpr uint32_t kMovedBatch = 0xFFFFFFFF;

@@ -68,28 +68,31 @@ enum class NativeState {
   kParked = 2,
   kPlaced = 3,
   kRemoved = 4,
+  kQueued = 5,
 };
 
 struct NativeInfo {
   uint64_t op{};
   NativeState state{};
   std::vector<std::string> node_ids{};
-  uint64_t attempts{};
+  bool settled{};
   std::string job_id{};
   bool was_placed{};
   int64_t retry_ms{};
   std::string ray_namespace{};
+  std::vector<Part> parts{};
   static constexpr const char* kMessage = "NativeInfo";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("op", self.op);
     visit("state", self.state);
     visit("node_ids", self.node_ids);
-    visit("attempts", self.attempts);
+    visit("settled", self.settled);
     visit("job_id", self.job_id);
     visit("was_placed", self.was_placed);
     visit("retry_ms", self.retry_ms);
     visit("ray_namespace", self.ray_namespace);
+    visit("parts", self.parts);
   }
 };
 
@@ -220,6 +223,7 @@ struct NativeSpec {
   Strategy strategy{};
   std::string topology_label{};
   std::vector<Part> parts{};
+  std::string soft_target_node_id{};
   static constexpr const char* kMessage = "NativeSpec";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -228,6 +232,7 @@ struct NativeSpec {
     visit("strategy", self.strategy);
     visit("topology_label", self.topology_label);
     visit("parts", self.parts);
+    visit("soft_target_node_id", self.soft_target_node_id);
   }
 };
 

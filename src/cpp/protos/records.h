@@ -40,6 +40,30 @@ struct BundleSpec {
   }
 };
 
+enum class TransferStage {
+  kArrived = 0,
+  kArriving = 1,
+  kLeaving = 2,
+  kEvicted = 3,
+  kLost = 4,
+  kGivenUp = 5,
+};
+
+struct Transfer {
+  TransferStage stage{};
+  std::string group_id{};
+  uint32_t index{};
+  std::string carrier{};
+  static constexpr const char* kMessage = "Transfer";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("stage", self.stage);
+    visit("group_id", self.group_id);
+    visit("index", self.index);
+    visit("carrier", self.carrier);
+  }
+};
+
 enum class BundleState {
   kPending = 0,
   kReady = 1,
@@ -61,6 +85,7 @@ struct BundleRecord {
   bool released{};
   uint32_t generation{};
   uint32_t shape{};
+  std::optional<Transfer> transfer{};
   static constexpr const char* kMessage = "BundleRecord";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -76,6 +101,7 @@ struct BundleRecord {
     visit("released", self.released);
     visit("generation", self.generation);
     visit("shape", self.shape);
+    visit("transfer", self.transfer);
   }
 };
 
@@ -116,6 +142,7 @@ struct GroupRecord {
   uint32_t next_index{};
   uint32_t next_probe{};
   BundleSpec last_spec{};
+  bool closing{};
   static constexpr const char* kMessage = "GroupRecord";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -126,6 +153,7 @@ struct GroupRecord {
     visit("next_index", self.next_index);
     visit("next_probe", self.next_probe);
     visit("last_spec", self.last_spec);
+    visit("closing", self.closing);
   }
 };
 
@@ -133,12 +161,14 @@ struct Process {
   std::string worker_id{};
   std::string node_id{};
   bool knows_generations{};
+  bool knows_transfers{};
   static constexpr const char* kMessage = "Process";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("worker_id", self.worker_id);
     visit("node_id", self.node_id);
     visit("knows_generations", self.knows_generations);
+    visit("knows_transfers", self.knows_transfers);
   }
 };
 

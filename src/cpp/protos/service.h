@@ -151,6 +151,25 @@ struct Resize {
   }
 };
 
+struct TransferBundles {
+  std::string group_id{};
+  std::string request_id{};
+  uint64_t since{};
+  std::vector<int64_t> indexes{};
+  std::string to_group_id{};
+  double drain_timeout_s{};
+  static constexpr const char* kMessage = "TransferBundlesRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("request_id", self.request_id);
+    visit("since", self.since);
+    visit("indexes", self.indexes);
+    visit("to_group_id", self.to_group_id);
+    visit("drain_timeout_s", self.drain_timeout_s);
+  }
+};
+
 struct RemoveGroup {
   std::string group_id{};
   std::string manager{};
@@ -227,6 +246,15 @@ struct Explain {
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("group_id", self.group_id);
+  }
+};
+
+struct FindBundle {
+  std::string carrier_id{};
+  static constexpr const char* kMessage = "FindBundleRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("carrier_id", self.carrier_id);
   }
 };
 
@@ -317,6 +345,7 @@ enum class Obstacle {
   kDraining = 4,
   kBusy = 5,
   kBatch = 6,
+  kTransfer = 7,
 };
 
 struct Explanation {
@@ -366,6 +395,7 @@ struct Answer {
   std::vector<DrainHolder> drain_holders{};
   uint32_t more_drain_holders{};
   WaitingWork waiting{};
+  std::string group_id{};
   static constexpr const char* kMessage = "Answer";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -381,6 +411,7 @@ struct Answer {
     visit("drain_holders", self.drain_holders);
     visit("more_drain_holders", self.more_drain_holders);
     visit("waiting", self.waiting);
+    visit("group_id", self.group_id);
   }
 };
 

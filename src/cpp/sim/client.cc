@@ -13,7 +13,7 @@ Client::Client(World& world, Host& host, Work& work)
     : world_(world),
       host_(host),
       work_(work),
-      process_{world.random.Hex(56), world.random.Hex(56), true} {
+      process_{world.random.Hex(56), world.random.Hex(56), true, true} {
   work_.tasks[process_.worker_id];
   After(1, [this] { Connect(false); });
 }
@@ -84,9 +84,11 @@ void Client::Apply(const Update& update) {
   const uint64_t before = view.group().version;
   for (uint32_t index : view.Apply(update)) {
     for (const auto& [number, task] : tasks_) {
-      const std::string& id = *task.entry;
-      if (GroupOf(id) != update.group.id || NumberOf(id) != index) continue;
-      if (id != Aim(update.group.id, index)) After(1, [this, number = number] { EndTask(number); });
+      if (task.group_id != update.group.id || task.index != index) continue;
+      // Now and then a task outlasts its cancellation.
+      const bool ends = view.GivesAway(index) ? world_.random.Chance(0.9)
+                                              : *task.entry != Aim(update.group.id, index);
+      if (ends) After(1, [this, number = number] { EndTask(number); });
     }
   }
   if (view.group().version != before && view.HasDraining()) SendReport(update.group.id);
@@ -209,7 +211,8 @@ void Client::SubmitTask(const std::string& group_id, int64_t index, const Amount
   Bind(group_id, index, need, [=](int64_t bound) {
     if (bound < 0) return;
     const uint64_t number = ++last_task_;
-    tasks_[number] = {work_.tasks.at(process_.worker_id).insert(Aim(group_id, bound)), need};
+    tasks_[number] = {work_.tasks.at(process_.worker_id).insert(Aim(group_id, bound)), need,
+                      group_id, static_cast<uint32_t>(bound)};
     const int64_t longest = world_.random.Pick<int64_t>({20, 500, 5000, 5000, 10000000});
     After(world_.random.Between(1, longest), [=] { EndTask(number); });
   });
@@ -218,9 +221,8 @@ void Client::SubmitTask(const std::string& group_id, int64_t index, const Amount
 void Client::EndTask(uint64_t number) {
   const auto task = tasks_.extract(number);
   if (!task) return;
-  const std::string carrier_id = *task.mapped().entry;
   work_.tasks.at(process_.worker_id).erase(task.mapped().entry);
-  Release(GroupOf(carrier_id), NumberOf(carrier_id), task.mapped().need);
+  Release(task.mapped().group_id, task.mapped().index, task.mapped().need);
 }
 
 void Client::CreateActor(const std::string& group_id, int64_t index, const Amounts& need) {

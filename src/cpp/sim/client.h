@@ -39,6 +39,8 @@ class Client {
   struct Task {
     std::multiset<std::string>::iterator entry;  // In `work_`.
     Resources need;
+    std::string group_id;
+    uint32_t index = 0;
   };
   struct Followed {
     explicit Followed(uint32_t salt) : view(salt) {}

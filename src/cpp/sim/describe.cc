@@ -16,9 +16,10 @@ std::string Nodes(const std::vector<std::string>& node_ids) {
 struct Describer {
   std::string operator()(const Tick&) { return "tick"; }
   std::string operator()(const Request& request) {
-    constexpr const char* kNames[] = {"CreateGroup", "AddBundles",  "RemoveBundles", "Resize",
-                                      "RemoveGroup", "GetGroup",    "ListGroups",    "WaitReady",
-                                      "UseBundle",   "ClaimBundle", "Explain"};
+    constexpr const char* kNames[] = {
+        "CreateGroup", "AddBundles",      "RemoveBundles", "Resize",    "RemoveGroup",
+        "GetGroup",    "ListGroups",      "WaitReady",     "UseBundle", "ClaimBundle",
+        "Explain",     "TransferBundles", "FindBundle"};
     return Op(kNames[request.body.index()], request.call);
   }
   std::string operator()(const Abandon& abandon) { return Op("abandon", abandon.call); }
@@ -36,7 +37,7 @@ struct Describer {
   std::string operator()(const Failed& failed) { return Op("failed", failed.op); }
   std::string operator()(const Done& done) { return Op("done", done.op); }
   std::string operator()(const NativeInfo& seen) {
-    constexpr const char* kNames[] = {"absent", "placing", "parked", "placed", "removed"};
+    constexpr const char* kNames[] = {"absent", "placing", "parked", "placed", "removed", "queued"};
     return Op(kNames[static_cast<int>(seen.state)], seen.op) + Nodes(seen.node_ids);
   }
   std::string operator()(const ClusterSnapshot& snapshot) {
@@ -66,6 +67,10 @@ struct Describer {
         text += ", " + std::to_string(record.index) + " " +
                 kStates[static_cast<int>(record.state)] + (record.used ? " used" : "") +
                 Nodes(record.node_ids);
+        if (!record.transfer) continue;
+        constexpr const char* kStages[] = {"arrived", "arriving", "leaving",
+                                           "evicted", "lost",     "given up"};
+        text += std::string(" ") + kStages[static_cast<int>(record.transfer->stage)];
       }
     }
     return text;
@@ -75,7 +80,7 @@ struct Describer {
   }
   std::string operator()(const Publish& publish) { return "publish " + publish.group_id; }
   std::string operator()(const CreateNative& create) {
-    std::string text = Op("create", create.op) + " " + create.id;
+    std::string text = Op("create", create.op) + " " + create.id + " " + create.spec.topology_label;
     for (const Part& part : create.spec.parts) {
       text += " " + Describe(part.resources) + Describe(part.label_selector);
     }

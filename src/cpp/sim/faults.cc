@@ -41,6 +41,23 @@ void TakeRoom(Stage& stage) {
   }
 }
 
+void QueueTasks(Stage& stage) {
+  Random& random = stage.world.random;
+  stage.world.Note("tasks queued");
+  stage.gcs.QueueTasks(Resources::Requested({{"CPU", random.Pick<double>({1, 2})}}),
+                       random.Between(500, 10000));
+}
+
+// It must go in the end: after losing its node, it could hold up all others for ever.
+void RemoveForeignGroup(Stage& stage, const std::string& id) {
+  stage.world.After(stage.world.random.Between(1, 5000), [&stage, id] {
+    if (!stage.gcs.up() || !stage.gcs.Find(id)->was_placed || stage.gcs.Placing(id)) {
+      return RemoveForeignGroup(stage, id);
+    }
+    stage.gcs.RemoveByHand(id);
+  });
+}
+
 void CreateForeignGroup(Stage& stage) {
   if (!stage.gcs.up()) return;
   Random& random = stage.world.random;
@@ -48,9 +65,7 @@ void CreateForeignGroup(Stage& stage) {
   stage.gcs.Create(id, {"", kJob, Strategy::kPack, "", {{{{"CPU", 2}}, {}}}});
   const std::string actor_id = random.Hex(32);
   stage.work.actors[actor_id] = {actor_id, false, id, {{"CPU", 1}}};
-  stage.world.After(random.Between(1, 5000), [&stage, id] {
-    if (stage.gcs.up() && stage.gcs.Placed(id)) stage.gcs.RemoveByHand(id);
-  });
+  RemoveForeignGroup(stage, id);
 }
 
 void RemoveByHand(Stage& stage) {
@@ -84,7 +99,8 @@ void CreateStray(Stage& stage) {
     const std::string id = CarrierOf(group_id, record);
     const Gcs::Native* old = stage.gcs.Find(id);
     const bool fresh = old == nullptr || old->spec.name != kStrayName;
-    if (record.released && fresh && stage.gcs.SafeToCreate(id)) ids.push_back(id);
+    if (record.released && !record.transfer && fresh && stage.gcs.SafeToCreate(id))
+      ids.push_back(id);
   }
   const std::string id = random.Pick(ids);
   Part part{{{"CPU", random.Pick<double>({1, 1, 4, 1000})}}, {}};
@@ -133,7 +149,7 @@ Weather AnyWeather(Random& random, bool large) {
 
 std::vector<Fault> AnyFaults(Random& random) {
   std::vector<Fault> faults{TakeRoom};
-  for (Fault fault : {KillNode, DrainNode, AddNode, RestartGcs, CrashService, TakeRoom,
+  for (Fault fault : {KillNode, DrainNode, AddNode, RestartGcs, CrashService, TakeRoom, QueueTasks,
                       CreateForeignGroup, RemoveByHand, CreateStray, KillClient, BreakStream}) {
     if (random.Chance(0.5)) faults.push_back(fault);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/ids.h"
 #include "sim/fit.h"
 
 namespace rpg::sim {
@@ -52,17 +53,21 @@ void Gcs::Await(const std::string& id, std::function<void(bool)> waiter) {
 NativeInfo Gcs::Read(const std::string& id) const {
   const Native* native = Find(id);
   if (native == nullptr) return {};
-  const NativeState state = native->phase == Phase::kRemoved   ? NativeState::kRemoved
-                            : native->phase == Phase::kCreated ? NativeState::kPlaced
-                            : native->parked                   ? NativeState::kParked
-                                                               : NativeState::kPlacing;
+  const NativeState state = native->phase == Phase::kRemoved    ? NativeState::kRemoved
+                            : native->phase == Phase::kCreated  ? NativeState::kPlaced
+                            : native->parked                    ? NativeState::kParked
+                            : native->phase == Phase::kPrepared ? NativeState::kPlacing
+                                                                : NativeState::kQueued;
   return {0,
           state,
           native->node_ids,
-          native->attempts,
+          native->settled,
           native->spec.job_id,
           native->was_placed,
-          native->retry_ms};
+          native->retry_ms,
+          "",
+          KindOf(id) == IdKind::kCarrier && state != NativeState::kPlaced ? native->spec.parts
+                                                                          : std::vector<Part>{}};
 }
 
 void Gcs::Remove(const std::string& id) {
@@ -115,10 +120,23 @@ void Gcs::Enqueue(const std::string& id) {
   world_.After(0, [this] { StartAttempt(); });
 }
 
+void Gcs::Retry(const std::string& id) {
+  front_.emplace_back(id, natives_.at(id).ticket = ++last_ticket_);
+}
+
 void Gcs::Park(const std::string& id, bool feasible) {
   Native& native = natives_.at(id);
   native.parked = true;
   if (!feasible) return void(infeasible_.insert(id));
+  if (native.was_placed) {
+    Retry(id);
+    world_.Note("queue held up", id);
+    front_rests_ = true;
+    return world_.After(1000, [this] {
+      front_rests_ = false;
+      StartAttempt();
+    });
+  }
   const int64_t longest = std::min<int64_t>(100 * (native.attempts + 1), 1000);
   native.retry_ms = world_.random.Between(longest / 2, longest);
   // No timer runs for it. On a quiet cluster the queue is looked at once a second.
@@ -140,7 +158,15 @@ std::optional<std::vector<std::string>> Gcs::Choose(const NativeSpec& spec,
   if (spec.parts.size() == 1 && pin != selector.end() && raylets_.count(pin->second) != 0) {
     offer(raylets_.at(pin->second));
   } else {
-    for (const auto& [node_id, raylet] : raylets_) offer(raylet);
+    const auto target = raylets_.find(spec.soft_target_node_id);
+    if (target != raylets_.end()) offer(target->second);
+    if (offers.empty() || !Fit(spec, offers)) {
+      offers.clear();
+      for (const auto& [node_id, raylet] : raylets_) offer(raylet);
+      // Ray's choice is not the planner's.
+      const size_t first = world_.random.Next() % std::max<size_t>(offers.size(), 1);
+      std::rotate(offers.begin(), offers.begin() + first, offers.end());
+    }
   }
   const auto fit = Fit(spec, offers);
   if (!fit) return std::nullopt;
@@ -150,9 +176,11 @@ std::optional<std::vector<std::string>> Gcs::Choose(const NativeSpec& spec,
 }
 
 void Gcs::StartAttempt() {
-  while (up_ && attempt_.id.empty() && !queue_.empty()) {
-    const auto [id, ticket] = queue_.front();
-    queue_.pop_front();
+  while (up_ && attempt_.id.empty() && !(front_.empty() && queue_.empty())) {
+    if (front_rests_ && !front_.empty()) return;
+    auto& next = front_.empty() ? queue_ : front_;
+    const auto [id, ticket] = next.front();
+    next.pop_front();
     if (auto ghost = ghosts_.find(id); ticket == kGhostTicket && ghost != ghosts_.end()) {
       ghosts_.erase(ghost);
       if (Registered(id)) world_.Fail("the removed " + id + " came back beside the new one");
@@ -160,6 +188,7 @@ void Gcs::StartAttempt() {
     Native& native = natives_.at(id);
     if (native.ticket != ticket) continue;
     ++native.attempts;
+    native.settled = false;
     auto node_ids = Choose(native.spec, &Raylet::seen_free);
     if (!node_ids) {
       Park(id, Choose(native.spec, &Raylet::total).has_value());
@@ -233,7 +262,7 @@ void Gcs::Commit() {
   }
   if (!whole) return Reschedule(attempt.id);
   natives_.at(attempt.id).phase = Phase::kCreated;
-  natives_.at(attempt.id).was_placed = true;
+  natives_.at(attempt.id).was_placed = natives_.at(attempt.id).settled = true;
   if (world_.tracing()) world_.Trace("   Ray placed " + attempt.id);
   if (on_placed) on_placed(attempt.id);
   Wake(natives_.at(attempt.id), true);
@@ -254,7 +283,8 @@ void Gcs::Reschedule(const std::string& id) {
   }
   native.phase = Phase::kWaiting;
   native.lost = true;
-  Enqueue(id);
+  Retry(id);
+  world_.After(0, [this] { StartAttempt(); });
 }
 
 void Gcs::Release(const std::string& id, const std::string& node_id) {
@@ -262,6 +292,8 @@ void Gcs::Release(const std::string& id, const std::string& node_id) {
   auto holding = raylet.held.extract(id);
   if (!holding) return;
   raylet.free.Add(holding.mapped().resources);
+  raylet.known_to_tasks = true;
+  StartTasks(node_id);
   world_.After(world_.random.Between(0, kLongestLagMs), [&raylet, id, was = holding.mapped()] {
     raylet.seen_free.Add(was.resources);
     if (was.committed) raylet.seen_held.erase(raylet.seen_held.find(id));
@@ -276,6 +308,12 @@ std::string Gcs::AddNode(const Amounts& total, Labels labels) {
   (raylet.labels = std::move(labels))[kNodeIdLabel] = node_id;
   raylet.total = raylet.free = raylet.seen_free = Resources::Requested(total);
   for (const auto& id : std::exchange(infeasible_, {})) Enqueue(id);
+  front_rests_ = false;
+  world_.After(0, [this] { StartAttempt(); });
+  world_.After(world_.random.Between(150, 400), [this, node_id] {
+    raylets_.at(node_id).known_to_tasks = true;
+    StartTasks(node_id);
+  });
   return node_id;
 }
 
@@ -297,6 +335,20 @@ void Gcs::Occupy(const std::string& node_id, const Resources& need, int64_t dura
   };
   shift(-1);
   world_.After(duration_ms + kLongestLagMs, [shift] { shift(1); });
+}
+
+void Gcs::QueueTasks(const Resources& need, int64_t duration_ms) {
+  queued_need_ = need;
+  queued_until_ms_ = world_.now() + duration_ms;
+  for (const auto& [node_id, raylet] : raylets_) StartTasks(node_id);
+}
+
+void Gcs::StartTasks(const std::string& node_id) {
+  const Raylet& raylet = raylets_.at(node_id);
+  while (world_.now() < queued_until_ms_ && raylet.known_to_tasks &&
+         raylet.free.Covers(queued_need_)) {
+    Occupy(node_id, queued_need_, queued_until_ms_ - world_.now());
+  }
 }
 
 void Gcs::RemoveByHand(const std::string& id) {

@@ -5,6 +5,10 @@
 // steps leaks the room, and spoils its id: creating that again is a crash, until the GCS restarts.
 // A group that is removed in mid-attempt also goes back into the queue. If its id exists again
 // when its turn comes, it is placed beside the new one.
+//
+// A group that has lost a node goes first, and holds up all others while it lacks only free room.
+// Groups that no node could hold reach a new one before queued tasks do. Room that is let go goes
+// to the tasks.
 #pragma once
 
 #include <deque>
@@ -32,6 +36,7 @@ class Gcs {
     Resources total, free;
     std::map<std::string, Holding> held;  // By native group.
     bool alive = true, draining = false;
+    bool known_to_tasks = false;
     // What the GCS believes, which lags.
     Resources seen_free;
     std::multiset<std::string> seen_held;
@@ -40,7 +45,7 @@ class Gcs {
   struct Native {
     NativeSpec spec;
     Phase phase = Phase::kWaiting;
-    bool parked = false, was_placed = false;
+    bool parked = false, was_placed = false, settled = false;
     int64_t retry_ms = 0;
     // It was placed, and then lost a node, or someone other than the service removed it.
     bool lost = false;
@@ -67,6 +72,8 @@ class Gcs {
   void DrainNode(const std::string& node_id) { raylets_.at(node_id).draining = true; }
   // Another tenant's task, if there is room for it. The GCS hears of it late.
   void Occupy(const std::string& node_id, const Resources& need, int64_t duration_ms);
+  // For that long another tenant has tasks queued, each of which runs until then.
+  void QueueTasks(const Resources& need, int64_t duration_ms);
   void RemoveByHand(const std::string& id);
   void Restart(int64_t downtime_ms);
 
@@ -90,8 +97,10 @@ class Gcs {
   };
 
   void Enqueue(const std::string& id);
+  void Retry(const std::string& id);
   void Park(const std::string& id, bool feasible);
   std::optional<std::vector<std::string>> Choose(const NativeSpec& spec, Resources Raylet::* room);
+  void StartTasks(const std::string& node_id);
   void StartAttempt();
   void NextPhase(void (Gcs::*phase)());
   void Prepare();
@@ -104,7 +113,10 @@ class Gcs {
   World& world_;
   std::map<std::string, Raylet> raylets_;
   std::map<std::string, Native> natives_;
-  std::deque<std::pair<std::string, uint64_t>> queue_;
+  std::deque<std::pair<std::string, uint64_t>> front_, queue_;
+  bool front_rests_ = false;
+  Resources queued_need_;
+  int64_t queued_until_ms_ = 0;
   std::set<std::string> infeasible_, spoiled_;
   std::multiset<std::string> ghosts_;  // Removed groups that will have one more turn.
   Attempt attempt_;

@@ -14,7 +14,7 @@ void Host::Later(int64_t delay_ms, std::function<void()> action) {
 
 void Host::Start() {
   if (!gcs_.up()) return Later(100, [this] { Start(); });
-  core_ = std::make_unique<Core>(world_.random.Next());
+  core_ = std::make_unique<Core>(world_.random.Next(), tuning);
   if (auto why = core_->Load(world_.now(), journal_); !why.empty()) {
     return world_.Fail("the core refused its own journal: " + why);
   }
@@ -65,7 +65,8 @@ void Host::Step(const Input& input, std::shared_ptr<const Request> cause) {
   std::vector<Effect> effects = core_->Step(world_.now(), input);
   // A resize may be put off to a later step, so only its answer shows when it was made.
   const auto is_resize = [](const Request& each) {
-    return std::holds_alternative<Resize>(each.body);
+    return std::holds_alternative<Resize>(each.body) ||
+           std::holds_alternative<TransferBundles>(each.body);
   };
   if (cause && is_resize(*cause)) cause = nullptr;
   for (const Effect& effect : effects) {
@@ -163,7 +164,8 @@ void Host::Do(const Reply& reply) {
 void Host::Do(const CreateNative& create) {
   if (!Reaches(create.op)) return;
   if (KindOf(create.id) == IdKind::kFence) world_.Note("fence");
-  if (KindOf(create.id) == IdKind::kProbe) world_.Note("probe");
+  if (KindOf(create.id) == IdKind::kProbe)
+    world_.Note(create.spec.topology_label == kNowhereLabel ? "beacon" : "probe");
   ledger_.OnCreate(create.id);
   gcs_.Create(create.id, create.spec);
   Respond(create.op, Done{create.op});

@@ -46,6 +46,7 @@ class Host {
 
   std::function<void(const std::string& group_id)> on_publish;
   std::function<void()> on_crash;
+  Tuning tuning;
 
  private:
   struct Queued {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "model/shapes.h"
 
@@ -18,11 +19,19 @@ void Tally(Ledger::Table& table, const BundleRecord& record, int sign) {
 
 const Ledger::Row* Ledger::LiveRow(const std::string& carrier_id) const {
   if (KindOf(carrier_id) != IdKind::kCarrier) return nullptr;
-  auto it = tables_.find(GroupOf(carrier_id));
-  if (it == tables_.end() || NumberOf(carrier_id) >= it->second.rows.size()) return nullptr;
-  const Row& row = it->second.rows[NumberOf(carrier_id)];
-  const bool current = row.record.generation == GenerationOf(carrier_id);
+  const auto heir = heirs_.find(carrier_id);
+  const auto [group_id, index] =
+      heir != heirs_.end() ? heir->second : std::pair(GroupOf(carrier_id), NumberOf(carrier_id));
+  auto it = tables_.find(group_id);
+  if (it == tables_.end() || index >= it->second.rows.size()) return nullptr;
+  const Row& row = it->second.rows[index];
+  const bool current = CarrierOf(group_id, row.record) == carrier_id;
   return current && row.record.state != BundleState::kRemoved ? &row : nullptr;
+}
+
+const Ledger::Table& Ledger::TableOf(const std::string& carrier_id) const {
+  const auto heir = heirs_.find(carrier_id);
+  return tables_.at(heir != heirs_.end() ? heir->second.first : GroupOf(carrier_id));
 }
 
 Ledger::Mandate Ledger::MandateOf(const Request* request) {
@@ -44,6 +53,9 @@ Ledger::Mandate Ledger::MandateOf(const Request* request) {
   } else if ((mandate.resize = std::get_if<Resize>(&request->body))) {
     name(mandate.resize->group_id, mandate.resize->request_id);
     mandate.drain_s = mandate.resize->drain_timeout_s;
+  } else if ((mandate.transfer = std::get_if<TransferBundles>(&request->body))) {
+    name(mandate.transfer->group_id, mandate.transfer->request_id);
+    mandate.drain_s = mandate.transfer->drain_timeout_s;
   }
   return mandate;
 }
@@ -57,6 +69,10 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
     if (tables_.count(removal->group_id) != 0) tables_.at(removal->group_id).removal_asked = true;
   }
   for (const Change& change : entry.changes) Apply(change, entry.snapshot, mandate);
+  for (const auto& [id, heir] : std::exchange(arrivals_, {})) CheckArrival(id, heir, step_ms);
+  for (const Change& change : entry.changes) {
+    if (!change.bundles.empty()) CheckStrategy(tables_.at(change.group.id));
+  }
   if (mandate.key.empty()) return;
   CheckFulfilled(tables_[mandate.group_id], mandate);
   applied_[mandate.key] = mandate.added;
@@ -68,7 +84,7 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
   if (change.group.version < table.group.version) return world_.Fail(id + " went back in time");
   table.group = change.group;
   table.removal_asked |= !gcs_.Registered(id);
-  if (table.group.state == GroupState::kRemoved && !table.removal_asked) {
+  if ((table.group.state == GroupState::kRemoved || table.group.closing) && !table.removal_asked) {
     return world_.Fail(id + " was removed, but nobody asked");
   }
   std::vector<const BundleRecord*> records;
@@ -91,7 +107,11 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
     }
     if (record->generation != row.record.generation) CheckRenewal(carrier_id, row.record);
     if (!TakesWork(record->state)) CheckEnd(table, row, *record, mandate);
-    if (record->node_ids != row.record.node_ids) CheckNodes(carrier_id, *record);
+    if (IsAt(row.record, TransferStage::kArriving) && !IsAt(*record, TransferStage::kArriving)) {
+      arrivals_.emplace_back(id, *record);
+      if (HasInherited(*record)) heirs_[CarrierOf(id, *record)] = {id, record->index};
+    }
+    if (record->node_ids != row.record.node_ids) CheckNodes(CarrierOf(id, *record), *record);
     if (row.record.state == BundleState::kPending && record->state == BundleState::kReady) {
       finished.insert(row.record.batch);
     }
@@ -106,9 +126,16 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
 
 void Ledger::Append(Table& table, const BundleRecord& record, Mandate& mandate) {
   const size_t position = mandate.added.size();
-  const bool asked = mandate.resize != nullptr || (mandate.add && position < mandate.add->size() &&
-                                                   (*mandate.add)[position] == *record.spec);
-  if (!asked || mandate.group_id != table.group.id || record.index != table.rows.size()) {
+  bool asked = mandate.resize != nullptr || (mandate.add && position < mandate.add->size() &&
+                                             (*mandate.add)[position] == *record.spec);
+  asked &= mandate.group_id == table.group.id;
+  if (const TransferBundles* transfer = mandate.transfer) {
+    asked = transfer->to_group_id == table.group.id && position < transfer->indexes.size() &&
+            record.transfer && record.transfer->group_id == transfer->group_id &&
+            record.transfer->index == transfer->indexes[position];
+    table.had_arrivals = true;
+  }
+  if (!asked || record.index != table.rows.size()) {
     return world_.Fail(CarrierId(table.group.id, record.index) + " was added, but nobody asked");
   }
   mandate.added.push_back(record.index);
@@ -116,6 +143,8 @@ void Ledger::Append(Table& table, const BundleRecord& record, Mandate& mandate) 
   BundleRecord fresh = record;
   fresh.state = BundleState::kPending;
   fresh.node_ids.clear();
+  if (fresh.transfer)
+    fresh.transfer = {TransferStage::kArriving, record.transfer->group_id, record.transfer->index};
   table.rows.push_back({fresh, 0});
   Tally(table, fresh, 1);
 }
@@ -125,8 +154,8 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
   const std::string carrier_id = CarrierOf(table.group.id, record);
   const bool was_working = TakesWork(row.record.state);
   bool asked = mandate.resize != nullptr && was_working;
-  if (mandate.remove != nullptr) {
-    const auto& indexes = mandate.remove->indexes;
+  if (mandate.remove != nullptr || mandate.transfer != nullptr) {
+    const auto& indexes = mandate.remove ? mandate.remove->indexes : mandate.transfer->indexes;
     asked = std::find(indexes.begin(), indexes.end(), record.index) != indexes.end();
   }
   if (asked && mandate.group_id == table.group.id) {
@@ -147,7 +176,7 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
 
 void Ledger::CheckRenewal(const std::string& old_id, const BundleRecord& before) {
   const Gcs::Native* old = gcs_.Find(old_id);
-  if (old == nullptr || gcs_.Registered(old_id) || old->was_placed || old->node_ids.empty()) {
+  if (old == nullptr || gcs_.Registered(old_id) || old->settled || old->node_ids.empty()) {
     return world_.Fail("the id " + old_id + " was given up, but cannot be spoiled");
   }
   world_.Note("id renewed", old_id);
@@ -167,10 +196,59 @@ void Ledger::CheckNodes(const std::string& carrier_id, const BundleRecord& recor
   }
 }
 
+void Ledger::CheckArrival(const std::string& group_id, const BundleRecord& heir, int64_t step_ms) {
+  const Table& from = tables_.at(heir.transfer->group_id);
+  const Row& source = from.rows.at(heir.transfer->index);
+  const std::string id = CarrierOf(from.group.id, source.record);
+  if (source.record.state != BundleState::kRemoved) return world_.Fail(id + " is in two groups");
+  if (heir.transfer->stage == TransferStage::kArrived) {
+    world_.Note("bundle transferred", id);
+    if (CarrierOf(group_id, heir) != id || !source.record.released)
+      world_.Fail(id + " was not handed on");
+    if (work_.In(id)) world_.Fail(id + " was handed on with work in it");
+  } else if (heir.transfer->stage == TransferStage::kGivenUp) {
+    world_.Note("transfer given up", id);
+    const bool due = from.removal_asked || step_ms - 10000 >= source.deadline_ms;
+    if (!due || !IsAt(source.record, TransferStage::kEvicted))
+      world_.Fail(id + " was given up too soon");
+  } else if (!gcs_.Find(id)->lost) {
+    world_.Fail("the transfer of " + id + " let go of its room");
+  }
+}
+
+bool Ledger::Clash(const GroupSettings& settings, const std::string& a,
+                   const std::string& b) const {
+  const std::string& key = settings.topology_label;
+  const auto domain = [&](const std::string& node_id) {
+    const Labels& labels = gcs_.raylets().at(node_id).labels;
+    return labels.count(key) != 0 ? labels.at(key) : node_id;
+  };
+  return (IsStrict(settings.strategy) &&
+          (a == b) != (settings.strategy == Strategy::kStrictPack)) ||
+         (!key.empty() && domain(a) != domain(b));
+}
+
+// Whatever Ray does, no table ever shows a broken strategy.
+void Ledger::CheckStrategy(const Table& table) {
+  if (!IsConstrained(table.group.settings)) return;
+  std::set<std::string> nodes;
+  for (const auto& [record, deadline_ms] : table.rows) {
+    if (record.state == BundleState::kRemoved || record.node_ids.empty()) continue;
+    const std::string& node_id = record.node_ids[0];
+    if (!nodes.empty() &&
+        Clash(table.group.settings, node_id, nodes.count(node_id) ? node_id : *nodes.begin())) {
+      return world_.Fail("the table of " + table.group.id + " breaks its strategy");
+    }
+    nodes.insert(node_id);
+  }
+}
+
 void Ledger::CheckFulfilled(const Table& table, const Mandate& mandate) {
   bool fulfilled = mandate.add == nullptr || mandate.add->size() == mandate.added.size();
-  if (mandate.remove != nullptr) {
-    for (int64_t index : mandate.remove->indexes) {
+  if (mandate.transfer != nullptr)
+    fulfilled &= mandate.transfer->indexes.size() == mandate.added.size();
+  if (mandate.remove != nullptr || mandate.transfer != nullptr) {
+    for (int64_t index : mandate.remove ? mandate.remove->indexes : mandate.transfer->indexes) {
       fulfilled &= !TakesWork(table.rows.at(index).record.state);
     }
   }
@@ -228,18 +306,22 @@ void Ledger::OnPlaced(const std::string& id) {
       return world_.Fail(id + " is not what its bundle asked for");
     }
   }
-  const Table& table = tables_.at(GroupOf(id));
-  const Strategy strategy = table.group.settings.strategy;
-  const std::string& key = table.group.settings.topology_label;
-  if (!IsStrict(strategy) && key.empty()) return;
+  const Table& table = TableOf(id);
+  const GroupSettings& settings = table.group.settings;
+  // Ray moves a carrier by the selectors that it was created with, and a transfer does not wait for
+  // those to be replaced.
+  if (!IsConstrained(settings) || gcs_.Find(id)->lost || table.had_arrivals) return;
+  const std::string& key = settings.topology_label;
   if (!key.empty() && labels(nodes[0]).count(key) == 0) return world_.Fail(id + " is in no domain");
   for (const Row& other : table.rows) {
     if (&other == row || other.record.state == BundleState::kRemoved) continue;
-    const std::string other_id = CarrierOf(id, other.record);
-    if (!gcs_.Placed(other_id)) continue;
-    const std::string& there = gcs_.Find(other_id)->node_ids[0];
-    if ((IsStrict(strategy) && (there == nodes[0]) != (strategy == Strategy::kStrictPack)) ||
-        (!key.empty() && labels(there).at(key) != labels(nodes[0]).at(key))) {
+    const std::string other_id = CarrierOf(table.group.id, other.record);
+    if (!gcs_.Placed(other_id) || gcs_.Find(other_id)->lost) continue;
+    // A batch that gathers for one node or domain has all its carriers wait at once.
+    if (settings.strategy != Strategy::kStrictSpread && other.record.node_ids.empty() &&
+        other.record.batch == row->record.batch)
+      continue;
+    if (Clash(settings, nodes[0], gcs_.Find(other_id)->node_ids[0])) {
       return world_.Fail(id + " and " + other_id + " break their group's strategy");
     }
   }
@@ -257,7 +339,14 @@ void Ledger::OnRemove(const std::string& id) {
   if (!gcs_.Placed(id)) return;
   if (!row->record.used) return world_.Note("carrier given back", id);
   // Ray has no conditional removal, so it can place a group between a read and the removal.
-  if (last_seen_[id] == NativeState::kParked) return world_.Note("used carrier lost the race", id);
+  if (last_seen_[id] == NativeState::kParked || last_seen_[id] == NativeState::kQueued) {
+    return world_.Note("used carrier lost the race", id);
+  }
+  const Table& table = TableOf(id);
+  if (IsConstrained(table.group.settings) &&
+      (row->record.batch == kMovedBatch || gcs_.Find(id)->lost || table.had_arrivals)) {
+    return world_.Note("used carrier broke the strategy", id);
+  }
   world_.Fail(id + " was removed although work may be in it");
 }
 
@@ -269,7 +358,9 @@ void Ledger::OnKill(const std::string& actor_id) {
   auto it = work_.actors.find(actor_id);
   if (it == work_.actors.end() || it->second.dead) return;
   const std::string& home = it->second.placement_group_id;
-  if (KindOf(home) != IdKind::kCarrier || LiveRow(home) != nullptr) {
+  const Row* row = LiveRow(home);
+  if (KindOf(home) != IdKind::kCarrier ||
+      (row != nullptr && !IsAt(row->record, TransferStage::kEvicted))) {
     world_.Fail("an actor in " + home + " was killed");
   }
   world_.Note("actor killed");

@@ -8,10 +8,6 @@
 
 namespace rpg::sim {
 
-inline std::string CarrierOf(const std::string& group_id, const BundleRecord& record) {
-  return CarrierId(group_id, record.index, record.generation);
-}
-
 class Ledger {
  public:
   struct Row {
@@ -24,6 +20,7 @@ class Ledger {
     std::map<uint32_t, int> pending;        // By batch.
     std::map<BundleSpec, int64_t> working;  // How many bundles take work.
     bool removal_asked = false;
+    bool had_arrivals = false;
   };
 
   Ledger(World& world, const Gcs& gcs, const Work& work) : world_(world), gcs_(gcs), work_(work) {}
@@ -50,6 +47,7 @@ class Ledger {
     const std::vector<BundleSpec>* add = nullptr;
     const RemoveBundles* remove = nullptr;
     const Resize* resize = nullptr;
+    const TransferBundles* transfer = nullptr;
     double drain_s = 0;
     int64_t step_ms = 0;
     std::vector<uint32_t> added;
@@ -62,6 +60,10 @@ class Ledger {
   void CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandate& mandate);
   void CheckRenewal(const std::string& old_id, const BundleRecord& before);
   void CheckNodes(const std::string& carrier_id, const BundleRecord& record);
+  void CheckArrival(const std::string& group_id, const BundleRecord& heir, int64_t step_ms);
+  void CheckStrategy(const Table& table);
+  bool Clash(const GroupSettings& settings, const std::string& a, const std::string& b) const;
+  const Table& TableOf(const std::string& carrier_id) const;
   void CheckFulfilled(const Table& table, const Mandate& mandate);
 
   World& world_;
@@ -70,6 +72,10 @@ class Ledger {
   std::map<std::string, Table> tables_;
   std::map<std::string, std::vector<uint32_t>> applied_;  // The indexes that each request added.
   std::map<std::string, NativeState> last_seen_;
+  // The group and index that each transferred carrier went to last.
+  std::map<std::string, std::pair<std::string, uint32_t>> heirs_;
+  // Within one entry: the bundles that have stopped waiting for a transfer.
+  std::vector<std::pair<std::string, BundleRecord>> arrivals_;
 };
 
 }  // namespace rpg::sim

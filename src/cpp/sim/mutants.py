@@ -30,10 +30,9 @@ MUTANTS = {
     ),
     "skip-the-fence": (
         "core/ray/native_groups.cc",
-        "if (undisturbed || harmless || !IsHex(seen.job_id, 8)) return Forget(id);",
-        "if (undisturbed || harmless || seen.node_ids.empty()) return Forget(id);"
-        "native.node_ids = seen.node_ids;"
-        "return Schedule(id, native, Step::kReleaseLeak);",
+        "  native.spec.job_id = seen.job_id;",
+        "if (reserved) return Schedule(id, native, Step::kReleaseLeak);"
+        "native.spec.job_id = seen.job_id;",
     ),
     "count-own-actors-twice": (
         "view/view.cc",
@@ -47,7 +46,7 @@ MUTANTS = {
     ),
     "create-a-spoiled-id-again": (
         "core/ray/native_groups.cc",
-        "native.spoiled = !seen.node_ids.empty();",
+        "native.spoiled = reserved;",
         "",
     ),
     "create-an-id-before-the-removed-group-is-due": (
@@ -57,8 +56,8 @@ MUTANTS = {
     ),
     "leave-actors-on-a-spoiled-id": (
         "core/usage/actors.cc",
-        " || actor.generation < bundle->record.generation",
-        "",
+        "return actor.carrier_id != CarrierOf(actor.group_id, bundle->record);",
+        "return false;",
     ),
     "repeat-a-create-blindly": (
         "core/ray/native_groups.cc",
@@ -67,8 +66,8 @@ MUTANTS = {
     ),
     "share-a-node-under-strict-spread": (
         "core/placement/planner.cc",
-        "if (by_node_[n] == 0 && Capacity(",
-        "if (Capacity(",
+        "by_node_[n] == 0 ? Capacity(",
+        "true ? Capacity(",
     ),
     "leave-the-topology-domain": (
         "core/placement/planner.cc",
@@ -76,19 +75,89 @@ MUTANTS = {
         "return domain;",
     ),
     "give-back-a-used-carrier": (
-        "core/placement/placer.cc",
-        "if (bundle.record.used && carrier != Carrier::kPlanned) continue;",
+        "core/placement/carriers.cc",
+        "if (bundle->record.used && carrier != Carrier::kPlanned) continue;",
         "",
     ),
     "keep-carriers-while-waiting": (
-        "core/placement/placer.cc",
-        "if (!GiveBack(batch, group)) Wait(",
-        "Wait(",
+        "core/placement/waiting.cc",
+        "!Gathers(serial) && carriers_.GiveBack(batch, group)",
+        "false",
     ),
     "ignore-where-ray-put-the-probe": (
         "core/placement/placer.cc",
-        "if (!plan) plan = FollowProbe(batch, demand);",
+        "if (!plan) plan = probes_.Follow(batch, demand);",
         "",
+    ),
+    "wait-alone-as-a-probe": (
+        "core/placement/waiting.cc",
+        "(batch.members.size() == 1 &&",
+        "(false &&",
+    ),
+    "never-gather": (
+        "core/placement/waiting.cc",
+        "if (gatherer_ == 0) gatherer_ = serial;",
+        "",
+    ),
+    "gather-on-full-nodes": (
+        "core/placement/waiting.cc",
+        "if (Gathers(serial)) PassOverFullNodes(batch, group);",
+        "",
+    ),
+    "gather-for-ever": (
+        "core/placement/waiting.cc",
+        "context_.now_ms >= turn_ends_ms_",
+        "false",
+    ),
+    "jump-the-line": (
+        "core/placement/waiting.cc",
+        "if (node.planned.units().empty()) continue;",
+        "continue;",
+    ),
+    "hold-up-the-queue": (
+        "core/placement/waiting.cc",
+        "bool any = false;",
+        "bool any = false; return any;",
+    ),
+    "wait-beside-a-sibling": (
+        "core/placement/waiting.cc",
+        "if (!batches_.MayClash(group)) return true;",
+        "return true;",
+    ),
+    "pin-every-carrier": (
+        "core/placement/specs.cc",
+        "!IsConstrained(group.settings()) &&",
+        "false &&",
+    ),
+    "trust-where-ray-put-it": (
+        "core/placement/placer.cc",
+        "if (!open->Matches(labels) ||",
+        "if (",
+    ),
+    "show-nothing-beyond-the-line": (
+        "core/placement/beacons.cc",
+        "if (!batch.unshown) continue;",
+        "continue;",
+    ),
+    "hand-on-with-work-in-it": (
+        "core/lifecycle/lifecycle.cc",
+        "Remove(group, bundle, TransferStage::kGivenUp);",
+        "OnDrained(group, bundle);",
+    ),
+    "forget-heirs-on-restart": (
+        "core/placement/carriers.cc",
+        "if (HasInherited(record) && !record.released) homes_.Inherit(group, bundle);",
+        "",
+    ),
+    "call-an-evicted-bundle-idle": (
+        "view/view.cc",
+        " || evicted_.count(index) != 0",
+        "",
+    ),
+    "transfer-against-the-strategy": (
+        "core/requests/transfers.cc",
+        'if (!IsConstrained(settings)) return "";',
+        'return "";',
     ),
     "drain-without-acknowledgements": (
         "core/usage/usage.cc",

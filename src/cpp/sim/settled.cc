@@ -13,6 +13,15 @@ using Table = Ledger::Table;
 // What each of a group's probes asks for.
 using Demands = std::multiset<std::vector<Amounts>>;
 
+// What waits in Ray's queue, over all groups.
+struct Queue {
+  std::map<std::string, Demands> probes;
+  size_t in_line = 0, displaced = 0, beacons = 0, gatherers = 0;
+  // How many parts of each size beacons show, and how many they should at least.
+  std::map<Amounts, size_t> shown, out_of_line;
+  bool left_out = false;  // Whether a batch that could stand in line does not.
+};
+
 std::vector<Amounts> AmountsOf(const NativeSpec& spec) {
   std::vector<Amounts> amounts;
   for (const Part& part : spec.parts) amounts.push_back(part.resources);
@@ -49,14 +58,23 @@ std::optional<NativeSpec> AsNative(const std::vector<const BundleSpec*>& batch,
   return spec;
 }
 
-std::string CheckPlacement(const Stage& stage, const Table& table, const Demands& probes) {
+std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue) {
   const GroupSettings& settings = table.group.settings;
   const bool as_one =
       settings.strategy == Strategy::kStrictPack || !settings.topology_label.empty();
   std::set<std::string> nodes;
   std::map<int64_t, std::vector<const BundleSpec*>> batches;
+  std::map<int64_t, size_t> sizes, standing;
   for (const auto& [record, deadline_ms] : table.rows) {
     if (record.state == BundleState::kRemoved) continue;
+    if (IsAt(record, TransferStage::kArriving)) {
+      const Table& from = stage.ledger.tables().at(record.transfer->group_id);
+      const BundleRecord& source = from.rows.at(record.transfer->index).record;
+      if (source.state != BundleState::kDraining)
+        return "a bundle waits for one that is not draining";
+      nodes.insert(source.node_ids[0]);
+      continue;
+    }
     const std::string id = CarrierOf(table.group.id, record);
     const Gcs::Native* carrier = stage.gcs.Find(id);
     const bool placed = stage.gcs.Placed(id);
@@ -74,10 +92,17 @@ std::string CheckPlacement(const Stage& stage, const Table& table, const Demands
       }
       continue;
     }
-    if (stage.gcs.Registered(id) && !(placed && record.used)) return "a waiting batch holds " + id;
+    if (placed && !record.used) return "a waiting batch holds " + id;
     const bool alone = record.batch == kMovedBatch && !as_one;
-    auto& batch = batches[alone ? -1 - int64_t{record.index} : record.batch];
+    const int64_t key = alone ? -1 - int64_t{record.index} : record.batch;
+    auto& batch = batches[key];
+    ++sizes[key];
     if (!placed) batch.push_back(record.spec.get());
+    if (!placed && stage.gcs.Registered(id)) {
+      ++standing[key];
+      const bool ahead = record.batch == kMovedBatch || record.transfer;
+      ++(ahead ? queue.displaced : queue.in_line);
+    }
   }
   if (table.group.state == GroupState::kPending && batches.empty()) return "it is still PENDING";
 
@@ -86,7 +111,8 @@ std::string CheckPlacement(const Stage& stage, const Table& table, const Demands
     if (raylet.alive && !raylet.draining) offers.push_back({&raylet.labels, &raylet.free});
   }
   const Selector open = OpenTo(stage, settings, nodes);
-  Demands wanted;
+  Demands& probes = queue.probes[table.group.id];
+  const bool may_clash = settings.strategy == Strategy::kStrictSpread || (as_one && nodes.empty());
   for (const auto& [key, batch] : batches) {
     if (batch.empty()) return "a batch has all its carriers, but is not READY";
     // Displaced bundles choose the group's next node or domain before newer ones may.
@@ -94,9 +120,36 @@ std::string CheckPlacement(const Stage& stage, const Table& table, const Demands
     const auto spec = AsNative(batch, settings, open);
     if (!spec) continue;
     if (Fit(*spec, offers)) return "batch " + std::to_string(key) + " fits, but waits";
-    wanted.insert(AmountsOf(*spec));
+    if (standing[key] > 0) {
+      queue.gatherers += sizes[key] > 1;
+    } else if (auto probe = probes.find(AmountsOf(*spec));
+               sizes[key] > 1 && probe != probes.end()) {
+      probes.erase(probe);
+    } else {
+      queue.left_out |=
+          !may_clash && key >= 0 && key != kMovedBatch && !table.rows[key].record.transfer;
+      if (IsConstrained(settings)) continue;
+      for (const Part& part : spec->parts) ++queue.out_of_line[part.resources];
+    }
   }
-  return wanted == probes ? "" : "its probes are not its waiting batches";
+  if (table.group.closing && table.group.state != GroupState::kRemoved)
+    return "it is still closing";
+  return probes.empty() ? "" : "it has a probe for no batch";
+}
+
+std::string CheckQueue(const Queue& queue, size_t length) {
+  if (queue.gatherers > 1) return "two batches gather";
+  if (queue.in_line + queue.displaced > length * 7 / 2 || queue.beacons > 50)
+    return "too many wait in Ray";
+  if (queue.left_out && queue.in_line < length)
+    return "a batch has no place in a line that is not full";
+  for (const auto& [amounts, count] : queue.out_of_line) {
+    const auto shown = queue.shown.find(amounts);
+    if (queue.beacons < 50 && (shown == queue.shown.end() || shown->second < count)) {
+      return "the autoscaler cannot see all that waits";
+    }
+  }
+  return "";
 }
 
 bool SameRecord(const BundleRecord* copy, const BundleRecord& record) {
@@ -135,7 +188,7 @@ std::string CheckCopies(const Stage& stage, const Table& table) {
       return "bundle " + std::to_string(row.record.index) + " was never released";
     }
   }
-  return group->second.probes().size() > table.rows.size() ? "it remembers dead probes" : "";
+  return group->second.probes().size() > table.rows.size() + 50 ? "it remembers dead probes" : "";
 }
 
 bool MayWait(const Table& table, const WaitReady& wait) {
@@ -149,19 +202,26 @@ bool MayWait(const Table& table, const WaitReady& wait) {
   return ready < wait.min_ready && (!wait.named || ready + waiting >= wait.min_ready);
 }
 
-std::string CheckLeftovers(const Stage& stage, std::map<std::string, Demands>& probes) {
+std::string CheckLeftovers(const Stage& stage, Queue& queue) {
   const auto& tables = stage.ledger.tables();
   for (const auto& [id, native] : stage.gcs.natives()) {
     const IdKind kind = KindOf(id);
     if (native.phase == Gcs::Phase::kRemoved || kind == IdKind::kForeign) continue;
     const auto table = tables.find(GroupOf(id));
-    if (table == tables.end() || table->second.group.state == GroupState::kRemoved ||
-        (kind == IdKind::kCarrier && stage.ledger.LiveRow(id) == nullptr)) {
+    if (kind == IdKind::kCarrier
+            ? stage.ledger.LiveRow(id) == nullptr
+            : table == tables.end() || table->second.group.state == GroupState::kRemoved) {
       return id + " was left behind";
     }
     if (kind != IdKind::kProbe) continue;
     if (native.phase != Gcs::Phase::kWaiting) return "the probe " + id + " holds room";
-    probes[table->first].insert(AmountsOf(native.spec));
+    if (native.spec.topology_label == kNowhereLabel) {
+      ++queue.beacons;
+      for (const Part& part : native.spec.parts) ++queue.shown[part.resources];
+    } else {
+      ++queue.in_line;
+      queue.probes[table->first].insert(AmountsOf(native.spec));
+    }
   }
   for (const auto& [node_id, raylet] : stage.gcs.raylets()) {
     for (const auto& [id, holding] : raylet.held) {
@@ -194,22 +254,26 @@ std::string Unsettled(const Stage& stage) {
   const auto& tables = stage.ledger.tables();
   for (const auto& [number, call] : stage.host.calls()) {
     const auto* wait = std::get_if<WaitReady>(&call.request->body);
+    if (const auto* use = std::get_if<UseBundle>(&call.request->body)) {
+      const BundleRecord& record = tables.at(use->group_id).rows.at(use->index).record;
+      if (record.state == BundleState::kPending && IsAt(record, TransferStage::kArriving)) continue;
+    }
     if (wait == nullptr || tables.count(wait->group_id) == 0 ||
         !MayWait(tables.at(wait->group_id), *wait)) {
       return "call " + std::to_string(number) + " is not answered";
     }
   }
-  std::map<std::string, Demands> probes;
-  if (auto why = CheckLeftovers(stage, probes); !why.empty()) return why;
+  Queue queue;
+  if (auto why = CheckLeftovers(stage, queue); !why.empty()) return why;
   for (const auto& [id, table] : tables) {
-    std::string why = CheckPlacement(stage, table, probes[id]);
+    std::string why = CheckPlacement(stage, table, queue);
     if (why.empty()) why = CheckCopies(stage, table);
     if (table.group.state != GroupState::kRemoved && !stage.gcs.Registered(id)) {
       why = "it outlives its anchor";
     }
     if (!why.empty()) return "group " + id + ": " + why;
   }
-  return "";
+  return CheckQueue(queue, stage.host.tuning.line_length);
 }
 
 }  // namespace rpg::sim

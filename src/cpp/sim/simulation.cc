@@ -2,6 +2,7 @@
 
 #include <exception>
 
+#include "sim/contests.h"
 #include "sim/faults.h"
 #include "sim/settled.h"
 #include "sim/workload.h"
@@ -19,6 +20,8 @@ void Storm(Stage& stage) {
   const std::vector<Fault> faults = AnyFaults(random);
   for (auto i = stage.large ? 1000 : random.Between(1, 5); i > 0; --i) AddNode(stage);
   for (auto i = random.Between(1, 3); i > 0; --i) stage.AddClient();
+  if (!stage.large)
+    stage.host.tuning = {random.Pick<size_t>({2, 4, 100}), random.Pick<int64_t>({2000, 20000})};
   stage.host.Start();
   CreateGroups(stage);
 
@@ -56,7 +59,7 @@ void Calm(Stage& stage) {
 Result Simulate(uint64_t seed, const Options& options) {
   Stage stage(seed, options.large, options.trace);
   try {
-    Storm(stage);
+    !options.large&& stage.world.random.Chance(0.05) ? Contest(stage) : Storm(stage);
     Calm(stage);
   } catch (const std::exception& error) {
     stage.world.Fail(std::string("an exception escaped: ") + error.what());

@@ -41,15 +41,6 @@ std::vector<BundleSpec> AnyBatch(Stage& stage, const GroupSettings& settings) {
   return batch;
 }
 
-void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec> bundles) {
-  if (!stage.gcs.up()) return;
-  const std::string id = MakeGroupId(stage.world.random.Hex(12), kJob, !settings.manager.empty());
-  stage.gcs.Create(id, {"", kJob, Strategy::kPack, "", {{{{kHeadMarker, kSmallestAmount}}, {}}}});
-  stage.group_ids.push_back(id);
-  Client& client = stage.PickClient();
-  client.Join(id, CreateGroup{id, settings, std::move(bundles), client.process()});
-}
-
 void CreateAnyGroup(Stage& stage) {
   Random& random = stage.world.random;
   GroupSettings settings;
@@ -80,8 +71,15 @@ void ActOn(Stage& stage, Client& client, const View& view) {
   const int64_t target = random.Chance(0.5) ? -1 : index;
   const Amounts need{{"CPU", random.Pick<double>({0.5, 1})}};
 
-  const int64_t dice = random.Between(0, 99);
-  if (dice < 24) {
+  const int64_t dice = random.Between(-12, 99);
+  if (dice < 0) {
+    const auto ready = view.LargeEnough({}, BundleState::kReady);
+    std::vector<int64_t> indexes{ready.empty() || random.Chance(0.1) ? index : random.Pick(ready)};
+    if (random.Chance(0.2)) indexes.push_back(AnyIndex(random, view));
+    std::string to = random.Pick(stage.group_ids);
+    for (int i = 0; i < 3 && (to == id || IsManaged(to)); ++i) to = random.Pick(stage.group_ids);
+    client.Call(TransferBundles{id, request_id, since, indexes, to, drain_s});
+  } else if (dice < 24) {
     client.Call(AddBundles{id, request_id, manager, since, AnyBatch(stage, view.group().settings)});
   } else if (dice < 44) {
     std::vector<int64_t> indexes{index};
@@ -111,8 +109,17 @@ void ActOn(Stage& stage, Client& client, const View& view) {
 
 }  // namespace
 
+void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec> bundles) {
+  if (!stage.gcs.up()) return;
+  const std::string id = MakeGroupId(stage.world.random.Hex(12), kJob, !settings.manager.empty());
+  stage.gcs.Create(id, {"", kJob, Strategy::kPack, "", {{{{kHeadMarker, kSmallestAmount}}, {}}}});
+  stage.group_ids.push_back(id);
+  Client& client = stage.PickClient();
+  client.Join(id, CreateGroup{id, settings, std::move(bundles), client.process()});
+}
+
 void CreateGroups(Stage& stage) {
-  for (auto i = stage.world.random.Between(1, 2); i > 0; --i) CreateAnyGroup(stage);
+  for (auto i = stage.world.random.Between(1, 3); i > 0; --i) CreateAnyGroup(stage);
   if (!stage.large) return;
   GroupSettings settings;
   const BundleSpec spec{{{{{"CPU", 1}}, {}}}};

@@ -11,14 +11,13 @@ constexpr NativeState kAbsent = NativeState::kAbsent, kPlacing = NativeState::kP
 class SafeRemoval : public Story {
  protected:
   void SetUp() override {
-    Begin({{'a', 4}}, {});
+    Begin({{'a', 4}}, {}, Strategy::kStrictSpread);
     Add({Cpus(1)});
     Done("create c0");
     ASSERT_EQ(After(15), "read c0");
   }
   std::string PassFence() {
     Done("create fence");
-    Done("await fence");
     return Seen("fence", kPlaced, "a");
   }
   // The GCS retries the refused carrier just as the core removes it.
@@ -52,9 +51,10 @@ TEST_F(SafeRemoval, ReleasesALeakOnlyAfterTheFenceHasHadItsTurn) {
   EXPECT_EQ(Done("remove c0"), "read c0");
   EXPECT_EQ(Seen("c0", kRemoved, "a"), "create fence");
   EXPECT_EQ(specs_.at("fence").job_id, kJob);
-  EXPECT_EQ(Done("create fence"), "await fence");
+  EXPECT_EQ(Done("create fence"), "read fence");
+  EXPECT_EQ(Seen("fence", kPlacing), "await fence");
   EXPECT_EQ(Done("await fence"), "read fence");
-  EXPECT_EQ(Seen("fence", kPlaced, "a"), "store; release c0 @a; read fence");
+  EXPECT_EQ(Seen("fence", kPlaced, "a"), "store; release c0 @a; remove fence");
   EXPECT_FALSE(group().bundles().at(0).record.released);
   Done("release c0");
   EXPECT_TRUE(group().bundles().at(0).record.released);
@@ -67,7 +67,7 @@ TEST_F(SafeRemoval, UsesAnIdAgainOnlyAfterTheRemovedGroupHasHadItsLastTurn) {
   Done("remove c0");
   EXPECT_EQ(Seen("c0", kRemoved), "create fence");
   EXPECT_EQ(Look(), "");
-  EXPECT_EQ(PassFence(), "store; read fence");
+  EXPECT_EQ(PassFence(), "store; remove fence");
   EXPECT_EQ(After(799), "");
   EXPECT_EQ(After(1), "create fence");
   EXPECT_EQ(Look(), "");
@@ -206,8 +206,8 @@ TEST_F(Batches, TurnReadyTogether) {
   EXPECT_EQ(Add({Cpus(1), Cpus(2)}), "store; reply added 0-1; create c0 @a; create c1 @a");
   Done("create c0");
   Done("create c1");
-  EXPECT_EQ(Done("await c0"), "");
-  EXPECT_EQ(Done("await c1"), "store");
+  EXPECT_EQ(Seen("c0", kPlaced, "a"), "");
+  EXPECT_EQ(Seen("c1", kPlaced, "a"), "store");
   EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
 }
 
@@ -217,9 +217,8 @@ TEST_F(Batches, OneThatDoesNotFitWaitsAsAProbeAndThenTakesItsRoom) {
   EXPECT_EQ(Look(), "store; create p0");
   Done("create p0");
   nodes_['b'] = {NodeId('b'), {}, {{"CPU", 2}}, {{"CPU", 0}}};
-  EXPECT_EQ(Done("await p0"), "read p0");
-  EXPECT_EQ(Seen("p0", kPlaced, "ab"), "store; read p0");
-  EXPECT_EQ(Seen("p0", kPlaced, "ab"), "remove p0");
+  EXPECT_EQ(Seen("p0", kPlaced, "ab"), "");
+  EXPECT_EQ(Look(), "store; remove p0");
   Done("remove p0");
   EXPECT_EQ(Seen("p0", kRemoved, "ab"), "");
   nodes_['b'].available["CPU"] = 2;
@@ -233,9 +232,13 @@ TEST_F(Batches, OneThatThePlannerCannotPackGoesWhereRayPutItsProbe) {
   Add({Cpus(3), Cpus(2), Cpus(2)});
   ASSERT_EQ(Look(), "store; create p0");
   Done("create p0");
-  Done("await p0");
   Seen("p0", kPlaced, "abb");
-  Seen("p0", kPlaced, "abb");
+  nodes_['a'].available["CPU"] = nodes_['b'].available["CPU"] = 0;
+  Look();
+  nodes_['a'].available = nodes_['a'].total;
+  nodes_['b'].available = nodes_['b'].total;
+  Obey();
+  Look();
   Obey();
   EXPECT_EQ(Table(), "0:READY@a 1:READY@b 2:READY@b");
 }
@@ -249,11 +252,11 @@ TEST_F(Batches, OneThatNeverFitsHoldsUpNoLaterOne) {
 
 TEST_F(Batches, CancellingPartOfOneChangesItsProbe) {
   Begin({{'a', 4}}, {});
-  Add({Cpus(9), Cpus(8)});
+  Add({Cpus(9), Cpus(8), Cpus(8)});
   Obey();
   Remove({0});
   Obey();
-  EXPECT_EQ(specs_.at("p1").parts, Cpus(8).parts);
+  EXPECT_EQ(specs_.at("p1").parts, std::vector<Part>(2, Cpus(8).parts[0]));
   EXPECT_EQ(group().probes(), std::set<uint32_t>{1});
 }
 
@@ -263,7 +266,7 @@ TEST_F(Batches, OneThatLosesItsRoomGivesBackOnlyUnusedCarriers) {
   EXPECT_EQ(Ask(UseBundle{kGroup, 0}), "store; reply");
   for (const std::string name : {"c0", "c1"}) {
     Done("create " + name);
-    Done("await " + name);
+    Seen(name, kPlaced, "a");
   }
   nodes_['a'].available["CPU"] = 2;
   Done("create c2");
@@ -274,16 +277,75 @@ TEST_F(Batches, OneThatLosesItsRoomGivesBackOnlyUnusedCarriers) {
   EXPECT_EQ(specs_.at("p0").parts.size(), 2u);
 }
 
+TEST_F(Batches, ALoneBundleWaitsAsItsOwnCarrier) {
+  Begin({{'a', 1}}, {Cpus(1)});
+  Add({Cpus(1)});
+  EXPECT_EQ(Look(), "create c1");
+  Obey();
+  Done("await c1");
+  EXPECT_EQ(Seen("c1", kPlaced, "b"), "store");
+  EXPECT_EQ(Table(), "0:READY@a 1:READY@b");
+}
+
+TEST_F(Batches, OneThatLostAHandOverKeepsWhatItGetsForTwoMinutes) {
+  Begin({}, {});
+  Add({Cpus(1), Cpus(1)});
+  Obey();
+  nodes_['a'] = {NodeId('a'), {}, {{"CPU", 2}}, {{"CPU", 0}}};
+  Done("await p0");
+  Seen("p0", kPlaced, "aa");
+  for (int i = 0; i < 15 && specs_.count("c1") == 0; ++i) Obey();
+  Obey();
+  nodes_['b'] = {NodeId('b'), {}, {{"CPU", 1}}, {{"CPU", 1}}};
+  Done("await c0");
+  Seen("c0", kPlaced, "b");
+  Look();
+  After(115000);
+  EXPECT_FALSE(Has(Look(), "remove"));
+  After(5000);
+  Look();
+  Obey();
+  Obey();
+  EXPECT_EQ(Table(), "0:PENDING 1:PENDING");
+  EXPECT_EQ(specs_.at("p1").parts.size(), 2u);
+}
+
 using Recovery = Story;
 
 TEST_F(Recovery, ABundleWhoseNodeDiedReturnsUnderItsIndex) {
-  Begin({{'a', 1}, {'b', 2}}, {Cpus(1)});
+  Begin({{'a', 2}, {'b', 1}}, {Cpus(1)}, Strategy::kStrictSpread);
   nodes_.erase('b');
   EXPECT_EQ(Look(), "read c0");
   EXPECT_EQ(Seen("c0", kParked), "store; read c0");
   EXPECT_EQ(Table(), "0:RESCHEDULING");
   Obey();
   EXPECT_EQ(Table(), "0:READY@a");
+}
+
+TEST_F(Recovery, RayPlacesItAgainWhereTheStrategyAllows) {
+  Begin({{'a', 2}, {'b', 1}}, {Cpus(1)});
+  const uint64_t before = version();
+  nodes_.erase('b');
+  EXPECT_EQ(Look(), "read c0");
+  EXPECT_EQ(Seen("c0", kPlaced, "a"), "store");
+  EXPECT_EQ(Table(), "0:READY@a");
+  EXPECT_EQ(group().UpdateSince(before).bundles.at(0).state, BundleState::kRescheduling);
+}
+
+TEST_F(Recovery, OneThatRayMovesAgainstTheStrategyIsNeverReadyThere) {
+  Begin({}, {}, Strategy::kStrictSpread);
+  Add({Cpus(1)});
+  Obey();
+  nodes_['a'] = {NodeId('a'), {}, {{"CPU", 1}}, {{"CPU", 1}}};
+  Done("await c0");
+  Seen("c0", kPlaced, "a");
+  nodes_['b'] = {NodeId('b'), {}, {{"CPU", 2}}, {{"CPU", 2}}};
+  Add({Cpus(1)});
+  Obey();
+  nodes_.erase('a');
+  Look();
+  EXPECT_EQ(Seen("c0", kPlaced, "b"), "store; remove c0");
+  EXPECT_EQ(Table(), "0:RESCHEDULING 1:READY@b");
 }
 
 TEST_F(Recovery, AStrictPackGroupMovesAsOne) {
@@ -299,7 +361,7 @@ TEST_F(Recovery, AStrictPackGroupMovesAsOne) {
 }
 
 TEST_F(Recovery, AnIncompleteSnapshotMovesNothing) {
-  Begin({{'a', 2}, {'b', 1}}, {Cpus(1)});
+  Begin({{'a', 1}, {'b', 2}}, {Cpus(1)});
   nodes_.erase('a');
   Look();
   EXPECT_EQ(Seen("c0", kPlaced, "a"), "");
@@ -327,7 +389,7 @@ TEST_F(Recovery, AProbeDoesNotTakeTheIdOfAStray) {
   Look();
   After(2000);
   EXPECT_EQ(Look(), "store; read p0");
-  Add({Cpus(9)});
+  Add({Cpus(9), Cpus(9)});
   EXPECT_EQ(Look(), "store; create p1");
 }
 
@@ -345,7 +407,7 @@ using Snapshots = Story;
 
 TEST_F(Snapshots, RoomThatIsTakenButNotYetListedIsCountedOnce) {
   unlisted_ = {"c0"};
-  Begin({{'a', 2}, {'b', 1}}, {Cpus(1)});
+  Begin({{'a', 2}, {'b', 3}}, {Cpus(1)});
   EXPECT_TRUE(Has(Add({Cpus(1)}), "create c1 @a"));
 }
 

@@ -1,3 +1,4 @@
+#include "core/placement/specs.h"
 #include "tests/story.h"
 
 namespace rpg {
@@ -59,6 +60,21 @@ TEST_F(Planner, StrictPackWaitsRatherThanLeaveItsNode) {
   EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(2)}), "none");
 }
 
+TEST_F(Planner, TakesTheTightestFitAndLeavesGpuNodesToWorkThatNeedsThem) {
+  AddNode('a', 8);
+  AddNode('b', 3);
+  AddNode('c', 2);
+  AddNode('d', 8);
+  snapshot_.nodes[2].total["GPU"] = snapshot_.nodes[3].total["GPU"] = 4;
+  snapshot_.nodes[2].available["GPU"] = 4;
+  snapshot_.nodes[3].available["GPU"] = 3;
+  for (Strategy strategy : {Strategy::kPack, Strategy::kSpread, Strategy::kStrictSpread}) {
+    EXPECT_EQ(Place(strategy, {Cpus(1)}), "b");
+    EXPECT_EQ(Place(strategy, {{{{{{"CPU", 1}, {"GPU", 1}}, {}}}}}), "d");
+  }
+  EXPECT_EQ(Place(Strategy::kStrictPack, {Cpus(1)}), "a");
+}
+
 TEST_F(Planner, TheSoftTargetIsOnlyAPreference) {
   AddNode('a', 1);
   AddNode('b', 8);
@@ -106,10 +122,10 @@ TEST_F(Planner, ABundlesPartsFollowItsOwnStrategy) {
 TEST_F(Planner, AProbeAsksOnlyForWhereTheBatchMayGo) {
   AddNode('a', 1);
   by_node_[NodeId('a')] = 1;
-  const auto probe = MakeProbe(cluster_, Want(Strategy::kStrictSpread, {Cpus(1)}));
+  const auto probe = MakeWaiting(cluster_, Want(Strategy::kStrictSpread, {Cpus(1)}));
   EXPECT_EQ(probe.value().parts, Cpus(1, {{kNodeIdLabel, "!" + NodeId('a')}}).parts);
   const BundleSpec impossible = Cpus(1, {{kNodeIdLabel, NodeId('a')}});
-  EXPECT_FALSE(MakeProbe(cluster_, Want(Strategy::kStrictSpread, {impossible})));
+  EXPECT_FALSE(MakeWaiting(cluster_, Want(Strategy::kStrictSpread, {impossible})));
 }
 
 TEST_F(Planner, CountsOnReleasedRoomBeforeTheGcsSeesIt) {

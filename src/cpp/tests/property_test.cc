@@ -49,9 +49,11 @@ class Arbitrary {
   }
 
   std::string Group() {
-    return Text(random.Chance(0.7) ? kGroup : MakeGroupId("ffffffffffff", kJob, true));
+    return Text(random.Chance(0.6) ? kGroup : MakeGroupId("ffffffffffff", kJob, Coin()));
   }
-  std::string Manager(const std::string& id) { return Text(id == kGroup ? "" : "serve"); }
+  std::string Manager(const std::string& id) {
+    return Text(KindOf(id) == IdKind::kAnchor && !IsManaged(id) ? "" : "serve");
+  }
   std::string Node() { return Text(NodeId('a' + random.Between(0, 2))); }
   std::string Worker() { return Text(WorkerId('1' + random.Between(0, 1))); }
   std::string Actor() { return Text(ActorId('1' + random.Between(0, 3))); }
@@ -84,10 +86,10 @@ class Arbitrary {
     const auto specs = Some([&] { return Spec(); });
     const auto indexes = Some([&] { return Integer(); });
     const double drain_s = Coin() ? 0 : Amount();
-    switch (random.Between(0, 12)) {
+    switch (random.Between(0, 14)) {
       case 0:
       case 1:
-        return CreateGroup{id, Settings(id), specs, {Worker(), Node()}};
+        return CreateGroup{id, Settings(id), specs, {Worker(), Node(), Coin(), !Odd()}};
       case 2:
       case 3:
       case 4:
@@ -108,7 +110,10 @@ class Arbitrary {
       case 10:
         return ClaimBundle{id, name, Version(), Need(), Need(), AnyReport()};
       case 11:
-        return Explain{id};
+        return Coin() ? Body(Explain{id}) : Body(FindBundle{Text(CarrierId(kGroup, 0))});
+      case 12:
+      case 13:
+        return TransferBundles{id, name, Version(), indexes, Group(), drain_s};
       default:
         return Odd() ? Body(RemoveGroup{id, manager}) : Body(ListGroups{});
     }
@@ -145,9 +150,9 @@ class Arbitrary {
     const bool anchor = KindOf(read->id) == IdKind::kAnchor;
     return NativeInfo{
         read->op,
-        (anchor && !Odd()) || Coin() ? NativeState::kPlaced : Enumerator<NativeState>(4),
+        (anchor && !Odd()) || Coin() ? NativeState::kPlaced : Enumerator<NativeState>(5),
         Some([&] { return Node(); }),
-        Version(),
+        Coin(),
         Text(kJob),
         Coin(),
         Integer()};

@@ -10,9 +10,9 @@ using Resizing = Story;
 TEST_F(Resizing, AnAddIsStoredBeforeItIsAnsweredOrActedOn) {
   Begin({{'a', 4}}, {Cpus(1)});
   EXPECT_EQ(Add({Cpus(1)}), "store; reply added 1; create c1 @a");
-  EXPECT_EQ(Done("create c1"), "await c1");
+  EXPECT_EQ(Done("create c1"), "read c1");
   EXPECT_EQ(Table(), "0:READY@a 1:PENDING");
-  EXPECT_EQ(Done("await c1"), "store");
+  EXPECT_EQ(Seen("c1", NativeState::kPlaced, "a"), "store");
   EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
 }
 
@@ -49,8 +49,7 @@ TEST_F(Resizing, IsRefusedPastTheLimitOrUnderAnotherManagersName) {
 
 TEST_F(Resizing, RemovingTheGroupIsAnsweredOnceItsNameIsFree) {
   Begin({{'a', 4}}, {Cpus(1)});
-  EXPECT_EQ(Ask(RemoveGroup{kGroup, ""}), "store; remove c0; read anchor");
-  EXPECT_EQ(Seen("anchor", NativeState::kPlaced, "a"), "remove anchor");
+  EXPECT_EQ(Ask(RemoveGroup{kGroup, ""}), "store; remove c0; remove anchor");
   EXPECT_EQ(Done("remove anchor"), "read anchor");
   EXPECT_EQ(Seen("anchor", NativeState::kRemoved, "a"), "reply");
   EXPECT_EQ(Add({Cpus(1)}), "refuse");
@@ -62,7 +61,7 @@ TEST_F(Resizing, TheGroupGoesWithItsAnchor) {
   EXPECT_EQ(Restart(), "recount; read anchor");
   Seen("anchor", NativeState::kAbsent);
   EXPECT_TRUE(group().removed());
-  EXPECT_EQ(Done("remove c0"), "");
+  EXPECT_EQ(Done("remove c0"), "read c0");
 }
 
 // A process has found the anchor, but the service has no table for it.
@@ -155,13 +154,13 @@ TEST_F(ResizeToCount, DropsPendingBundlesThenIdleOnes) {
 
 TEST_F(ResizeToCount, FreesANodeWhenItCan) {
   Begin({{'a', 2}, {'b', 1}}, {Cpus(1), Cpus(1), Cpus(1)}, Strategy::kSpread);
-  ASSERT_EQ(Table(), "0:READY@a 1:READY@b 2:READY@a");
-  EXPECT_EQ(ResizeTo(2), "store; reply removed 1; remove c1");
+  ASSERT_EQ(Table(), "0:READY@b 1:READY@a 2:READY@a");
+  EXPECT_EQ(ResizeTo(2), "store; reply removed 0; remove c0");
 }
 
-using Waiting = Story;
+using Waits = Story;
 
-TEST_F(Waiting, EndsWhenTheNamedBundlesAreReady) {
+TEST_F(Waits, EndsWhenTheNamedBundlesAreReady) {
   Begin({{'a', 2}}, {Cpus(1)});
   Add({Cpus(1)});
   Add({Cpus(9)});
@@ -169,10 +168,10 @@ TEST_F(Waiting, EndsWhenTheNamedBundlesAreReady) {
   EXPECT_EQ(Ask(WaitReady{kGroup, 0, false, {}, true, 1}), "reply ready");
   EXPECT_EQ(Ask(WaitReady{kGroup, 0, false, {}, false, 0, true}), "reply");
   Done("create c1");
-  EXPECT_EQ(Done("await c1"), "store; reply ready");
+  EXPECT_EQ(Seen("c1", NativeState::kPlaced, "a"), "store; reply ready");
 }
 
-TEST_F(Waiting, IsRefusedWhenItsBundleIsRemovedUnlessAbandoned) {
+TEST_F(Waits, IsRefusedWhenItsBundleIsRemovedUnlessAbandoned) {
   Begin({{'a', 1}}, {Cpus(1)});
   Add({Cpus(1)});
   Ask(WaitReady{kGroup, 0, true, {1}});

@@ -21,7 +21,8 @@ TEST(Simulation, KeepsEveryPromiseUnderFaults) {
   // A run that no longer reaches these would pass without proving much.
   for (const char* rare :
        {"actor killed", "bundle displaced", "carrier given back", "fence", "drain ended early",
-        "id renewed", "removed during an attempt", "shape shared", "stray removed"}) {
+        "id renewed", "removed during an attempt", "shape shared", "stray removed", "beacon",
+        "bundle transferred", "transfer given up", "hand-over lost", "queue held up"}) {
     EXPECT_GT(notes[rare], 0u) << rare;
   }
 }

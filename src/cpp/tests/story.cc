@@ -12,9 +12,13 @@ std::string NameOf(const std::string& id) {
          std::string(GenerationOf(id), '\'');
 }
 
+// The nodes that it prefers or insists on. None for one that is meant to wait.
 std::string PinsOf(const NativeSpec& spec) {
-  std::string pins;
-  for (const Part& part : spec.parts) pins += part.label_selector.at(kNodeIdLabel)[0];
+  std::string pins = spec.soft_target_node_id.substr(0, 1);
+  for (const Part& part : spec.parts) {
+    const auto pin = part.label_selector.find(kNodeIdLabel);
+    if (pin != part.label_selector.end() && IsHex(pin->second, 56)) pins += pin->second[0];
+  }
   return pins;
 }
 
@@ -68,8 +72,9 @@ std::string Story::Note(const Effect& effect) {
     specs_[NameOf(create->id)] = create->spec;
     removed_.erase(NameOf(create->id));
     once_placed_.erase(NameOf(create->id));
-    const bool pinned = KindOf(create->id) == IdKind::kCarrier;
-    return Expect("create", create->id, create->op) + (pinned ? " @" + PinsOf(create->spec) : "");
+    const std::string pins = KindOf(create->id) == IdKind::kCarrier ? PinsOf(create->spec) : "";
+    nodes_of_[NameOf(create->id)] = pins;
+    return Expect("create", create->id, create->op) + (pins.empty() ? "" : " @" + pins);
   }
   if (auto* await = std::get_if<AwaitNative>(&effect)) return Expect("await", await->id, await->op);
   if (auto* read = std::get_if<ReadNative>(&effect)) return Expect("read", read->id, read->op);
@@ -133,16 +138,31 @@ uint64_t Story::TakeOp(const std::string& effect) {
 }
 
 std::string Story::Done(const std::string& effect) {
-  if (effect.rfind("await ", 0) == 0) once_placed_.insert(*placed_.insert(effect.substr(6)).first);
+  if (effect.rfind("await ", 0) == 0) {
+    once_placed_.insert(*placed_.insert(effect.substr(6)).first);
+    parked_.erase(effect.substr(6));
+  }
   return Tell(rpg::Done{TakeOp(effect)});
 }
 
 std::string Story::Failed(const std::string& effect) { return Tell(rpg::Failed{TakeOp(effect)}); }
 
 std::string Story::Seen(const std::string& native, NativeState state, const std::string& nodes) {
-  if (state == NativeState::kPlaced) once_placed_.insert(native);
-  NativeInfo seen{TakeOp("read " + native),        state,    {}, 1, kJob,
-                  once_placed_.count(native) != 0, retry_ms_};
+  if (state == NativeState::kPlaced) {
+    once_placed_.insert(native);
+    parked_.erase(native);
+    nodes_of_[native] = nodes;
+  }
+  if (state == NativeState::kParked) parked_.insert(native);
+  const bool was_placed = once_placed_.count(native) != 0;
+  NativeInfo seen{TakeOp("read " + native),
+                  state,
+                  {},
+                  was_placed && parked_.count(native) == 0,
+                  kJob,
+                  was_placed,
+                  retry_ms_};
+  if (native[0] == 'c' && specs_.count(native) != 0) seen.parts = specs_.at(native).parts;
   for (char letter : nodes) seen.node_ids.push_back(NodeId(letter));
   state == NativeState::kPlaced ? void(placed_.insert(native)) : void(placed_.erase(native));
   return Tell(seen);
@@ -160,7 +180,7 @@ std::string Story::Look() {
   for (const auto& name : placed_) {
     if (unlisted_.count(name) == 0) snapshot.reserved.push_back(ids_[name]);
     if (name[0] != 'c') continue;
-    const char letter = PinsOf(specs_.at(name))[0];
+    const char letter = nodes_of_.at(name)[0];
     if (nodes.count(letter) == 0) continue;
     nodes.at(letter).available["CPU"] -= specs_.at(name).parts[0].resources.at("CPU");
   }
@@ -176,7 +196,8 @@ bool Story::ObeyOne() {
       Look();
     } else if (effect == "recount") {
       Recount({});
-    } else if (effect.rfind("await p", 0) == 0) {
+    } else if (effect.rfind("await ", 0) == 0 &&
+               (name[0] == 'p' || (name[0] == 'c' && !Fits(name)))) {
       continue;
     } else if (effect.rfind("read ", 0) != 0) {
       Done(effect);
@@ -189,9 +210,8 @@ bool Story::ObeyOne() {
     } else if (specs_.count(name) == 0) {
       Seen(name, NativeState::kAbsent);
     } else {
-      const std::string pins = PinsOf(specs_.at(name));
-      nodes_.count(pins[0]) ? Seen(name, NativeState::kPlaced, pins)
-                            : Seen(name, NativeState::kParked);
+      Fits(name) ? Seen(name, NativeState::kPlaced, nodes_of_.at(name))
+                 : Seen(name, NativeState::kParked);
     }
     return true;
   }

@@ -51,7 +51,7 @@ class Story : public testing::Test {
   std::string Recount(const std::vector<ActorInfo>& actors);
   // Answers the poll that is out, or the next one.
   std::string Look();
-  // Ray places every carrier, parks every probe and removes what it is told to, until all is quiet.
+  // Ray places every carrier that names a live node, parks all else and removes what it is told to.
   void Obey();
 
   // The state of each live bundle, such as "0:READY@a 1:PENDING".
@@ -76,11 +76,12 @@ class Story : public testing::Test {
   std::string Expect(const std::string& verb, const std::string& id, uint64_t op);
   uint64_t TakeOp(const std::string& effect);
   bool ObeyOne();
+  bool Fits(const std::string& carrier) { return nodes_.count(nodes_of_[carrier][0]) != 0; }
 
   std::unique_ptr<Core> core_;
   std::map<std::string, uint64_t> ops_;
-  std::map<std::string, std::string> ids_;
-  std::set<std::string> placed_, once_placed_, removed_;
+  std::map<std::string, std::string> ids_, nodes_of_;
+  std::set<std::string> parked_, placed_, once_placed_, removed_;
 };
 
 }  // namespace rpg

@@ -9,16 +9,20 @@
 namespace rpg {
 
 void View::Put(const BundleRecord& record, std::vector<uint32_t>& lost) {
+  const bool removed = record.state == BundleState::kRemoved;
+  const bool evicted = !removed && IsAt(record, TransferStage::kEvicted);
+  evicted ? void(evicted_.insert(record.index)) : void(evicted_.erase(record.index));
+  if (IsLeaving(record)) given_away_.insert(record.index);
   auto it = slots_.find(record.index);
   if (it != slots_.end()) {
     const BundleRecord& before = it->second.record;
     draining_ -= before.state == BundleState::kDraining;
     const bool moved = (!before.node_ids.empty() && before.node_ids != record.node_ids) ||
                        before.generation != record.generation;
-    if (moved || record.state == BundleState::kRemoved) lost.push_back(record.index);
+    if (moved || removed || evicted) lost.push_back(record.index);
   }
   if (!TakesWork(record.state)) chooser_.Erase(record.index);
-  if (record.state == BundleState::kRemoved) return void(slots_.erase(record.index));
+  if (removed || evicted) return void(slots_.erase(record.index));
   Slot& slot = slots_[record.index];
   const bool used = slot.record.used;
   slot.record = record;
@@ -30,19 +34,22 @@ void View::Put(const BundleRecord& record, std::vector<uint32_t>& lost) {
   }
 }
 
+void View::KeepOnly(const std::vector<BundleRecord>& records, std::vector<uint32_t>& lost) {
+  std::set<uint32_t> listed;
+  for (const auto& record : records) listed.insert(record.index);
+  std::vector<uint32_t> known = Indexes(true);
+  known.insert(known.end(), evicted_.begin(), evicted_.end());
+  BundleRecord gone;
+  gone.state = BundleState::kRemoved;
+  for (uint32_t index : known) {
+    if (listed.count(gone.index = index) == 0) Put(gone, lost);
+  }
+}
+
 std::vector<uint32_t> View::Apply(const Update& update) {
   std::vector<uint32_t> lost;
   if (update.group.version > group_.version) {
-    if (update.snapshot) {
-      std::set<uint32_t> listed;
-      for (const auto& record : update.bundles) listed.insert(record.index);
-      for (uint32_t index : Indexes(true)) {
-        if (listed.count(index) != 0) continue;
-        BundleRecord gone = slots_.at(index).record;
-        gone.state = BundleState::kRemoved;
-        Put(gone, lost);
-      }
-    }
+    if (update.snapshot) KeepOnly(update.bundles, lost);
     for (const auto& record : update.bundles) {
       if (record.version > group_.version) Put(record, lost);
     }
@@ -185,7 +192,7 @@ std::vector<uint32_t> View::Indexes(bool with_draining) const {
 std::vector<uint32_t> View::Busy() const {
   std::vector<uint32_t> busy;
   for (const auto& [index, count] : work_) {
-    if (slots_.count(index) != 0) busy.push_back(index);
+    if (slots_.count(index) != 0 || evicted_.count(index) != 0) busy.push_back(index);
   }
   std::sort(busy.begin(), busy.end());
   return busy;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -66,7 +67,9 @@ class View {
   std::vector<uint32_t> Indexes(bool with_draining) const;
   std::vector<uint32_t> Busy() const;
   uint32_t ActorsIn(uint32_t index) const;
-  bool HasDraining() const { return draining_ > 0; }
+  bool HasDraining() const { return draining_ > 0 || !evicted_.empty(); }
+  // Whether the bundle's carrier outlives it, so that its work ends only if it is made to.
+  bool GivesAway(uint32_t index) const { return given_away_.count(index) != 0; }
   std::string WhyInvalid(int64_t index) const;
 
  private:
@@ -78,6 +81,8 @@ class View {
     uint32_t actors = 0, unheard_actors = 0;
   };
 
+  // Removes the bundles that a snapshot does not have.
+  void KeepOnly(const std::vector<BundleRecord>& records, std::vector<uint32_t>& lost);
   void Put(const BundleRecord& record, std::vector<uint32_t>& lost);
   void CountUnheard(uint32_t index, const Resources& held, int sign);
   void SetActors(uint32_t index, Slot& slot);
@@ -90,6 +95,8 @@ class View {
   std::multimap<uint64_t, std::pair<uint32_t, Resources>> unheard_;
   uint64_t heard_ = 0;
   size_t draining_ = 0;
+  // An evicted bundle is as good as removed, but the service waits to hear that its work has ended.
+  std::set<uint32_t> evicted_, given_away_;
   int64_t own_index_ = -1;
   Resources own_share_;
   Chooser chooser_;

@@ -7,6 +7,8 @@ namespace {
 
 // A drain of more than 30 years has no deadline.
 constexpr double kLongestDrainS = 1e9;
+// For an evicted bundle's work to end, and its submitters to say so.
+constexpr int64_t kEvictionMs = 10000;
 constexpr size_t kRemovedGroupsKept = 100;
 
 }  // namespace
@@ -22,12 +24,30 @@ Group& Lifecycle::Create(const CreateGroup& request) {
   return group;
 }
 
+void Lifecycle::Recover() {
+  for (auto& [id, group] : groups_) Recover(group);
+  for (auto& [id, group] : groups_) RecoverTransfers(group);
+}
+
+void Lifecycle::RecoverTransfers(Group& group) {
+  for (auto& [index, bundle] : group.bundles()) {
+    if (bundle.record.state == BundleState::kRemoved) continue;
+    // Nobody could tell the service of the work's end while it was down.
+    if (IsAt(bundle.record, TransferStage::kEvicted)) Evict(group, bundle);
+    if (!IsAt(bundle.record, TransferStage::kArriving)) continue;
+    const Bundle* source = PeerOf(group, bundle).second;
+    source != nullptr ? placer_.carriers().Await(group, bundle, source->record.node_ids)
+                      : placer_.carriers().PlaceAnew(group, bundle, TransferStage::kLost);
+  }
+}
+
 void Lifecycle::Recover(Group& group) {
   if (group.removed()) {
     removed_groups_.push_back(group.id());
     natives_.Retire(group.id());
   } else {
     Watch(group);
+    if (group.record().closing) closing_.insert(group.id());
   }
   for (uint32_t index : group.draining()) {
     drain_deadlines_.emplace(group.At(index).record.drain_deadline_ms, group.id(), index);
@@ -51,31 +71,92 @@ void Lifecycle::AddBatch(Group& group, const std::vector<BundleSpec>& specs) {
   placer_.Add(group, bundles);
 }
 
-void Lifecycle::Remove(Group& group, Bundle& bundle) {
+std::pair<Group*, Bundle*> Lifecycle::PeerOf(const Group& group, const Bundle& bundle) {
+  const auto& transfer = bundle.record.transfer;
+  Group* other = transfer ? FindGroup(groups_, transfer->group_id) : nullptr;
+  Bundle* peer = other == nullptr ? nullptr : other->FindLive(transfer->index);
+  if (peer == nullptr || !peer->record.transfer || peer->record.transfer->group_id != group.id() ||
+      peer->record.transfer->index != bundle.record.index) {
+    return {};
+  }
+  const auto passes = [](const Bundle& from, const Bundle& to) {
+    return IsLeaving(from.record) && IsAt(to.record, TransferStage::kArriving);
+  };
+  return passes(bundle, *peer) || passes(*peer, bundle) ? std::pair(other, peer)
+                                                        : std::pair<Group*, Bundle*>();
+}
+
+void Lifecycle::Remove(Group& group, Bundle& bundle, TransferStage for_heir) {
+  const auto [to, heir] = PeerOf(group, bundle);
+  const bool leaving = IsLeaving(bundle.record);
   drain_deadlines_.erase({bundle.record.drain_deadline_ms, group.id(), bundle.record.index});
   usage_.OnRemoved(group, bundle);
-  placer_.Remove(group, bundle);
+  placer_.carriers().Remove(group, bundle);
+  if (leaving && heir != nullptr) placer_.carriers().PlaceAnew(*to, *heir, for_heir);
+}
+
+int64_t Lifecycle::DeadlineIn(double drain_s) const {
+  if (drain_s > kLongestDrainS) return kNever;
+  return context_.now_ms + static_cast<int64_t>(std::ceil(drain_s * 1000));
+}
+
+void Lifecycle::Drain(Group& group, Bundle& bundle, BundleRecord record, int64_t deadline_ms) {
+  drain_deadlines_.erase({record.drain_deadline_ms, group.id(), record.index});
+  drain_deadlines_.emplace(record.drain_deadline_ms = deadline_ms, group.id(), record.index);
+  record.state = BundleState::kDraining;
+  record.used = true;
+  group.Publish(bundle, std::move(record));
+}
+
+void Lifecycle::Evict(Group& group, Bundle& bundle) {
+  BundleRecord record = bundle.record;
+  record.transfer->stage = TransferStage::kEvicted;
+  Drain(group, bundle, std::move(record), context_.now_ms + kEvictionMs);
+  usage_.actors().End(group, bundle);
+}
+
+void Lifecycle::Expire(Group& group, Bundle& bundle) {
+  if (!IsLeaving(bundle.record) || PeerOf(group, bundle).second == nullptr) {
+    Remove(group, bundle);
+  } else if (IsAt(bundle.record, TransferStage::kLeaving)) {
+    Evict(group, bundle);
+  } else if (bundle.record.drain_deadline_ms <= context_.now_ms) {
+    Remove(group, bundle, TransferStage::kGivenUp);
+  }
+}
+
+void Lifecycle::OnDrained(Group& group, Bundle& bundle) {
+  const auto [to, heir] = PeerOf(group, bundle);
+  if (heir == nullptr) return Remove(group, bundle);
+  drain_deadlines_.erase({bundle.record.drain_deadline_ms, group.id(), bundle.record.index});
+  usage_.OnRemoved(group, bundle);
+  placer_.carriers().Bequeath(group, bundle, *to, *heir);
+}
+
+void Lifecycle::Transfer(Group& group, Bundle& bundle, Group& to, double drain_s) {
+  group.RememberSpec();
+  Bundle& heir = to.Append(bundle.shape->spec, to.record().next_index,
+                           {{TransferStage::kArriving, group.id(), bundle.record.index, ""}});
+  placer_.carriers().Await(to, heir, bundle.record.node_ids);
+  BundleRecord record = bundle.record;
+  record.transfer = {TransferStage::kLeaving, to.id(), heir.record.index,
+                     record.transfer ? record.transfer->carrier : ""};
+  Drain(group, bundle, std::move(record), DeadlineIn(drain_s));
 }
 
 std::vector<uint32_t> Lifecycle::Shrink(Group& group, const std::vector<uint32_t>& indexes,
                                         double drain_s) {
-  const int64_t deadline = drain_s > kLongestDrainS
-                               ? kNever
-                               : context_.now_ms + static_cast<int64_t>(std::ceil(drain_s * 1000));
+  const int64_t deadline = DeadlineIn(drain_s);
   std::vector<uint32_t> changed;
   group.RememberSpec();
   for (uint32_t index : indexes) {
     Bundle* bundle = group.FindLive(index);
-    if (bundle == nullptr) continue;
-    BundleRecord record = bundle->record;
+    if (bundle == nullptr || IsAt(bundle->record, TransferStage::kEvicted)) continue;
+    const BundleRecord& record = bundle->record;
     if (drain_s == 0 || (record.state == BundleState::kPending && !record.used)) {
-      Remove(group, *bundle);
+      Expire(group, *bundle);
     } else if (record.state != BundleState::kDraining || deadline < record.drain_deadline_ms) {
-      drain_deadlines_.erase({record.drain_deadline_ms, group.id(), index});
-      drain_deadlines_.emplace(record.drain_deadline_ms = deadline, group.id(), index);
-      record.state = BundleState::kDraining;
-      record.used = true;
-      group.Publish(*bundle, std::move(record));
+      Drain(group, *bundle, record, deadline);
     } else {
       continue;
     }
@@ -87,8 +168,13 @@ std::vector<uint32_t> Lifecycle::Shrink(Group& group, const std::vector<uint32_t
 void Lifecycle::Remove(Group& group) {
   if (group.removed()) return;
   for (auto& [index, bundle] : group.bundles()) {
-    if (bundle.record.state != BundleState::kRemoved) Remove(group, bundle);
+    if (bundle.record.state != BundleState::kRemoved) Expire(group, bundle);
   }
+  if (group.LiveCount() > 0) {
+    closing_.insert(group.id());
+    return group.MarkClosing();
+  }
+  closing_.erase(group.id());
   group.SetState(GroupState::kRemoved);
   removed_groups_.push_back(group.id());
   for (auto [it, end] = managed_.equal_range(group.settings().manager_actor_id); it != end;) {
@@ -98,7 +184,7 @@ void Lifecycle::Remove(Group& group) {
 }
 
 void Lifecycle::RemoveLostBundles() {
-  for (const auto& [id, index] : placer_.TakeLost()) {
+  for (const auto& [id, index] : placer_.carriers().TakeLost()) {
     Group& group = groups_.at(id);
     if (Bundle* bundle = group.FindLive(index)) Remove(group, *bundle);
     if (group.record().state == GroupState::kPending && group.LiveCount() == 0) {
@@ -115,15 +201,16 @@ void Lifecycle::EndDrains() {
   while (NextWake() <= context_.now_ms) {
     const auto [deadline, id, index] = *drain_deadlines_.begin();
     Group& group = groups_.at(id);
-    Remove(group, *group.Find(index));
+    Expire(group, *group.Find(index));
   }
   auto dirty = usage_.TakeDirty();
   dirty.insert(context_.unpublished.begin(), context_.unpublished.end());
   for (const auto& id : dirty) {
     Group* group = FindGroup(groups_, id);
     if (group == nullptr) continue;
-    for (uint32_t index : usage_.Drained(*group)) Remove(*group, *group->Find(index));
+    for (uint32_t index : usage_.Drained(*group)) OnDrained(*group, *group->Find(index));
   }
+  for (const auto& id : std::set(closing_)) Remove(groups_.at(id));
 }
 
 void Lifecycle::On(const ActorList& list) {

@@ -22,13 +22,16 @@ class Lifecycle {
         usage_(usage) {}
 
   Group& Create(const CreateGroup& request);
-  // Takes up a group that was loaded from the store.
-  void Recover(Group& group);
+  // Takes up the groups that were loaded from the store.
+  void Recover();
+  // A group that is transferring bundles ends their work at once, and goes when they have left.
   void Remove(Group& group);
 
   void AddBatch(Group& group, const std::vector<BundleSpec>& specs);
   // Removes the bundles, or drains them for up to `drain_s`. Returns those that this changed.
   std::vector<uint32_t> Shrink(Group& group, const std::vector<uint32_t>& indexes, double drain_s);
+  // Drains a READY bundle, and adds a bundle to `to` that then inherits its carrier.
+  void Transfer(Group& group, Bundle& bundle, Group& to, double drain_s);
   // Removes the bundles that will get no other carrier.
   void RemoveLostBundles();
   // Removes the draining bundles that are idle, or whose time is up.
@@ -44,7 +47,17 @@ class Lifecycle {
 
  private:
   void Watch(const Group& group);
-  void Remove(Group& group, Bundle& bundle);
+  void Recover(Group& group);
+  void RecoverTransfers(Group& group);
+  int64_t DeadlineIn(double drain_s) const;
+  void Drain(Group& group, Bundle& bundle, BundleRecord record, int64_t deadline_ms);
+  // The other end of the bundle's transfer, unless that is over.
+  std::pair<Group*, Bundle*> PeerOf(const Group& group, const Bundle& bundle);
+  // The bundle's time is up. Its work ends with its carrier, unless another bundle is to have that.
+  void Expire(Group& group, Bundle& bundle);
+  void Evict(Group& group, Bundle& bundle);
+  void OnDrained(Group& group, Bundle& bundle);
+  void Remove(Group& group, Bundle& bundle, TransferStage for_heir = TransferStage::kLost);
 
   Context& context_;
   Groups& groups_;
@@ -54,6 +67,7 @@ class Lifecycle {
   Usage& usage_;
   std::set<std::tuple<int64_t, std::string, uint32_t>> drain_deadlines_;
   std::multimap<std::string, std::string> managed_;  // Live groups, by their manager's actor.
+  std::set<std::string> closing_;
   std::deque<std::string> removed_groups_;
 };
 

@@ -33,21 +33,36 @@ bool Batches::YieldsToMove(const Group& group, uint64_t serial) const {
          placement.by_node.empty();
 }
 
-uint64_t Batches::Start(const Group& group) {
-  Batch& batch = batches_[++last_serial_];
+bool Batches::MayClash(const Group& group) const {
+  return group.settings().strategy == Strategy::kStrictSpread ||
+         (MovesAsOne(group.settings()) && Of(group).by_node.empty());
+}
+
+std::vector<Bundle*> Batches::Unplaced(const Batch& batch, Group& group) const {
+  std::vector<Bundle*> members = Members(batch, group, Carrier::kWaiting);
+  for (Bundle* bundle : Members(batch, group, Carrier::kNone)) members.push_back(bundle);
+  return members;
+}
+
+Demand Batches::DemandOf(const Group& group, const std::vector<Bundle*>& bundles) const {
+  Demand demand{group.settings(), Of(group).by_node, {}, {}};
+  for (const Bundle* bundle : bundles) demand.bundles.push_back(bundle->shape.get());
+  return demand;
+}
+
+uint64_t Batches::Start(const Group& group, bool ahead) {
+  const uint64_t serial = ++last_serial_ + (ahead ? 0 : kFirstOrdinary);
+  Batch& batch = batches_[serial];
   batch.group_id = group.id();
   batch.started_ms = context_.now_ms;
   batch.changed_op = context_.last_op;
-  return last_serial_;
+  return serial;
 }
 
 uint64_t Batches::ForDisplaced(const Group& group) {
-  const GroupSettings& settings = group.settings();
-  if (settings.strategy != Strategy::kStrictPack && settings.topology_label.empty()) {
-    return Start(group);
-  }
+  if (!MovesAsOne(group.settings())) return Start(group, /*ahead=*/true);
   uint64_t& moving = groups_[group.id()].moving_batch;
-  return moving != 0 ? moving : moving = Start(group);
+  return moving != 0 ? moving : moving = Start(group, /*ahead=*/true);
 }
 
 void Batches::Join(const Group& group, const Bundle& bundle, uint64_t serial) {
@@ -82,9 +97,28 @@ void Batches::SetCarrier(const Group& group, const Bundle& bundle, Carrier carri
     ++counts[static_cast<int>(carrier)];
     dirty.insert(assignment.batch);
   }
-  if (carrier == Carrier::kUnknown) ++placement.unknown_carriers;
-  if (before == Carrier::kUnknown && --placement.unknown_carriers == 0) wants_snapshot = true;
-  if (carrier == Carrier::kNone) Assign(group, bundle, {});
+  const uint32_t index = bundle.record.index;
+  const bool was_unsure = placement.Unsure();
+  placement.unknown_carriers += (carrier == Carrier::kUnknown) - (before == Carrier::kUnknown);
+  if (before == Carrier::kLanded) placement.landed.erase(index);
+  if (before == Carrier::kWaiting) placement.waiting.erase(index);
+  if (before == Carrier::kLeaving) placement.leaving.erase(index);
+  if (carrier == Carrier::kLeaving) placement.leaving.insert(index);
+  wants_snapshot |= was_unsure && !placement.Unsure();
+  if (carrier == Carrier::kNone || carrier == Carrier::kWaiting || carrier == Carrier::kLanded) {
+    Assign(group, bundle, {});
+  }
+}
+
+void Batches::SetWaiting(const Group& group, const Bundle& bundle, Standing standing) {
+  SetCarrier(group, bundle, Carrier::kWaiting);
+  groups_[group.id()].waiting[bundle.record.index] = std::move(standing);
+}
+
+void Batches::SetLanded(const Group& group, const Bundle& bundle,
+                        std::vector<std::string> node_ids) {
+  SetCarrier(group, bundle, Carrier::kLanded);
+  groups_[group.id()].landed[bundle.record.index] = std::move(node_ids);
 }
 
 void Batches::Assign(const Group& group, const Bundle& bundle, std::vector<std::string> node_ids) {
@@ -97,6 +131,7 @@ void Batches::Assign(const Group& group, const Bundle& bundle, std::vector<std::
 }
 
 void Batches::Forget(const Group& group, const Bundle& bundle) {
+  SetCarrier(group, bundle, Carrier::kNone);
   groups_[group.id()].assignments.erase(bundle.record.index);
 }
 

@@ -10,7 +10,24 @@
 namespace rpg {
 
 // Where a bundle's carrier stands.
-enum class Carrier { kNone, kUnknown, kPlanned, kCreating, kHeld, kLeaving };
+enum class Carrier {
+  kNone,
+  kUnknown,
+  kPlanned,
+  kCreating,
+  kWaiting,  // It is in Ray's queue.
+  kLanded,   // Ray has placed it on nodes that the group's strategy may not allow.
+  kHeld,
+  kLeaving,
+  kAwaited,  // Another bundle has it until that has drained.
+};
+
+// What is known of a carrier that waits.
+struct Standing {
+  std::vector<Part> parts;  // Only their selectors count.
+  bool at_front = false;
+  bool refused = false;  // It was meant to find room.
+};
 
 struct Assignment {
   Carrier carrier = Carrier::kNone;
@@ -21,10 +38,15 @@ struct Assignment {
 struct GroupPlacement {
   std::unordered_map<uint32_t, Assignment> assignments;
   BundlesByNode by_node;
-  // Bundles whose carriers are Carrier::kUnknown. Nothing is planned while there are any.
+  // Nothing is planned while any carrier is unknown, or has landed.
   size_t unknown_carriers = 0;
+  std::map<uint32_t, std::vector<std::string>> landed;
+  std::map<uint32_t, Standing> waiting;
+  std::set<uint32_t> leaving;
   // The batch that displaced bundles join, in a group that must move as one.
   uint64_t moving_batch = 0;
+
+  bool Unsure() const { return unknown_carriers > 0 || !landed.empty(); }
 };
 
 // Bundles that are placed together or not at all.
@@ -37,7 +59,7 @@ struct Batch {
 
   std::string group_id;
   std::set<uint32_t> members;
-  std::array<size_t, 6> carriers{};  // How many members are in each Carrier state.
+  std::array<size_t, 9> carriers{};  // How many members are in each Carrier state.
   int64_t started_ms = 0;
   uint64_t changed_op = 0;  // Only a snapshot newer than this can prove that there is no room.
   int64_t room_deadline_ms = kNever;
@@ -47,7 +69,19 @@ struct Batch {
   std::string probe_id;
   NativeSpec probe;
   bool probe_leaving = false;
+  Footprint probe_holds;
   std::vector<std::string> probe_nodes;  // Where Ray placed the probe.
+
+  // It has let go of its probe in order to take room, and has since found that room gone.
+  bool handing_over = false, lost_hand_over = false;
+  // Younger native groups that must be out of Ray's queue before it takes its room.
+  std::vector<std::string> rivals;
+  uint64_t made_way_for = 0;  // The latest batch to which it was such a rival.
+  // The carriers for which room is set aside until Ray's next attempt, and since when there is any.
+  std::vector<std::string> promised;
+  int64_t promised_since_ms = kNever;
+  // Its members without carriers have nothing in Ray's queue that stands for them.
+  bool unshown = false;
 
   size_t Count(Carrier carrier) const { return carriers[static_cast<int>(carrier)]; }
 };
@@ -59,21 +93,30 @@ class Batches {
   // For a group or bundle that has never been placed or waited, these are empty.
   const GroupPlacement& Of(const Group& group) const;
   const Assignment& Of(const Group& group, const Bundle& bundle) const;
-  // By serial, and so oldest first.
+  // By serial: those that have lost their room, and then the others, oldest first.
   std::map<uint64_t, Batch>& all() { return batches_; }
   const std::map<uint64_t, Batch>& all() const { return batches_; }
   std::vector<Bundle*> Members(const Batch& batch, Group& group, Carrier carrier) const;
   // Whether the batch must let the group's displaced bundles choose a node or domain first.
   bool YieldsToMove(const Group& group, uint64_t serial) const;
 
-  uint64_t Start(const Group& group);
+  // Whether where Ray puts one of the group's carriers could rule out where it puts another.
+  bool MayClash(const Group& group) const;
+  // Of the members that have no room yet.
+  std::vector<Bundle*> Unplaced(const Batch& batch, Group& group) const;
+  Demand DemandOf(const Group& group, const std::vector<Bundle*>& bundles) const;
+  static bool GoesAhead(uint64_t serial) { return serial < kFirstOrdinary; }
+
+  uint64_t Start(const Group& group, bool ahead = false);
   // The batch for a displaced bundle: its own, unless the group must move as one.
   uint64_t ForDisplaced(const Group& group);
   void Join(const Group& group, const Bundle& bundle, uint64_t serial);
   void Leave(const Group& group, const Bundle& bundle);
   void SetCarrier(const Group& group, const Bundle& bundle, Carrier carrier);
+  void SetWaiting(const Group& group, const Bundle& bundle, Standing standing);
+  void SetLanded(const Group& group, const Bundle& bundle, std::vector<std::string> node_ids);
   void Assign(const Group& group, const Bundle& bundle, std::vector<std::string> node_ids);
-  // These take what has no carrier and no batch any more.
+  // These take what has no batch any more.
   void Forget(const Group& group, const Bundle& bundle);
   void Forget(const std::string& group_id) { groups_.erase(group_id); }
 
@@ -83,6 +126,8 @@ class Batches {
   bool wants_snapshot = false;
 
  private:
+  static constexpr uint64_t kFirstOrdinary = uint64_t{1} << 62;
+
   Context& context_;
   std::unordered_map<std::string, GroupPlacement> groups_;
   std::map<uint64_t, Batch> batches_;

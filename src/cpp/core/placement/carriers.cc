@@ -24,8 +24,11 @@ void Carriers::Recover(Group& group) {
   for (auto& [index, bundle] : group.bundles()) {
     const BundleRecord& record = bundle.record;
     const std::string id = CarrierOf(group, bundle);
+    if (HasInherited(record) && !record.released) homes_.Inherit(group, bundle);
     if (record.state == BundleState::kRemoved) {
-      if (!record.released) natives_.Retire(id);
+      if (!record.released) natives_.RetireForGood(id);
+    } else if (IsAt(record, TransferStage::kArriving)) {
+      batches_.SetCarrier(group, bundle, Carrier::kAwaited);
     } else if (!record.node_ids.empty()) {
       batches_.SetCarrier(group, bundle, Carrier::kHeld);
       batches_.Assign(group, bundle, record.node_ids);
@@ -46,12 +49,38 @@ void Carriers::Release(Group& group, Bundle& bundle) {
   const Assignment& assignment = batches_.Of(group, bundle);
   if (assignment.carrier == Carrier::kHeld || assignment.carrier == Carrier::kCreating) {
     cluster_.Release(id, FootprintOf(*bundle.shape, assignment.node_ids));
+  } else if (assignment.carrier == Carrier::kLanded) {
+    const auto& node_ids = batches_.Of(group).landed.at(bundle.record.index);
+    cluster_.Release(id, FootprintOf(*bundle.shape, node_ids));
   } else {
     cluster_.Cancel(id);
   }
   const bool exists = natives_.Tracks(id);
   batches_.SetCarrier(group, bundle, exists ? Carrier::kLeaving : Carrier::kNone);
-  if (exists) natives_.Retire(id);
+  if (!exists) return;
+  bundle.record.state == BundleState::kRemoved ? natives_.RetireForGood(id) : natives_.Retire(id);
+}
+
+void Carriers::Withdraw(Group& group, Bundle& bundle) {
+  const bool refused = batches_.Of(group).waiting.at(bundle.record.index).refused;
+  const std::string id = CarrierOf(group, bundle);
+  cluster_.Cancel(id);
+  batches_.SetCarrier(group, bundle, Carrier::kLeaving);
+  // Otherwise the news that it is gone is about to be passed on.
+  if (natives_.Tracks(id))
+    natives_.Withdraw(id, refused && bundle.record.used ? kRefusedPatienceMs : 0);
+}
+
+bool Carriers::GiveBack(Batch& batch, Group& group) {
+  bool gave = false;
+  for (Carrier carrier : {Carrier::kPlanned, Carrier::kCreating, Carrier::kHeld}) {
+    for (Bundle* bundle : batches_.Members(batch, group, carrier)) {
+      if (bundle->record.used && carrier != Carrier::kPlanned) continue;
+      Release(group, *bundle);
+      gave = true;
+    }
+  }
+  return gave;
 }
 
 void Carriers::Remove(Group& group, Bundle& bundle) {
@@ -60,7 +89,6 @@ void Carriers::Remove(Group& group, Bundle& bundle) {
   group.Publish(bundle, std::move(record));
   batches_.Leave(group, bundle);
   Release(group, bundle);
-  batches_.Assign(group, bundle, {});
   // Even one that holds nothing is released by way of an event, so that no caller has a bundle
   // dropped from the table under its feet.
   if (batches_.Of(group, bundle).carrier == Carrier::kNone) {
@@ -93,21 +121,60 @@ void Carriers::RenewId(Group& group, Bundle& bundle) {
   }
   BundleRecord record = bundle.record;
   ++record.generation;
+  if (HasInherited(record)) homes_.Forget(std::exchange(record.transfer->carrier, ""));
   group.Publish(bundle, std::move(record));
+}
+
+void Carriers::Await(Group& group, Bundle& heir, const std::vector<std::string>& node_ids) {
+  batches_.SetCarrier(group, heir, Carrier::kAwaited);
+  batches_.Assign(group, heir, node_ids);
+  batches_.wants_snapshot |= !batches_.Of(group).waiting.empty();  // Their selectors may be stale.
+}
+
+void Carriers::Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir) {
+  BundleRecord record = heir.record;
+  record.state = BundleState::kReady;
+  record.node_ids = bundle.record.node_ids;
+  record.node_draining = bundle.record.node_draining;
+  record.transfer->stage = TransferStage::kArrived;
+  record.transfer->carrier = CarrierOf(group, bundle);
+  to.Publish(heir, std::move(record));
+  batches_.SetCarrier(to, heir, Carrier::kHeld);
+  homes_.Inherit(to, heir);
+
+  batches_.Forget(group, bundle);
+  record = bundle.record;
+  record.state = BundleState::kRemoved;
+  record.released = true;
+  group.Publish(bundle, std::move(record));
+}
+
+void Carriers::PlaceAnew(Group& group, Bundle& heir, TransferStage why) {
+  BundleRecord record = heir.record;
+  record.transfer->stage = why;
+  group.Publish(heir, std::move(record));
+  batches_.SetCarrier(group, heir, Carrier::kNone);
+  batches_.Join(group, heir, batches_.Start(group, /*ahead=*/true));
 }
 
 void Carriers::On(Group& group, Bundle& bundle, const NativeEvent& event) {
   if (bundle.record.state == BundleState::kRemoved) {
-    if (event.kind == NativeEvent::kGone) group.MarkReleased(bundle);
-    return;
+    if (event.kind != NativeEvent::kGone) return;
+    homes_.Forget(event.id);
+    return group.MarkReleased(bundle);
   }
   const Assignment& assignment = batches_.Of(group, bundle);
+  const Carrier carrier = assignment.carrier;
   // A stray copy of its carrier, which is being cleared away.
-  if (assignment.carrier == Carrier::kNone || assignment.carrier == Carrier::kPlanned) {
+  if (carrier == Carrier::kNone || carrier == Carrier::kPlanned || carrier == Carrier::kAwaited) {
     if (event.spoiled) RenewId(group, bundle);
     return;
   }
-  if (event.kind == NativeEvent::kPlaced) return OnPlaced(group, bundle, event);
+  if (event.kind == NativeEvent::kPlaced && event.node_ids == assignment.node_ids &&
+      (carrier == Carrier::kHeld || carrier == Carrier::kCreating)) {
+    cluster_.Placed(event.id);
+    return batches_.SetCarrier(group, bundle, Carrier::kHeld);
+  }
   const bool was_placed = assignment.batch == 0;
   if (was_placed && bundle.record.state == BundleState::kDraining) {
     // Its work went with its carrier, so there is nothing left to wait for.
@@ -115,27 +182,28 @@ void Carriers::On(Group& group, Bundle& bundle, const NativeEvent& event) {
   }
   if (was_placed) Displace(group, bundle);
   Batch& batch = batches_.all().at(assignment.batch);
+  if (event.kind == NativeEvent::kParked) return OnParked(group, bundle, batch, event);
   batch.changed_op = context_.last_op;
-  if (event.kind == NativeEvent::kParked) return OnParked(group, bundle, batch);
+  batch.room_deadline_ms = kNever;
+  if (event.kind == NativeEvent::kPlaced) return OnPlaced(group, bundle, event);
   batches_.SetCarrier(group, bundle, Carrier::kNone);
   if (event.spoiled) RenewId(group, bundle);
 }
 
+// On nodes of Ray's choice.
 void Carriers::OnPlaced(Group& group, Bundle& bundle, const NativeEvent& event) {
-  cluster_.Placed(event.id);
-  const Carrier carrier = batches_.Of(group, bundle).carrier;
-  if (carrier == Carrier::kHeld) return;
   if (!AreNodesFor(*bundle.shape, event.node_ids)) {
     // Something else has the carrier's id. Storing its nodes would make the journal unreadable.
     natives_.Retire(event.id);
-    if (carrier != Carrier::kUnknown) batches_.SetCarrier(group, bundle, Carrier::kLeaving);
-    return;
+    return batches_.SetCarrier(group, bundle, Carrier::kLeaving);
   }
+  cluster_.Landed(event.id, FootprintOf(*bundle.shape, event.node_ids));
+  if (IsConstrained(group.settings())) return batches_.SetLanded(group, bundle, event.node_ids);
   batches_.Assign(group, bundle, event.node_ids);
   batches_.SetCarrier(group, bundle, Carrier::kHeld);
 }
 
-void Carriers::OnParked(Group& group, Bundle& bundle, Batch& batch) {
+void Carriers::OnParked(Group& group, Bundle& bundle, Batch& batch, const NativeEvent& event) {
   const Assignment& assignment = batches_.Of(group, bundle);
   const bool refused = assignment.carrier == Carrier::kCreating;
   if (refused) {
@@ -149,14 +217,11 @@ void Carriers::OnParked(Group& group, Bundle& bundle, Batch& batch) {
       back_off.until_ms = context_.now_ms + (refusals == 0 ? 1 : 250 << refusals);
     }
   }
-  const std::string id = CarrierOf(group, bundle);
-  cluster_.Cancel(id);
-  // It keeps its nodes meanwhile: if Ray places it after all, work may start in it, and it stays.
-  natives_.Retire(id, /*unless_placed=*/true,
-                  refused && bundle.record.used ? kRefusedPatienceMs : 0);
-  if (assignment.carrier != Carrier::kUnknown) {
-    batches_.SetCarrier(group, bundle, Carrier::kLeaving);
+  if (assignment.carrier != Carrier::kWaiting) {
+    batch.changed_op = context_.last_op;
+    cluster_.Cancel(event.id);
   }
+  batches_.SetWaiting(group, bundle, {event.parts, event.at_front, refused});
 }
 
 }  // namespace rpg

@@ -6,13 +6,15 @@
 
 #include "core/placement/batches.h"
 #include "core/ray/native_groups.h"
+#include "core/state/homes.h"
 
 namespace rpg {
 
 class Carriers {
  public:
-  Carriers(Context& context, ClusterCache& cluster, NativeGroups& natives, Batches& batches)
-      : context_(context), cluster_(cluster), natives_(natives), batches_(batches) {}
+  Carriers(Context& context, ClusterCache& cluster, NativeGroups& natives, Homes& homes,
+           Batches& batches)
+      : context_(context), cluster_(cluster), natives_(natives), homes_(homes), batches_(batches) {}
 
   // Takes up the bundles of a group that was loaded from the store.
   void Recover(Group& group);
@@ -20,7 +22,17 @@ class Carriers {
   void Remove(Group& group, Bundle& bundle);
   // Gives up the bundle's carrier, whether that is only planned or exists.
   void Release(Group& group, Bundle& bundle);
+  // Takes a waiting carrier out of Ray's queue. If Ray places it first, it stays.
+  void Withdraw(Group& group, Bundle& bundle);
+  // Releases the batch's carriers that no work may be in. Returns whether there were any.
+  bool GiveBack(Batch& batch, Group& group);
   void On(Group& group, Bundle& bundle, const NativeEvent& event);
+
+  // The heir counts as being on those nodes until it inherits a carrier, or is placed anew.
+  void Await(Group& group, Bundle& heir, const std::vector<std::string>& node_ids);
+  // Marks the bundle REMOVED and the heir READY. Ray hears nothing of it.
+  void Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir);
+  void PlaceAnew(Group& group, Bundle& heir, TransferStage why);
 
   // The carriers of removed bundles that Ray never had. The caller treats each as gone.
   std::vector<std::string> TakeNeverCreated() { return std::exchange(never_created_, {}); }
@@ -29,7 +41,7 @@ class Carriers {
 
  private:
   void OnPlaced(Group& group, Bundle& bundle, const NativeEvent& event);
-  void OnParked(Group& group, Bundle& bundle, Batch& batch);
+  void OnParked(Group& group, Bundle& bundle, Batch& batch, const NativeEvent& event);
   void Displace(Group& group, Bundle& bundle);
   void MarkLost(Group& group, Bundle& bundle);
   void RenewId(Group& group, Bundle& bundle);
@@ -37,6 +49,7 @@ class Carriers {
   Context& context_;
   ClusterCache& cluster_;
   NativeGroups& natives_;
+  Homes& homes_;
   Batches& batches_;
   std::vector<std::string> never_created_;
   std::vector<std::pair<std::string, uint32_t>> lost_;

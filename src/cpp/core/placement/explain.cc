@@ -103,6 +103,12 @@ std::optional<Reason> Alone(const Shape& shape, const Group& group, const Cluste
   return std::nullopt;
 }
 
+bool HasRoomComing(const Batches& batches, const Assignment& assignment) {
+  const Batch& batch = batches.all().at(assignment.batch);
+  return assignment.carrier == Carrier::kLanded || !batch.promised.empty() ||
+         !batch.probe_holds.empty();
+}
+
 // Why a bundle that has room waits all the same.
 Reason Together(const Bundle& bundle, const Group& group, const ClusterCache& cluster,
                 const Batches& batches) {
@@ -117,7 +123,8 @@ Reason Together(const Bundle& bundle, const Group& group, const ClusterCache& cl
     const Bundle& member = group.At(index);
     if (batches.Of(group, member).node_ids.empty()) demand.bundles.push_back(member.shape.get());
   }
-  if (demand.bundles.empty() || MakePlan(cluster, demand)) {
+  if (demand.bundles.empty() || HasRoomComing(batches, batches.Of(group, bundle)) ||
+      MakePlan(cluster, demand)) {
     return {Obstacle::kPlacing, "there is room, and Ray is reserving it."};
   }
   if (members.size() == 1) {
@@ -138,23 +145,35 @@ std::vector<Explanation> ExplainWaiting(const Group& group, const ClusterCache& 
   std::map<const Shape*, std::optional<Reason>> alone;
   std::map<uint64_t, Reason> together;
   std::map<std::pair<const Shape*, std::string>, size_t> positions;
+  const auto note = [&](uint32_t index, const Shape* shape, const Reason& reason) {
+    auto [it, added] = positions.try_emplace({shape, reason.text}, explanations.size());
+    if (added) {
+      explanations.push_back(
+          {{}, (shape->brief ? *shape->brief : *shape).spec, reason.obstacle, reason.text});
+    }
+    explanations[it->second].indexes.push_back(index);
+  };
   for (const auto& [index, bundle] : group.bundles()) {
     const Assignment& assignment = batches.Of(group, bundle);
-    if (assignment.batch == 0) continue;
     const Shape* shape = bundle.shape.get();
+    if (assignment.carrier == Carrier::kAwaited) {
+      note(index, shape,
+           {Obstacle::kTransfer,
+            "it is being transferred, and is ready once it has drained in the placement group " +
+                bundle.record.transfer->group_id + ". That group's explain() says what holds it."});
+    }
+    if (assignment.batch == 0) continue;
     if (alone.count(shape) == 0) alone[shape] = Alone(*shape, group, cluster, batches);
-    std::optional<Reason> reason = assignment.node_ids.empty() ? alone[shape] : std::nullopt;
+    // Room that is set aside for it looks taken.
+    const bool has_room = !assignment.node_ids.empty() || HasRoomComing(batches, assignment);
+    std::optional<Reason> reason = has_room ? std::nullopt : alone[shape];
     if (!reason) {
       if (together.count(assignment.batch) == 0) {
         together.emplace(assignment.batch, Together(bundle, group, cluster, batches));
       }
       reason = together.at(assignment.batch);
     }
-    auto [it, added] = positions.try_emplace({shape, reason->text}, explanations.size());
-    if (added)
-      explanations.push_back(
-          {{}, (shape->brief ? *shape->brief : *shape).spec, reason->obstacle, reason->text});
-    explanations[it->second].indexes.push_back(index);
+    note(index, shape, *reason);
   }
   return explanations;
 }

@@ -2,32 +2,20 @@
 
 #include <algorithm>
 
-#include "model/ids.h"
+#include "core/placement/specs.h"
 
 namespace rpg {
 namespace {
 
 // How long a planned batch waits for room that should be on its way back.
 constexpr int64_t kRoomPatienceMs = 3000;
-// For batches that are alike. The GCS shows the cluster autoscaler no more groups than this.
-constexpr size_t kMostProbes = 1000;
-
-// Unique within a namespace, even while a removed group's carriers outlast its name.
-std::string NativeName(const Group& group, const std::string& role, uint32_t number) {
-  const std::string& name = group.settings().name;
-  return "rpg/" + (name.empty() ? "" : name + "/") + group.id().substr(0, 12) + "/" + role + "-" +
-         std::to_string(number);
-}
-
-bool SameDemand(const NativeSpec& a, const NativeSpec& b) {
-  return a.parts == b.parts && a.strategy == b.strategy && a.topology_label == b.topology_label;
-}
 
 }  // namespace
 
 void Placer::Add(Group& group, const std::vector<Bundle*>& bundles) {
   const uint64_t serial = batches_.Start(group);
   for (Bundle* bundle : bundles) batches_.Join(group, *bundle, serial);
+  if (cluster_.TakeReleased()) ReconsiderTheLine();
 }
 
 void Placer::Recover(Group& group) {
@@ -42,46 +30,37 @@ Urgency Placer::urgency() const {
 }
 
 void Placer::On(const NativeEvent& event) {
-  if (event.kind == NativeEvent::kGone) {
-    cluster_.Gone(event.id);
-    probe_budget_.GiveBack(event.id);
-  }
-  Group* group = FindGroup(groups_, GroupOf(event.id));
+  if (event.kind == NativeEvent::kHeldUp) return void(held_up_ = true);
+  if (event.kind == NativeEvent::kGone) cluster_.Gone(event.id);
+  if (event.kind != NativeEvent::kParked) line_.Leave(event.id);
+  const Home home = homes_.Of(event.id);
+  Group* group = FindGroup(groups_, home.group_id);
   if (group == nullptr) return;
   if (KindOf(event.id) == IdKind::kCarrier) {
-    Bundle* bundle = group->Find(NumberOf(event.id));
+    Bundle* bundle = group->Find(home.index);
     if (bundle != nullptr && event.id == CarrierOf(*group, *bundle)) {
       carriers_.On(*group, *bundle, event);
     }
     return;
   }
-  if (event.kind == NativeEvent::kGone) group->EndProbe(NumberOf(event.id));
-  auto it = probes_.find(event.id);
-  if (it == probes_.end()) return;
-  const uint64_t serial = it->second;
-  if (event.kind != NativeEvent::kParked) batches_.dirty.insert(serial);
-  if (event.kind == NativeEvent::kPlaced) handing_over_.insert(serial);
-  OnProbe(batches_.all().at(serial), event);
-}
-
-void Placer::OnProbe(Batch& batch, const NativeEvent& event) {
-  if (event.kind == NativeEvent::kGone) {
-    probes_.erase(std::exchange(batch.probe_id, ""));
-    batch.probe_leaving = false;
-  } else if (event.kind == NativeEvent::kPlaced && !batch.probe_leaving) {
-    cluster_.Release(event.id, FootprintOf(batch.probe, event.node_ids));
-    DropProbe(batch);
-    batch.probe_nodes = event.node_ids;
-    batch.changed_op = context_.last_op;
-  }
+  if (event.kind == NativeEvent::kGone) group->EndProbe(home.index);
+  probes_.On(event);
+  beacons_.On(event);
 }
 
 void Placer::OnSnapshot() {
   batches_.wants_snapshot = awaits_room_ = false;
-  for (const auto& [serial, batch] : batches_.all()) {
+  all_advanced_ = true;
+  for (auto& [serial, batch] : batches_.all()) {
+    waiting_.DropPromise(batch);
     batches_.dirty.insert(batches_.dirty.end(), serial);
   }
   MarkDrainingNodes();
+}
+
+// So that room which has just been given back goes to those that have waited longest.
+void Placer::ReconsiderTheLine() {
+  for (uint64_t serial : line_.BatchesAfter(0)) batches_.dirty.insert(serial);
 }
 
 void Placer::MarkDrainingNodes() {
@@ -101,6 +80,7 @@ void Placer::MarkDrainingNodes() {
 
 void Placer::Advance() {
   for (const auto& id : carriers_.TakeNeverCreated()) On({NativeEvent::kGone, id, {}});
+  if (std::exchange(held_up_, false)) waiting_.StepAside();
   while (!batches_.dirty.empty()) {
     const uint64_t serial = batches_.dirty.extract(batches_.dirty.begin()).value();
     auto it = batches_.all().find(serial);
@@ -108,31 +88,101 @@ void Placer::Advance() {
     Batch& batch = it->second;
     if (!batch.members.empty()) Advance(serial, batch, groups_.at(batch.group_id));
     if (!batch.members.empty()) continue;
-    DropProbe(batch);
-    probes_.erase(batch.probe_id);
-    handing_over_.erase(serial);
+    probes_.Forget(batch);
+    waiting_.Forget(serial, batch);
     batches_.all().erase(it);
   }
+  if (std::exchange(all_advanced_, false)) beacons_.Update();
   no_room_.clear();
+  in_the_way_.clear();
+  waiting_.EndPass();
 }
 
 void Placer::Advance(uint64_t serial, Batch& batch, Group& group) {
-  if (batches_.Of(group).unknown_carriers > 0 || batch.Count(Carrier::kLeaving) > 0) return;
-  if (batch.Count(Carrier::kNone) > 0 && !AssignNodes(serial, batch, group)) return;
-  DropProbe(batch);
-  if (batch.Count(Carrier::kPlanned) > 0) return CreateCarriers(batch, group);
+  waiting_.DropPromise(batch);
+  if (batches_.Of(group).unknown_carriers == 0) {
+    for (Bundle* bundle : batches_.Members(batch, group, Carrier::kLanded)) {
+      JudgeLanded(serial, batch, group, *bundle);
+    }
+  }
+  if (!batch.probe_holds.empty()) return HandOver(serial, batch);
+  if (batches_.Of(group).Unsure()) return;
+  waiting_.Review(serial, batch, group);
+  if (batch.Count(Carrier::kLeaving) > 0) return;
+  const bool lacks_room = batch.Count(Carrier::kNone) + batch.Count(Carrier::kWaiting) > 0;
+  if (lacks_room && !AssignNodes(serial, batch, group)) return;
+  batch.handing_over |= !batch.probe_id.empty();
+  probes_.Drop(batch);
+  if (batch.Count(Carrier::kPlanned) > 0) return CreateCarriers(serial, batch, group);
   if (batch.Count(Carrier::kHeld) == batch.members.size()) Finish(batch, group);
+}
+
+// A carrier keeps the selectors that it was created with, however its group changes. So when its
+// node dies, Ray can place it where the strategy no longer allows.
+void Placer::JudgeLanded(uint64_t serial, Batch& batch, Group& group, Bundle& bundle) {
+  const GroupPlacement& placement = batches_.Of(group);
+  const std::vector<std::string> node_ids = placement.landed.at(bundle.record.index);
+  const std::string& label = group.settings().topology_label;
+  const Node* node = cluster_.Find(node_ids[0]);
+  const auto open = OpenNodes(cluster_, group.settings(), placement.by_node);
+  const bool chooses_for_all = MovesAsOne(group.settings()) && placement.by_node.empty() &&
+                               batch.members.size() > 1 && MayLeadTheWay(bundle);
+  const bool fresh = cluster_.NewerThan(batch.changed_op);
+  if (!open || (node == nullptr && (!label.empty() || chooses_for_all)) ||
+      (chooses_for_all && !fresh)) {
+    batches_.wants_snapshot |= !fresh;
+    return;
+  }
+  const Labels labels = node != nullptr ? node->labels : Labels{{kNodeIdLabel, node_ids[0]}};
+  const bool strands =
+      chooses_for_all && !LeavesRoomForTheRest(serial, batch, group, bundle, node_ids[0]);
+  // It may be the rest that took the room, and their news is on its way.
+  if (strands && waiting_.Gathers(serial) && HasPatience(batch)) return;
+  if (!open->Matches(labels) || (!label.empty() && labels.count(label) == 0) || strands) {
+    batch.lost_hand_over = false;
+    return carriers_.Release(group, bundle);
+  }
+  batches_.Assign(group, bundle, node_ids);
+  batches_.SetCarrier(group, bundle, Carrier::kHeld);
+}
+
+bool Placer::LeavesRoomForTheRest(uint64_t serial, const Batch& batch, Group& group,
+                                  const Bundle& first, const std::string& node_id) const {
+  // More nodes may join a domain, and what a batch gathers goes back in time.
+  if (waiting_.Gathers(serial) && !first.record.used &&
+      group.settings().strategy != Strategy::kStrictPack) {
+    return true;
+  }
+  const BundlesByNode by_node{{node_id, 1}};
+  Demand rest{group.settings(), by_node, {}, {}};
+  for (uint32_t index : batch.members) {
+    const Bundle& member = group.At(index);
+    if (batches_.Of(group, member).carrier != Carrier::kLanded)
+      rest.bundles.push_back(member.shape.get());
+  }
+  return rest.bundles.empty() || MakePlan(cluster_, rest);
+}
+
+// Ray has placed the probe. It keeps the room until the carriers can be planned on it at once.
+void Placer::HandOver(uint64_t serial, Batch& batch) {
+  if (!cluster_.NewerThan(batch.changed_op)) return void(batches_.wants_snapshot = true);
+  if (!waiting_.ClearWay(serial, batch, batch.probe_holds) && HasPatience(batch)) return;
+  probes_.Drop(batch);
+  batch.handing_over = true;
+  batch.room_deadline_ms = kNever;
+  no_room_.clear();
+  ReconsiderTheLine();
+  batches_.dirty.insert(serial);
 }
 
 bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group) {
   if (batches_.YieldsToMove(group, serial)) {
-    handing_over_.erase(serial);
-    DropProbe(batch);
+    waiting_.Leave(batch, group);
     return false;
   }
-  const std::vector<Bundle*> bundles = batches_.Members(batch, group, Carrier::kNone);
-  Demand demand{group.settings(), batches_.Of(group).by_node, {}, {}};
-  for (const Bundle* bundle : bundles) demand.bundles.push_back(bundle->shape.get());
+  const std::vector<Bundle*> bundles = batches_.Unplaced(batch, group);
+  Demand demand = batches_.DemandOf(group, bundles);
+  if (batch.Count(Carrier::kWaiting) == 0 && in_the_way_.count(demand.bundles) != 0) return false;
   for (const auto& [node_id, back_off] : batch.back_offs) {
     if (back_off.refusals > 1 && back_off.until_ms > context_.now_ms) {
       demand.excluded.insert(node_id);
@@ -140,18 +190,27 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group) {
   }
 
   std::optional<Plan> plan;
-  if (no_room_.count({&group, demand.bundles}) == 0) plan = MakePlan(cluster_, demand);
-  if (!plan && demand.excluded.empty()) ++no_room_[{&group, demand.bundles}];
+  if (no_room_.count(demand.bundles) == 0) plan = MakePlan(cluster_, demand);
+  if (!plan && demand.excluded.empty()) no_room_.insert(demand.bundles);
   const bool trusted = plan && plan->ideal && !batch.lost_room;
   if (!trusted && !cluster_.NewerThan(batch.changed_op)) {
     batches_.wants_snapshot = true;
     return false;
   }
   // The probe's nodes are kept until tried, since a plan may rest on room that is not there.
-  if (!plan) plan = FollowProbe(batch, demand);
+  if (!plan) plan = probes_.Follow(batch, demand);
   if (!plan) {
-    if (handing_over_.erase(serial) != 0) batch.lost_room = true;
-    if (!GiveBack(batch, group)) Wait(serial, batch, group, demand);
+    if (waiting_.Wait(serial, batch, group, demand)) no_room_.clear();
+    return false;
+  }
+  batch.unshown = false;
+  if (batch.Count(Carrier::kWaiting) > 0) {
+    waiting_.Promise(batch, group, demand, *plan);
+    return false;
+  }
+  if (!waiting_.ClearGroup(serial, group, /*has_room=*/true)) {
+    in_the_way_.insert(demand.bundles);
+    awaits_room_ |= batches_.Of(group).waiting.empty();
     return false;
   }
   for (size_t i = 0; i < bundles.size(); ++i) {
@@ -161,108 +220,40 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group) {
     batches_.SetCarrier(group, bundle, Carrier::kPlanned);
   }
   batches_.dirty.erase(serial);
-  batch.room_deadline_ms = kNever;
+  batch.room_deadline_ms = batch.promised_since_ms = kNever;
   return true;
 }
 
-std::optional<Plan> Placer::FollowProbe(Batch& batch, const Demand& demand) {
-  const std::vector<std::string> nodes = std::exchange(batch.probe_nodes, {});
-  if (nodes.empty()) return std::nullopt;
-  const auto probe = MakeProbe(cluster_, demand);
-  if (!probe || !SameDemand(*probe, batch.probe) || nodes.size() != probe->parts.size() ||
-      !cluster_.HasRoom(FootprintOf(*probe, nodes), &Node::room_soon)) {
-    return std::nullopt;
-  }
-  Plan plan;
-  auto next = nodes.begin();
-  for (const Shape* shape : demand.bundles) {
-    plan.node_ids.emplace_back(next, next + shape->parts.size());
-    next += shape->parts.size();
-  }
-  return plan;
+bool Placer::HasPatience(Batch& batch) {
+  batch.room_deadline_ms = std::min(batch.room_deadline_ms, context_.now_ms + kRoomPatienceMs);
+  awaits_room_ = true;
+  return context_.now_ms < batch.room_deadline_ms;
 }
 
-bool Placer::GiveBack(Batch& batch, Group& group) {
-  if (batch.Count(Carrier::kNone) == batch.members.size()) return false;
-  bool gave = false;
-  for (uint32_t index : batch.members) {
-    Bundle& bundle = *group.Find(index);
-    const Carrier carrier = batches_.Of(group, bundle).carrier;
-    if (carrier == Carrier::kNone) continue;
-    if (bundle.record.used && carrier != Carrier::kPlanned) continue;
-    carriers_.Release(group, bundle);
-    gave = true;
-  }
-  if (gave) no_room_.clear();
-  return gave;
-}
-
-void Placer::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& demand) {
-  if (!batch.probe_id.empty()) {
-    const auto probe = MakeProbe(cluster_, demand);
-    if (!probe || !SameDemand(*probe, batch.probe)) DropProbe(batch);
-    return;
-  }
-  // Otherwise two batches could take the same room from each other for ever.
-  if (batch.lost_room && !handing_over_.empty()) return;
-  auto alike = no_room_.find({&group, demand.bundles});
-  if (alike != no_room_.end() && alike->second > kMostProbes) return;
-  const size_t bytes = ProbeBytes(demand);
-  if (!probe_budget_.Allows(group.id(), bytes)) return;
-  auto probe = MakeProbe(cluster_, demand);
-  if (!probe) return;
-  uint32_t number = group.StartProbe();
-  // A stray that is being cleared away may have the id.
-  while (natives_.Tracks(ProbeId(group.id(), number))) number = group.StartProbe();
-  probe->name = NativeName(group, "probe", number);
-  batch.probe = *probe;
-  probes_[batch.probe_id = ProbeId(group.id(), number)] = serial;
-  probe_budget_.Take(batch.probe_id, bytes);
-  natives_.Create(batch.probe_id, std::move(*probe), {});
-}
-
-void Placer::DropProbe(Batch& batch) {
-  if (!batch.probe_id.empty() && !std::exchange(batch.probe_leaving, true)) {
-    natives_.Retire(batch.probe_id);
-  }
-}
-
-void Placer::CreateCarriers(Batch& batch, Group& group) {
-  if (!batch.probe_id.empty()) return;  // It could still take the room.
+void Placer::CreateCarriers(uint64_t serial, Batch& batch, Group& group) {
   const std::vector<Bundle*> bundles = batches_.Members(batch, group, Carrier::kPlanned);
   Footprint all;
   bool ids_free = true;
   for (const Bundle* bundle : bundles) {
-    const auto& node_ids = batches_.Of(group, *bundle).node_ids;
-    for (const auto& [node_id, resources] : FootprintOf(*bundle->shape, node_ids)) {
-      all[node_id].Add(resources);
-    }
+    AddTo(all, FootprintOf(*bundle->shape, batches_.Of(group, *bundle).node_ids));
     ids_free &= !natives_.Tracks(CarrierOf(group, *bundle));
   }
+  const bool clear = waiting_.ClearWay(serial, batch, all);
+  if (!batch.probe_id.empty() || (!clear && HasPatience(batch))) return;  // They could take it.
   if (!ids_free || !cluster_.HasRoom(all, &Node::room_now)) {
-    if (batch.room_deadline_ms == kNever) {
-      batch.room_deadline_ms = context_.now_ms + kRoomPatienceMs;
-    }
-    awaits_room_ = true;
-    if (context_.now_ms < batch.room_deadline_ms && !cluster_.Overbooked(all)) return;
+    if (HasPatience(batch) && !cluster_.Overbooked(all)) return;
     batch.lost_room = true;
     batch.changed_op = context_.last_op;
     for (Bundle* bundle : bundles) carriers_.Release(group, *bundle);
     return;
   }
   for (Bundle* bundle : bundles) {
-    const BundleSpec& spec = bundle->shape->spec;
-    const auto& node_ids = batches_.Of(group, *bundle).node_ids;
-    NativeSpec carrier{NativeName(group, "bundle", bundle->record.index),
-                       group.settings().job_id,
-                       spec.strategy,
-                       "",
-                       {}};
-    for (size_t i = 0; i < spec.parts.size(); ++i) {
-      carrier.parts.push_back({spec.parts[i].resources, {{kNodeIdLabel, node_ids[i]}}});
-    }
-    cluster_.Create(CarrierOf(group, *bundle));
-    natives_.Create(CarrierOf(group, *bundle), std::move(carrier), node_ids);
+    const std::string id = CarrierOf(group, *bundle);
+    std::vector<std::string> pins = batches_.Of(group, *bundle).node_ids;
+    NativeSpec carrier = MakeCarrier(group, *bundle, pins);
+    if (!carrier.soft_target_node_id.empty()) pins.clear();
+    cluster_.Create(id);
+    natives_.Create(id, std::move(carrier), std::move(pins));
     batches_.SetCarrier(group, *bundle, Carrier::kCreating);
   }
 }

@@ -1,26 +1,24 @@
-// Gets a carrier for every bundle that lacks one, batch by batch.
-//
-// A batch that has room is planned, and its carriers are created pinned to their nodes. One that
-// has none gives back what it holds and waits as a probe.
+// Gets a carrier for every bundle that lacks one, batch by batch: displaced ones first, and then
+// the oldest. A batch that has room is planned, and its carriers are created. One that has none is
+// left to Waiting.
 #pragma once
 
-#include "core/placement/carriers.h"
-#include "core/placement/probe_budget.h"
+#include "core/placement/beacons.h"
+#include "core/placement/waiting.h"
 #include "core/ray/cluster_poller.h"
 
 namespace rpg {
 
 class Placer {
  public:
-  Placer(Context& context, Groups& groups, ClusterCache& cluster, NativeGroups& natives)
-      : context_(context), groups_(groups), cluster_(cluster), natives_(natives) {}
+  Placer(Context& context, Groups& groups, Homes& homes, ClusterCache& cluster,
+         NativeGroups& natives)
+      : context_(context), groups_(groups), homes_(homes), cluster_(cluster), natives_(natives) {}
 
   // Places new bundles as one batch.
   void Add(Group& group, const std::vector<Bundle*>& bundles);
   // Takes up a group that was loaded from the store.
   void Recover(Group& group);
-  // Marks a live bundle REMOVED and retires its carrier.
-  void Remove(Group& group, Bundle& bundle) { carriers_.Remove(group, bundle); }
   void Forget(const std::string& group_id) { batches_.Forget(group_id); }
 
   void On(const NativeEvent& event);
@@ -28,36 +26,38 @@ class Placer {
   // Advances the dirty batches, from whatever is now true of each.
   void Advance();
 
-  // Bundles that will get no other carrier, by group id and index. The caller removes them.
-  std::vector<std::pair<std::string, uint32_t>> TakeLost() { return carriers_.TakeLost(); }
   Urgency urgency() const;
   const Batches& batches() const { return batches_; }
+  Carriers& carriers() { return carriers_; }
 
  private:
-  void OnProbe(Batch& batch, const NativeEvent& event);
   void MarkDrainingNodes();
+  void ReconsiderTheLine();
   void Advance(uint64_t serial, Batch& batch, Group& group);
+  void JudgeLanded(uint64_t serial, Batch& batch, Group& group, Bundle& bundle);
+  bool LeavesRoomForTheRest(uint64_t serial, const Batch& batch, Group& group, const Bundle& first,
+                            const std::string& node_id) const;
+  void HandOver(uint64_t serial, Batch& batch);
   bool AssignNodes(uint64_t serial, Batch& batch, Group& group);
-  std::optional<Plan> FollowProbe(Batch& batch, const Demand& demand);
-  bool GiveBack(Batch& batch, Group& group);
-  void Wait(uint64_t serial, Batch& batch, Group& group, const Demand& demand);
-  void DropProbe(Batch& batch);
-  void CreateCarriers(Batch& batch, Group& group);
+  // Whether the batch may wait yet for room that should be on its way.
+  bool HasPatience(Batch& batch);
+  void CreateCarriers(uint64_t serial, Batch& batch, Group& group);
   void Finish(Batch& batch, Group& group);
 
   Context& context_;
   Groups& groups_;
+  Homes& homes_;
   ClusterCache& cluster_;
   NativeGroups& natives_;
   Batches batches_{context_};
-  Carriers carriers_{context_, cluster_, natives_, batches_};
-  std::map<std::string, uint64_t> probes_;  // Each one's batch.
-  ProbeBudget probe_budget_;
-  // Batches between Ray placing their probe and their carriers taking its room.
-  std::set<uint64_t> handing_over_;
-  // Within one Advance: how many batches of a group with these shapes found no room.
-  std::map<std::pair<const Group*, std::vector<const Shape*>>, size_t> no_room_;
-  bool awaits_room_ = false;
+  Carriers carriers_{context_, cluster_, natives_, homes_, batches_};
+  Line line_{context_};
+  Probes probes_{context_, cluster_, natives_, batches_, line_};
+  Waiting waiting_{context_, groups_, cluster_, natives_, batches_, carriers_, line_, probes_};
+  Beacons beacons_{context_, groups_, cluster_, natives_, batches_, line_.budget()};
+  // Within one Advance: the shapes, which are each of one group, that cannot be planned together.
+  std::set<std::vector<const Shape*>> no_room_, in_the_way_;
+  bool awaits_room_ = false, all_advanced_ = false, held_up_ = false;
 };
 
 }  // namespace rpg

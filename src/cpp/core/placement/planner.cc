@@ -10,6 +10,8 @@ namespace {
 using Nodes = std::vector<const Node*>;
 using Pieces = std::vector<const Piece*>;
 
+const std::string kGpu = "GPU";
+
 // Assigns pieces to some nodes under one strategy.
 class Packing {
  public:
@@ -33,9 +35,9 @@ class Packing {
   }
 
   bool Solve(Strategy strategy, const std::string& favourite) {
-    if (strategy == Strategy::kStrictPack) return OnOneNode(favourite);
+    if (strategy == Strategy::kStrictPack) return OnOneNode(favourite, /*roomiest=*/true);
     if (strategy == Strategy::kStrictSpread) return OnDistinctNodes();
-    if (strategy == Strategy::kPack && OnOneNode(favourite)) return true;
+    if (strategy == Strategy::kPack && OnOneNode(favourite, /*roomiest=*/false)) return true;
     return Greedily(strategy == Strategy::kSpread);
   }
 
@@ -48,26 +50,42 @@ class Packing {
     std::vector<size_t> positions;
   };
 
-  size_t Capacity(size_t n, const Piece& piece, size_t most) const {
-    if (!piece.selector.Matches(nodes_[n]->labels)) return 0;
+  const Resources& RoomOn(size_t n) const {
     auto it = room_.find(n);
-    return (it == room_.end() ? nodes_[n]->room_soon : it->second)
-        .TimesCovered(piece.resources, most);
+    return it == room_.end() ? nodes_[n]->room_soon : it->second;
   }
 
-  // Among the group's own nodes if it has any. The roomiest wins, so that the group can grow.
-  bool OnOneNode(const std::string& favourite) {
+  size_t Capacity(size_t n, const Piece& piece, size_t most) const {
+    if (!piece.selector.Matches(nodes_[n]->labels)) return 0;
+    return RoomOn(n).TimesCovered(piece.resources, most);
+  }
+
+  // How well a node that has room suits a piece. The largest is best.
+  using Fit = std::tuple<bool, int64_t, int64_t>;
+  Fit FitOn(size_t n, const Piece& piece, size_t capacity, bool roomiest) const {
+    const bool needs_gpu = piece.resources.Get(kGpu) > 0;
+    const int64_t free_gpus = needs_gpu ? static_cast<int64_t>(RoomOn(n).Get(kGpu)) : 0;
+    const int64_t sign = roomiest ? 1 : -1;
+    return {needs_gpu || nodes_[n]->total.Get(kGpu) == 0, sign * free_gpus,
+            sign * static_cast<int64_t>(capacity)};
+  }
+
+  // Among the group's own nodes if it has any. A group that can never leave its node takes the
+  // roomiest, so that it can grow.
+  bool OnOneNode(const std::string& favourite, bool roomiest) {
     Piece all;
     for (const auto& kind : kinds_) {
       all.resources.Add(kind.piece->resources, kind.positions.size());
       all.selector.Narrow(kind.piece->selector);
     }
     const Node* best = nullptr;
-    std::tuple<bool, int, size_t> best_score;
+    std::tuple<bool, int, Fit> best_score;
     for (size_t n = 0; n < nodes_.size(); ++n) {
       const size_t capacity = has_nodes_ && by_node_[n] == 0 ? 0 : Capacity(n, all, kPlenty);
-      const std::tuple score{nodes_[n]->id == favourite, by_node_[n], capacity};
-      if (capacity > 0 && (best == nullptr || score > best_score)) {
+      if (capacity == 0) continue;
+      const std::tuple score{nodes_[n]->id == favourite, by_node_[n],
+                             FitOn(n, all, capacity, roomiest)};
+      if (best == nullptr || score > best_score) {
         best = nodes_[n];
         best_score = score;
       }
@@ -94,10 +112,14 @@ class Packing {
   bool Greedily(bool spread) {
     SortKinds();
     for (const auto& kind : kinds_) {
-      // Preference, capacity, node. The largest is best.
-      using Offer = std::tuple<int, size_t, size_t>;
+      // The largest is best. To pack, a node that takes them all comes before the others, and of
+      // those the roomiest, so that they need the fewest.
+      using Offer = std::tuple<int, bool, bool, Fit, size_t, size_t>;
       const auto offer = [&](size_t n, size_t capacity) {
-        return Offer{spread ? -by_node_[n] : by_node_[n], capacity, n};
+        const bool enough = spread || capacity >= kind.positions.size();
+        const Fit fit = FitOn(n, *kind.piece, capacity, !enough);
+        return Offer{
+            spread ? -by_node_[n] : by_node_[n], std::get<0>(fit), enough, fit, capacity, n};
       };
       std::vector<Offer> all;
       for (size_t n = 0; n < nodes_.size(); ++n) {
@@ -106,7 +128,7 @@ class Packing {
       std::priority_queue<Offer> offers({}, std::move(all));
       for (size_t position : kind.positions) {
         if (offers.empty()) return false;
-        const auto [preference, capacity, n] = offers.top();
+        const size_t capacity = std::get<4>(offers.top()), n = std::get<5>(offers.top());
         offers.pop();
         ideal_ &= (by_node_[n]++ == 0) == spread;
         room_.try_emplace(n, nodes_[n]->room_soon).first->second.Add(kind.piece->resources, -1);
@@ -122,9 +144,16 @@ class Packing {
     if (result_.size() > nodes_.size()) return false;
     std::vector<std::vector<size_t>> fits(kinds_.size());
     for (size_t k = 0; k < kinds_.size(); ++k) {
+      const Piece& piece = *kinds_[k].piece;
+      std::vector<std::pair<Fit, size_t>> ranked;
       for (size_t n = 0; n < nodes_.size(); ++n) {
-        if (by_node_[n] == 0 && Capacity(n, *kinds_[k].piece, 1) > 0) fits[k].push_back(n);
+        const size_t capacity = by_node_[n] == 0 ? Capacity(n, piece, kPlenty) : 0;
+        if (capacity > 0) ranked.emplace_back(FitOn(n, piece, capacity, false), n);
       }
+      // The matching takes from the front, and needs no more nodes than there are pieces.
+      const auto last = ranked.begin() + std::min(ranked.size(), result_.size());
+      std::partial_sort(ranked.begin(), last, ranked.end(), std::greater<>());
+      for (auto it = ranked.begin(); it != last; ++it) fits[k].push_back(it->second);
     }
     std::vector<size_t> holder(nodes_.size(), kNobody), next_free(kinds_.size());
     for (size_t k = 0; k < kinds_.size(); ++k) {
@@ -197,12 +226,8 @@ std::optional<Plan> PlanParts(const Nodes& nodes, const Shape& shape) {
   return plan;
 }
 
-bool HasSeveralParts(const Demand& demand) {
-  return demand.bundles.size() == 1 && demand.bundles[0]->parts.size() > 1;
-}
-
 std::optional<Plan> PlanOn(const Nodes& nodes, const Demand& demand) {
-  if (!HasSeveralParts(demand)) return PlanWhole(nodes, demand);
+  if (!demand.HasSeveralParts()) return PlanWhole(nodes, demand);
   const Shape& shape = *demand.bundles[0];
   if (shape.spec.strategy == Strategy::kPack || shape.spec.strategy == Strategy::kStrictPack) {
     auto plan = PlanWhole(nodes, demand);
@@ -217,7 +242,7 @@ Nodes Candidates(const ClusterCache& cluster, const Demand& demand) {
   const auto consider = [&](const std::string& node_id) {
     if (const Node* node = cluster.Find(node_id)) nodes.push_back(node);
   };
-  const bool single = demand.bundles.size() == 1 && !HasSeveralParts(demand);
+  const bool single = demand.bundles.size() == 1 && !demand.HasSeveralParts();
   const auto* named =
       single ? demand.bundles[0]->whole().selector.OnlyValues(kNodeIdLabel) : nullptr;
   if (demand.settings.strategy == Strategy::kStrictPack && !demand.by_node.empty()) {
@@ -296,42 +321,6 @@ std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand) 
     if (auto plan = PlanOn(nodes, demand)) return plan;
   }
   return std::nullopt;
-}
-
-size_t ProbeBytes(const Demand& demand) {
-  constexpr size_t kBytesForANode = 57;
-  const size_t node_bytes =
-      IsStrict(demand.settings.strategy) ? kBytesForANode * demand.by_node.size() : 0;
-  size_t bytes = 0;
-  for (const Shape* shape : demand.bundles) {
-    bytes += SelectorBytes(shape->spec) + node_bytes * shape->parts.size();
-  }
-  return bytes;
-}
-
-std::optional<NativeSpec> MakeProbe(const ClusterCache& cluster, const Demand& demand) {
-  const auto open = OpenNodes(cluster, demand.settings, demand.by_node);
-  if (!open) return std::nullopt;
-  NativeSpec probe;
-  probe.job_id = demand.settings.job_id;
-  probe.strategy =
-      HasSeveralParts(demand) ? demand.bundles[0]->spec.strategy : demand.settings.strategy;
-  if (demand.by_node.empty()) probe.topology_label = demand.settings.topology_label;
-  std::map<const Shape*, size_t> first_part;
-  for (const Shape* shape : demand.bundles) {
-    const auto [first, is_new] = first_part.emplace(shape, probe.parts.size());
-    for (size_t i = 0; i < shape->parts.size(); ++i) {
-      if (!is_new) {
-        probe.parts.push_back(probe.parts[first->second + i]);
-        continue;
-      }
-      Selector selector = shape->parts[i].selector;
-      selector.Narrow(*open);
-      if (!selector.Satisfiable()) return std::nullopt;
-      probe.parts.push_back({shape->spec.parts[i].resources, selector.Written()});
-    }
-  }
-  return probe;
 }
 
 }  // namespace rpg

@@ -1,6 +1,9 @@
 // Chooses nodes for a batch, so that the strategy holds over the whole group. These are pure
 // functions of the snapshot. They cost O(nodes) for each distinct shape in the batch.
 //
+// Where the strategy leaves a choice, work that needs no GPU stays off nodes that have any, and
+// then the tightest fit wins, so that whole nodes stay free.
+//
 // Packing mixed shapes is NP-hard, so the planner can miss a fit. The batch's probe then lets
 // Ray try, which is why a group places whatever a native one would.
 #pragma once
@@ -22,6 +25,8 @@ struct Demand {
   std::vector<const Shape*> bundles;
   // Nodes to leave out, because Ray keeps refusing what the snapshot promises there.
   std::set<std::string> excluded;
+
+  bool HasSeveralParts() const { return bundles.size() == 1 && bundles[0]->parts.size() > 1; }
 };
 
 struct Plan {
@@ -41,11 +46,5 @@ Footprint FootprintOf(const NativeSpec& spec, const std::vector<std::string>& no
 // told, because those nodes are not in the snapshot.
 std::optional<Selector> OpenNodes(const ClusterCache& cluster, const GroupSettings& settings,
                                   const BundlesByNode& by_node);
-
-// About how many bytes of label selectors the batch's probe would have, without making it.
-size_t ProbeBytes(const Demand& demand);
-// The native group that fits exactly where the batch may go, without its name. Nothing if no
-// node, present or future, could do.
-std::optional<NativeSpec> MakeProbe(const ClusterCache& cluster, const Demand& demand);
 
 }  // namespace rpg

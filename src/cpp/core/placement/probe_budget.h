@@ -1,7 +1,7 @@
-// Limits the bytes of all probes together. Ray keeps a copy of a selector for each bundle of each
+// Limits the bytes of all that waits in Ray. Ray keeps a copy of a selector for each bundle of each
 // waiting group, and sends them all to whoever asks what waits.
 //
-// A batch that gets no probe is still placed when the planner sees room for it.
+// A batch that gets no place there is still placed when the planner sees room for it.
 #pragma once
 
 #include <map>

@@ -94,6 +94,7 @@ void ClusterCache::ApplyTaking(const Correction& taking, int sign) {
   if (taking.created && taking.in_snapshot) return;
   Shift(taking.footprint, &Node::room_soon, -sign);
   if (taking.created) Shift(taking.footprint, &Node::room_now, -sign);
+  if (taking.done_ms == kNever) Shift(taking.footprint, &Node::planned, sign);
 }
 
 void ClusterCache::ApplyRelease(const Correction& release, int sign) {
@@ -120,12 +121,27 @@ void ClusterCache::Create(const std::string& id) {
 void ClusterCache::Placed(const std::string& id) {
   auto it = takings_.find(id);
   if (it == takings_.end()) return;
+  ApplyTaking(it->second, -1);
   it->second.done_ms = context_.now_ms;
   it->second.done_op = context_.last_op;
+  ApplyTaking(it->second, 1);
 }
 
 void ClusterCache::Cancel(const std::string& id) {
   if (auto taking = takings_.extract(id)) ApplyTaking(taking.mapped(), -1);
+}
+
+void ClusterCache::Unplan(const std::string& id) {
+  auto it = takings_.find(id);
+  if (it != takings_.end() && !it->second.created) Cancel(id);
+}
+
+void ClusterCache::Landed(const std::string& id, Footprint footprint) {
+  Cancel(id);
+  Correction& taking = takings_[id] = Correction{std::move(footprint), true};
+  taking.in_snapshot = taking.listed = reserved_.count(id) != 0;
+  ApplyTaking(taking, 1);
+  Placed(id);
 }
 
 void ClusterCache::Release(const std::string& id, Footprint footprint) {
@@ -137,6 +153,7 @@ void ClusterCache::Release(const std::string& id, Footprint footprint) {
   Cancel(id);
   if (auto earlier = releases_.extract(id)) ApplyRelease(earlier.mapped(), -1);
   ApplyRelease(releases_[id] = std::move(release), 1);
+  released_ = true;
 }
 
 void ClusterCache::Gone(const std::string& id) {

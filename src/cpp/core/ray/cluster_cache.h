@@ -8,6 +8,7 @@
 
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "core/step/context.h"
 #include "core/step/inputs.h"
@@ -19,10 +20,15 @@ struct Node {
   Labels labels;
   bool draining = false;
   Resources total, room_now, room_soon;
+  Resources planned{};  // What `room_soon` leaves out for groups that Ray has yet to place.
 };
 
 // What a native group takes, by node id.
 using Footprint = std::map<std::string, Resources>;
+
+inline void AddTo(Footprint& sum, const Footprint& more) {
+  for (const auto& [node_id, resources] : more) sum[node_id].Add(resources);
+}
 
 class ClusterCache {
  public:
@@ -46,6 +52,14 @@ class ClusterCache {
   void Cancel(const std::string& id);
   void Release(const std::string& id, Footprint footprint);
   void Gone(const std::string& id);
+  // Cancels a plan, unless the group has been created or placed since.
+  void Unplan(const std::string& id);
+  // Ray has placed it where no plan said.
+  void Landed(const std::string& id, Footprint footprint);
+  // For trying a plan on room that is not free. The caller takes it back with the other sign.
+  void Suppose(const Footprint& footprint, int sign) { Shift(footprint, &Node::room_soon, sign); }
+  // Whether room has been given back since this was last asked.
+  bool TakeReleased() { return std::exchange(released_, false); }
 
  private:
   struct Correction {
@@ -66,6 +80,7 @@ class ClusterCache {
 
   Context& context_;
   uint64_t snapshot_op_ = 0;
+  bool released_ = false;
   std::vector<Node> nodes_;
   std::unordered_map<std::string, size_t> positions_;
   std::unordered_set<std::string> reserved_;

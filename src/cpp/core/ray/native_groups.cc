@@ -11,6 +11,18 @@ constexpr size_t kMostOps = 64, kMostAdmitted = 16;
 constexpr int64_t kFirstLookMs = 15, kLongestPauseMs = 250;
 // The GCS's pause before another attempt starts at 100 ms and grows by half, by default to 1 s.
 constexpr int64_t kShortestRetryMs = 100, kLongestRetryMs = 30000;
+// A group that has had no turn for this long, while none was placed, is held up.
+constexpr int64_t kHeldUpAfterMs = 1000;
+
+// Whether it has lost a node that it insists on, so that no attempt can reserve anything.
+bool IsStranded(const NativeInfo& seen) {
+  const auto pinned = [](const Part& part) {
+    auto it = part.label_selector.find(kNodeIdLabel);
+    return it != part.label_selector.end() && IsHex(it->second, 56);
+  };
+  return seen.was_placed && !seen.parts.empty() &&
+         std::all_of(seen.parts.begin(), seen.parts.end(), pinned);
+}
 
 }  // namespace
 
@@ -19,8 +31,15 @@ void NativeGroups::Create(const std::string& id, NativeSpec spec, std::vector<st
   native.spec = std::move(spec);
   native.pinned = !pins.empty();
   native.node_ids = std::move(pins);
+  native.expects_room = true;
   native.step = Step::kQueued;
   queued_[GroupOf(id)].push_back(id);
+}
+
+void NativeGroups::CreateToWait(const std::string& id, NativeSpec spec) {
+  Native& native = natives_[id];
+  native.spec = std::move(spec);
+  Schedule(id, native, Step::kCreate);
 }
 
 void NativeGroups::Adopt(const std::string& id) {
@@ -30,20 +49,38 @@ void NativeGroups::Adopt(const std::string& id) {
 void NativeGroups::AdoptPlaced(const std::string& id, std::vector<std::string> node_ids) {
   Native& native = natives_[id];
   native.node_ids = std::move(node_ids);
-  native.pinned = native.placed = true;
+  native.placed = true;
 }
 
-void NativeGroups::Retire(const std::string& id, bool unless_placed, int64_t patience_ms) {
+void NativeGroups::Retire(const std::string& id) { Pursue(id, Goal::kRetire, 0); }
+
+void NativeGroups::RetireForGood(const std::string& id) {
+  natives_[id].for_good = true;
+  Retire(id);
+}
+
+void NativeGroups::Withdraw(const std::string& id, int64_t patience_ms) {
+  Pursue(id, Goal::kRetireUnlessPlaced, patience_ms);
+}
+
+void NativeGroups::Pursue(const std::string& id, Goal goal, int64_t patience_ms) {
   context_.must_store = true;
   Native& native = natives_[id];
   const bool unsent = native.step == Step::kCreate && native.op == 0;
   if (native.step == Step::kQueued || unsent) return Forget(id);
-  native.goal = unless_placed ? Goal::kRetireUnlessPlaced : Goal::kRetire;
+  native.goal = goal;
   if (native.step != Step::kRest) return;  // The step under way leads on to the goal.
-  // Ray never moves a pinned group, so once placed it cannot be in the middle of an attempt.
-  const bool safe = native.placed && native.pinned && !unless_placed;
-  Schedule(id, native, safe ? Step::kRemove : Step::kRead, patience_ms);
+  // Another look at a placed one would not help: its node can die at any moment.
+  const bool at_once = native.placed && goal == Goal::kRetire;
+  Schedule(id, native, at_once ? Step::kRemove : Step::kRead, patience_ms);
 }
+
+bool NativeGroups::MayTakeRoom(const std::string& id) const {
+  auto it = natives_.find(id);
+  return it != natives_.end() && !it->second.removed;
+}
+
+bool NativeGroups::Stalled() const { return context_.now_ms - last_placed_ms_ >= kHeldUpAfterMs; }
 
 void NativeGroups::SetTimer(const std::string& id, Native& native, int64_t due_ms) {
   if (native.due_ms != kNever) timers_.erase({native.due_ms, id});
@@ -83,19 +120,31 @@ void NativeGroups::Retry(const std::string& id, Native& native) {
            kLongestPauseMs);
 }
 
+// Waiting tells of success soonest. Only a read tells of failure, and this says when to make one.
+int64_t NativeGroups::Await(const std::string& id, Native& native) {
+  native.unawaited = false;
+  awaits_[native.await_op = context_.NextOp()] = id;
+  context_.effects.push_back(AwaitNative{native.await_op, id});
+  return native.pause_ms = kFirstLookMs * static_cast<int64_t>(std::max<size_t>(admitted_ / 2, 1));
+}
+
 void NativeGroups::EndAdmission(Native& native) {
   if (std::exchange(native.admitted, false)) --admitted_;
 }
 
-void NativeGroups::Rest(const std::string& id, Native& native, NativeEvent::Kind verdict) {
+void NativeGroups::Rest(const std::string& id, Native& native, NativeEvent::Kind verdict,
+                        const NativeInfo& seen) {
   Schedule(id, native, Step::kRest);
   EndAdmission(native);
   native.goal = Goal::kKeep;
   native.placed = verdict == NativeEvent::kPlaced;
   native.rested_at_op = context_.last_op;
   native.pause_ms = 0;
+  native.expects_room = false;
   native.spec = {};
-  if (id != fence_) return events_.push_back({verdict, id, native.node_ids});
+  if (id != fence_) {
+    return events_.push_back({verdict, id, native.node_ids, false, seen.parts, seen.was_placed});
+  }
   EndFence(true);
   Retire(id);
 }
@@ -118,7 +167,9 @@ void NativeGroups::On(const Done& done) {
     Native& native = natives_.at(id);
     if (native.step != Step::kRead && native.step != Step::kRest) return;
     if (native.pinned && native.goal == Goal::kKeep) {
-      if (!native.placed) Rest(id, native, NativeEvent::kPlaced);
+      if (native.placed) return;
+      last_placed_ms_ = context_.now_ms;
+      Rest(id, native, NativeEvent::kPlaced);
     } else {
       // A read that is under way may predate this, and must not lead to a removal.
       Schedule(id, native, Step::kRead);
@@ -130,13 +181,12 @@ void NativeGroups::On(const Done& done) {
   const std::string& id = op.mapped();
   Native& native = natives_.at(id);
   if (native.step == Step::kCreate) {
-    // Waiting tells of success soonest. Only a read tells of failure.
-    awaits_[native.await_op = context_.NextOp()] = id;
-    context_.effects.push_back(AwaitNative{native.await_op, id});
-    native.pause_ms = kFirstLookMs * static_cast<int64_t>(std::max<size_t>(admitted_ / 2, 1));
-    Schedule(id, native, Step::kRead, native.pause_ms);
+    // Only a read tells where Ray has put a group that is not pinned, and by then it often has.
+    native.unawaited = true;
+    Schedule(id, native, Step::kRead, native.pinned ? Await(id, native) : 0);
   } else if (native.step == Step::kReleaseLeak ||
              (native.step == Step::kRemove && native.placed && native.pinned)) {
+    // Ray never moves a pinned group, so that one was not in the middle of an attempt.
     Forget(id);
   } else {
     Schedule(id, native, Step::kRead);
@@ -164,36 +214,57 @@ void NativeGroups::On(const NativeInfo& seen) {
     return resend ? Schedule(id, native, Step::kCreate) : Forget(id);
   }
   awaits_.erase(seen.state == NativeState::kPlaced ? native.await_op : 0);
+  const bool was_there = native.placed && native.node_ids == seen.node_ids;
   native.placed = seen.state == NativeState::kPlaced;
+  native.queued_since_ms = seen.state == NativeState::kQueued
+                               ? std::min(native.queued_since_ms, context_.now_ms)
+                               : kNever;
   if (native.placed) {
+    native.unawaited = false;
+    if (!was_there) last_placed_ms_ = context_.now_ms;
     native.node_ids = seen.node_ids;
-    native.attempts = seen.attempts;
-    native.pinned = KindOf(id) == IdKind::kCarrier;
     if (native.goal == Goal::kRetire) return Schedule(id, native, Step::kRemove);
     Rest(id, native, NativeEvent::kPlaced);
   } else if (seen.state == NativeState::kParked) {
     if (native.goal != Goal::kKeep) return Schedule(id, native, Step::kRemove);
-    Rest(id, native, NativeEvent::kParked);
+    if (native.unawaited && id != fence_) Await(id, native);
+    Rest(id, native, NativeEvent::kParked, seen);
+  } else if (native.unawaited) {
+    Schedule(id, native, Step::kRead, Await(id, native));
   } else {
-    native.pause_ms = std::clamp<int64_t>(native.pause_ms * 2, 2, kLongestPauseMs);
-    Schedule(id, native, Step::kRead, native.pause_ms);
+    OnNoVerdict(id, native, seen);
   }
 }
 
-void NativeGroups::OnRemoved(const std::string& id, Native& native, const NativeInfo& seen) {
-  const bool undisturbed =
-      native.placed && seen.was_placed && (native.pinned || native.attempts == seen.attempts);
-  // Only a carrier's id is ever used again, and one that was placed gets no further attempt.
-  const bool reused = KindOf(id) == IdKind::kCarrier;
-  if (reused && !seen.was_placed) {
-    native.spoiled = !seen.node_ids.empty();
-    native.linger_ms = 2 * std::clamp(seen.retry_ms, kShortestRetryMs, kLongestRetryMs);
+void NativeGroups::OnNoVerdict(const std::string& id, Native& native, const NativeInfo& seen) {
+  if (native.queued_since_ms <= context_.now_ms - kHeldUpAfterMs && Stalled()) {
+    // One at the front may be what holds the others up, so it must be able to go.
+    if (native.goal == Goal::kRetire || (native.goal != Goal::kKeep && seen.was_placed)) {
+      return Schedule(id, native, Step::kRemove);
+    }
+    if (native.goal == Goal::kKeep && (!native.expects_room || seen.was_placed) && id != fence_) {
+      return Rest(id, native, NativeEvent::kParked, seen);
+    }
+    events_.push_back({NativeEvent::kHeldUp, id, {}});
   }
-  const bool harmless = seen.node_ids.empty() && !reused;
-  if (undisturbed || harmless || !IsHex(seen.job_id, 8)) return Forget(id);
+  native.pause_ms = std::clamp<int64_t>(native.pause_ms * 2, 2, kLongestPauseMs);
+  Schedule(id, native, Step::kRead, native.pause_ms);
+}
+
+void NativeGroups::OnRemoved(const std::string& id, Native& native, const NativeInfo& seen) {
+  native.removed = true;
+  if (seen.settled || IsStranded(seen) || !IsHex(seen.job_id, 8)) return Forget(id);
+  // With fewer nodes than parts, those are left from before it lost one.
+  const bool reserved = !seen.node_ids.empty() && seen.node_ids.size() >= seen.parts.size();
+  if (KindOf(id) == IdKind::kCarrier && !native.for_good) {
+    native.spoiled = reserved;
+    native.linger_ms = 2 * std::clamp(seen.retry_ms, kShortestRetryMs, kLongestRetryMs);
+  } else if (!reserved) {
+    return Forget(id);
+  }
   if (id == fence_) EndFence(false);
   EndAdmission(native);
-  native.node_ids = seen.node_ids;
+  native.node_ids = reserved ? seen.node_ids : std::vector<std::string>{};
   native.spec.job_id = seen.job_id;
   AwaitFence(id, native);
 }

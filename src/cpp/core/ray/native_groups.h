@@ -12,6 +12,9 @@
 // group created after the removal has had its turn, no earlier attempt is still running. If room
 // was reserved, the raylets are then told to drop it, and the id is reported spoiled. If not, a
 // carrier's id lingers until the removed group is due again, and then behind a second fence.
+//
+// A group that has lost a node is at the front of the GCS's queue. For as long as it finds no room
+// on a node that is large enough, no other group gets a turn.
 #pragma once
 
 #include <deque>
@@ -31,26 +34,38 @@ struct NativeEvent {
     kPlaced,
     kParked,  // It found no room, or lost its node.
     kGone,    // Whether or not that was asked for. It holds nothing.
+    kHeldUp,  // A verdict on it is needed, but it gets no turn.
   };
   Kind kind;
   std::string id;
   std::vector<std::string> node_ids;
   bool spoiled = false;  // For kGone: the id must never be created again.
+  // For kParked: a carrier's selectors, and whether it is at the front of the queue.
+  std::vector<Part> parts{};
+  bool at_front = false;
 };
 
 class NativeGroups {
  public:
   NativeGroups(Context& context, uint64_t seed) : context_(context), random_(seed) {}
 
-  // Takes an id that is not tracked. `pins` are the nodes that the spec insists on, if it does.
+  // These take an id that is not tracked. The first is for a group that should find room. `pins`
+  // are the nodes that its spec insists on, if it does.
   void Create(const std::string& id, NativeSpec spec, std::vector<std::string> pins);
+  void CreateToWait(const std::string& id, NativeSpec spec);
   // Tracks a group in an unknown state, or one that is known to have been placed.
   void Adopt(const std::string& id);
   void AdoptPlaced(const std::string& id, std::vector<std::string> node_ids);
-  // Ends in kGone. With `unless_placed` it may end in kPlaced instead, and the group stays.
-  // A parked group has `patience_ms` more to be placed.
-  void Retire(const std::string& id, bool unless_placed = false, int64_t patience_ms = 0);
+  // These end in kGone. After the second, the id is never created again.
+  void Retire(const std::string& id);
+  void RetireForGood(const std::string& id);
+  // Ends in kGone, or in kPlaced if Ray places it first, for which it has `patience_ms` more.
+  void Withdraw(const std::string& id, int64_t patience_ms = 0);
   bool Tracks(const std::string& id) const { return natives_.count(id) != 0; }
+  // False from its removal on, which can be long before it is gone.
+  bool MayTakeRoom(const std::string& id) const;
+  // Whether Ray has placed none of them for a while.
+  bool Stalled() const;
 
   // Each ignores an op that it is not waiting for.
   void On(const Done& done);
@@ -75,23 +90,28 @@ class NativeGroups {
     NativeSpec spec;
     std::vector<std::string> node_ids;
     bool pinned = false;
-    bool placed = false;
+    bool placed = false, removed = false;
+    bool expects_room = false, unawaited = false;
+    bool for_good = false;
     bool unconfirmed = false;  // Its create failed, and may not have been applied.
     bool admitted = false;     // It counts against the groups being placed at once.
     bool spoiled = false;
-    uint64_t attempts = 0;  // When it was seen placed.
     uint64_t op = 0, await_op = 0, rested_at_op = 0;
-    int64_t due_ms = kNever, pause_ms = 0, linger_ms = 0;
+    int64_t due_ms = kNever, pause_ms = 0, linger_ms = 0, queued_since_ms = kNever;
   };
 
+  void Pursue(const std::string& id, Goal goal, int64_t patience_ms);
   void Schedule(const std::string& id, Native& native, Step step, int64_t delay_ms = 0);
   void SetTimer(const std::string& id, Native& native, int64_t due_ms);
   void Send(const std::string& id, Native& native);
   void DropOp(Native& native);
   void Retry(const std::string& id, Native& native);
-  void Rest(const std::string& id, Native& native, NativeEvent::Kind verdict);
+  void Rest(const std::string& id, Native& native, NativeEvent::Kind verdict,
+            const NativeInfo& seen = {});
+  void OnNoVerdict(const std::string& id, Native& native, const NativeInfo& seen);
   void OnRemoved(const std::string& id, Native& native, const NativeInfo& seen);
   void Forget(std::string id);
+  int64_t Await(const std::string& id, Native& native);
   void EndAdmission(Native& native);
   void Admit();
   void AwaitFence(const std::string& id, Native& native);
@@ -108,6 +128,7 @@ class NativeGroups {
   std::map<std::string, std::deque<std::string>> queued_;
   std::string last_turn_;
   size_t admitted_ = 0;
+  int64_t last_placed_ms_ = 0;
   std::string fence_;
   std::vector<std::string> behind_fence_, need_fence_;
   std::vector<NativeEvent> events_;

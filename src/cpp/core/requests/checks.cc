@@ -6,7 +6,7 @@ namespace rpg {
 
 Group* FindLiveGroup(Context& context, Groups& groups, uint64_t call, const std::string& group_id) {
   Group* group = FindGroup(groups, group_id);
-  if (group != nullptr && !group->removed()) return group;
+  if (group != nullptr && !group->removed() && !group->record().closing) return group;
   if (KindOf(group_id) == IdKind::kAnchor) {
     context.Refuse(call, Refusal::kGroupRemoved,
                    "The placement group " + group_id + " was removed. Create another.");

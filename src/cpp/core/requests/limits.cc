@@ -6,13 +6,13 @@ namespace rpg {
 namespace {
 
 // Of the large shapes that the group does not have yet.
-size_t NewSelectorBytes(const Group* group, const std::vector<BundleSpec>& specs) {
+size_t NewSelectorBytes(const Group* group, const std::vector<const BundleSpec*>& specs) {
   std::set<BundleSpec> added;
   size_t bytes = 0;
-  for (const BundleSpec& spec : specs) {
-    if (LargeSelectorBytes(spec) == 0) continue;
-    const auto [it, is_new] = added.insert(Normalized(spec));
-    if (is_new && (group == nullptr || !group->HasShape(*it))) bytes += SharedWeight(spec);
+  for (const BundleSpec* spec : std::set(specs.begin(), specs.end())) {
+    if (LargeSelectorBytes(*spec) == 0) continue;
+    const auto [it, is_new] = added.insert(Normalized(*spec));
+    if (is_new && (group == nullptr || !group->HasShape(*it))) bytes += SharedWeight(*spec);
   }
   return bytes;
 }
@@ -20,7 +20,7 @@ size_t NewSelectorBytes(const Group* group, const std::vector<BundleSpec>& specs
 }  // namespace
 
 std::string CheckGrowth(const Groups& groups, const Group* group,
-                        const std::vector<BundleSpec>& specs, size_t times) {
+                        const std::vector<const BundleSpec*>& specs, size_t times) {
   const size_t count = specs.size() * times, bytes = NewSelectorBytes(group, specs);
   if (group != nullptr && group->LiveCount() + count > kMostBundles) {
     return "Too many bundles: the group has " + std::to_string(group->LiveCount()) + ", and " +
@@ -41,7 +41,7 @@ std::string CheckGrowth(const Groups& groups, const Group* group,
     cluster_weight += each.own_weight();
     if (bytes > 0) cluster_bytes += each.shared_weight();
   }
-  for (const BundleSpec& spec : specs) cluster_weight += OwnWeight(spec) * times;
+  for (const BundleSpec* spec : specs) cluster_weight += OwnWeight(*spec) * times;
   if (group == nullptr && live_groups >= kMostGroups) {
     return "Too many resizable placement groups: a cluster holds at most 5000.";
   }

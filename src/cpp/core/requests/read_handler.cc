@@ -5,6 +5,7 @@
 #include "core/placement/explain.h"
 #include "core/requests/checks.h"
 #include "model/ids.h"
+#include "model/text.h"
 
 namespace rpg {
 
@@ -53,9 +54,11 @@ void ReadHandler::OnCreated(const std::string& group_id) {
 void ReadHandler::Handle(uint64_t call, const GetGroup& request) {
   if (!AdmitProcess(context_, call, request.process)) return;
   Group* group = FindGroup(groups_, request.group_id);
-  if (group != nullptr && !request.process.worker_id.empty() &&
-      !request.process.knows_generations &&
-      group->submitters().count(request.process.worker_id) == 0 && group->HasRenewedIds()) {
+  const Process& process = request.process;
+  if (group != nullptr && !process.worker_id.empty() &&
+      group->submitters().count(process.worker_id) == 0 &&
+      ((!process.knows_generations && group->HasRenewedIds()) ||
+       (!process.knows_transfers && group->Inherits()))) {
     return context_.Refuse(call, Refusal::kInvalidArgument,
                            "This process runs a release of ray-pg-resize that cannot reach all the "
                            "bundles of the placement group " +
@@ -158,8 +161,10 @@ bool ReadHandler::Serve(const Held& held, Group& group, const UseBundle& request
     return true;
   }
   // Work sent to a carrier that is being given back would die with it, or wait on a spoiled id.
+  // In one that is still another bundle's, it would pass for that bundle's work.
   const Carrier carrier = batches_.Of(group, *bundle).carrier;
-  const bool unsure = carrier == Carrier::kLeaving || carrier == Carrier::kUnknown;
+  const bool unsure = carrier == Carrier::kLeaving || carrier == Carrier::kUnknown ||
+                      carrier == Carrier::kLanded || carrier == Carrier::kAwaited;
   if (unsure && !bundle->record.used) return false;
   group.MarkUsed(*bundle);
   Answer answer;
@@ -183,6 +188,18 @@ void ReadHandler::Handle(uint64_t call, const ClaimBundle& request) {
   usage_.submitters().On(request.report);
   if (FindLiveGroup(context_, groups_, call, request.group_id) != nullptr)
     usage_.claims().Add(call, request);
+}
+
+void ReadHandler::Handle(uint64_t call, const FindBundle& request) {
+  if (KindOf(request.carrier_id) != IdKind::kCarrier) {
+    return context_.Refuse(call, Refusal::kInvalidArgument,
+                           "Invalid carrier_id " + Quoted(request.carrier_id) + ".");
+  }
+  const Home home = homes_.Of(request.carrier_id);
+  Answer answer;
+  answer.group_id = home.group_id;
+  answer.index = home.index;
+  context_.Answer(call, std::move(answer));
 }
 
 void ReadHandler::Handle(uint64_t call, const Explain& request) {

@@ -11,11 +11,12 @@ namespace rpg {
 
 class ReadHandler {
  public:
-  ReadHandler(Context& context, Groups& groups, const ClusterCache& cluster, ClusterPoller& poller,
-              const NativeGroups& natives, const Batches& batches, Usage& usage,
-              UnknownGroups& unknown)
+  ReadHandler(Context& context, Groups& groups, const Homes& homes, const ClusterCache& cluster,
+              ClusterPoller& poller, const NativeGroups& natives, const Batches& batches,
+              Usage& usage, UnknownGroups& unknown)
       : context_(context),
         groups_(groups),
+        homes_(homes),
         cluster_(cluster),
         poller_(poller),
         natives_(natives),
@@ -29,6 +30,7 @@ class ReadHandler {
   void Handle(uint64_t call, const UseBundle& request);
   void Handle(uint64_t call, const ClaimBundle& request);
   void Handle(uint64_t call, const Explain& request);
+  void Handle(uint64_t call, const FindBundle& request);
   // Answers once the removed group's name is free.
   void AwaitRemoval(uint64_t call, const RemoveGroup& request);
   // Takes up the reads that came before the group did.
@@ -60,6 +62,7 @@ class ReadHandler {
 
   Context& context_;
   Groups& groups_;
+  const Homes& homes_;
   const ClusterCache& cluster_;
   ClusterPoller& poller_;
   const NativeGroups& natives_;

@@ -4,14 +4,24 @@
 
 #include "core/requests/checks.h"
 #include "core/requests/limits.h"
+#include "core/requests/transfers.h"
 #include "model/ids.h"
 #include "model/text.h"
 #include "model/validation.h"
 
 namespace rpg {
+namespace {
+
+std::vector<const BundleSpec*> PointersTo(const std::vector<BundleSpec>& specs) {
+  std::vector<const BundleSpec*> pointers;
+  for (const BundleSpec& spec : specs) pointers.push_back(&spec);
+  return pointers;
+}
+
+}  // namespace
 
 template <typename Resizing>
-Group* ResizeHandler::Admit(uint64_t call, const Resizing& request) {
+Group* ResizeHandler::Admit(uint64_t call, const Resizing& request, const std::string& manager) {
   if (request.request_id.empty() || request.request_id.size() > 128) {
     context_.Refuse(call, Refusal::kInvalidArgument,
                     "Invalid request_id: it must have 1 to 128 bytes, and be the same in a retry.");
@@ -21,8 +31,13 @@ Group* ResizeHandler::Admit(uint64_t call, const Resizing& request) {
     Repeat(call, FindGroup(groups_, request.group_id), *receipt, request.since);
     return nullptr;
   }
-  Group* group = FindLiveGroup(context_, groups_, call, request.group_id);
-  if (group == nullptr || !AdmitManager(call, *group, request.manager)) return nullptr;
+  return AdmitGroup(call, request.group_id, manager);
+}
+
+Group* ResizeHandler::AdmitGroup(uint64_t call, const std::string& group_id,
+                                 const std::string& manager) {
+  Group* group = FindLiveGroup(context_, groups_, call, group_id);
+  if (group == nullptr || !AdmitManager(call, *group, manager)) return nullptr;
   if (group->record().state == GroupState::kPending) {
     context_.Refuse(call, Refusal::kGroupScheduling,
                     "Cannot resize: the placement group is in scheduling now. Wait until its first "
@@ -43,7 +58,7 @@ bool ResizeHandler::AdmitManager(uint64_t call, const Group& group, const std::s
 }
 
 bool ResizeHandler::AdmitGrowth(uint64_t call, const Group* group,
-                                const std::vector<BundleSpec>& specs, size_t times) {
+                                const std::vector<const BundleSpec*>& specs, size_t times) {
   const std::string why = CheckGrowth(groups_, group, specs, times);
   if (!why.empty()) context_.Refuse(call, Refusal::kLimit, why);
   return why.empty();
@@ -95,7 +110,7 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
       return context_.Refuse(call, Refusal::kGroupRemoved,
                              "The placement group's anchor was removed, or never created.");
     }
-    if (!AdmitGrowth(call, nullptr, request.bundles)) return natives_.Retire(id);
+    if (!AdmitGrowth(call, nullptr, PointersTo(request.bundles))) return natives_.Retire(id);
     group = &lifecycle_.Create(request);
     poller_.NoteActivity();
   }
@@ -107,12 +122,12 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
 }
 
 void ResizeHandler::Handle(uint64_t call, const AddBundles& request) {
-  Group* group = Admit(call, request);
+  Group* group = Admit(call, request, request.manager);
   if (group == nullptr) return;
   if (auto why = CheckBundles(request.bundles, group->settings()); !why.empty()) {
     return context_.Refuse(call, Refusal::kInvalidArgument, why);
   }
-  if (!AdmitGrowth(call, group, request.bundles)) return;
+  if (!AdmitGrowth(call, group, PointersTo(request.bundles))) return;
   Receipt receipt;
   receipt.request_id = request.request_id;
   receipt.first_added = group->record().next_index;
@@ -122,7 +137,7 @@ void ResizeHandler::Handle(uint64_t call, const AddBundles& request) {
 }
 
 void ResizeHandler::Handle(uint64_t call, const RemoveBundles& request) {
-  Group* group = Admit(call, request);
+  Group* group = Admit(call, request, request.manager);
   if (group == nullptr || !AdmitDrain(call, request.drain_timeout_s)) return;
   for (int64_t index : request.indexes) {
     if (index < 0 || index >= group->record().next_index)
@@ -161,7 +176,7 @@ std::vector<uint32_t> ResizeHandler::ChooseSurplus(const Group& group,
 void ResizeHandler::Handle(uint64_t call, const Resize& request) {
   // Whatever becomes of the request, the caller will not tell of these actors again.
   usage_.submitters().On(request.report);
-  Group* group = Admit(call, request);
+  Group* group = Admit(call, request, request.manager);
   if (group == nullptr || !AdmitDrain(call, request.drain_timeout_s)) return;
   const auto refuse = [&](std::string why) {
     context_.Refuse(call, Refusal::kInvalidArgument, std::move(why));
@@ -198,12 +213,60 @@ void ResizeHandler::Handle(uint64_t call, const Resize& request) {
   const size_t have = alike == by_spec.end() ? 0 : alike->second.size();
   const auto want = static_cast<size_t>(request.count);
   if (want > have) {
-    if (!AdmitGrowth(call, group, {spec}, want - have)) return;
+    if (!AdmitGrowth(call, group, {&spec}, want - have)) return;
     receipt.added_count = want - have;
     for (size_t i = have; i < want; ++i) lifecycle_.AddBatch(*group, {spec});
   } else if (want < have) {
     receipt.removed = lifecycle_.Shrink(*group, ChooseSurplus(*group, alike->second, have - want),
                                         request.drain_timeout_s);
+  }
+  Acknowledge(call, *group, std::move(receipt), request.since);
+}
+
+bool ResizeHandler::CanJudge(const TransferBundles& request) const {
+  const Group* to = FindGroup(groups_, request.to_group_id);
+  return to == nullptr || !IsConstrained(to->settings()) ||
+         (cluster_.NewerThan(0) && !batches_.Of(*to).Unsure());
+}
+
+void ResizeHandler::Handle(uint64_t call, const TransferBundles& request) {
+  Group* group = Admit(call, request, "");
+  if (group == nullptr || !AdmitDrain(call, request.drain_timeout_s)) return;
+  Group* to = AdmitGroup(call, request.to_group_id, "");
+  if (to == nullptr) return;
+  const auto refuse = [&](Refusal refusal, const std::string& why) {
+    context_.Refuse(call, refusal,
+                    "Cannot transfer to the placement group " + to->id() + ": " + why + ".");
+  };
+  if (to == group) return refuse(Refusal::kInvalidArgument, "the bundles are in it already");
+  std::vector<Bundle*> bundles;
+  std::set<int64_t> named;
+  for (int64_t index : request.indexes) {
+    Bundle* bundle = group->FindLive(index);
+    if (bundle == nullptr || !TakesWork(bundle->record.state)) {
+      return RefuseIndex(context_, call, *group, index);
+    }
+    const std::string which = "bundle " + std::to_string(index);
+    if (bundle->record.state != BundleState::kReady) {
+      return refuse(Refusal::kInvalidIndex, which + " is not READY, so it has no room to give");
+    }
+    if (!named.insert(index).second)
+      return refuse(Refusal::kInvalidArgument, which + " is named twice");
+    bundles.push_back(bundle);
+  }
+  if (auto why = CheckArrivals(cluster_, batches_, *to, bundles); !why.empty()) {
+    return refuse(Refusal::kInvalidArgument, why);
+  }
+  std::vector<const BundleSpec*> specs;
+  for (const Bundle* bundle : bundles) specs.push_back(&bundle->shape->spec);
+  if (!AdmitGrowth(call, to, specs)) return;
+  Receipt receipt;
+  receipt.request_id = request.request_id;
+  receipt.first_added = to->record().next_index;
+  receipt.added_count = bundles.size();
+  for (Bundle* bundle : bundles) {
+    receipt.removed.push_back(bundle->record.index);
+    lifecycle_.Transfer(*group, *bundle, *to, request.drain_timeout_s);
   }
   Acknowledge(call, *group, std::move(receipt), request.since);
 }

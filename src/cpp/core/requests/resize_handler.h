@@ -10,12 +10,13 @@ namespace rpg {
 class ResizeHandler {
  public:
   ResizeHandler(Context& context, Groups& groups, Receipts& receipts, const Journal& journal,
-                ClusterPoller& poller, NativeGroups& natives, const Batches& batches, Usage& usage,
-                Lifecycle& lifecycle, ReadHandler& reads)
+                const ClusterCache& cluster, ClusterPoller& poller, NativeGroups& natives,
+                const Batches& batches, Usage& usage, Lifecycle& lifecycle, ReadHandler& reads)
       : context_(context),
         groups_(groups),
         receipts_(receipts),
         journal_(journal),
+        cluster_(cluster),
         poller_(poller),
         natives_(natives),
         batches_(batches),
@@ -28,14 +29,18 @@ class ResizeHandler {
   void Handle(uint64_t call, const RemoveBundles& request);
   void Handle(uint64_t call, const Resize& request);
   void Handle(uint64_t call, const RemoveGroup& request);
+  void Handle(uint64_t call, const TransferBundles& request);
+  // Whether it is known where the bundles of the group to transfer to are.
+  bool CanJudge(const TransferBundles& request) const;
 
  private:
   // The group to change. Null if the call has been refused, or answered as a retry.
   template <typename Resizing>
-  Group* Admit(uint64_t call, const Resizing& request);
+  Group* Admit(uint64_t call, const Resizing& request, const std::string& manager);
+  Group* AdmitGroup(uint64_t call, const std::string& group_id, const std::string& manager);
   bool AdmitManager(uint64_t call, const Group& group, const std::string& manager);
   // Of the group by `times` each of the specs. For a new group, `group` is null.
-  bool AdmitGrowth(uint64_t call, const Group* group, const std::vector<BundleSpec>& specs,
+  bool AdmitGrowth(uint64_t call, const Group* group, const std::vector<const BundleSpec*>& specs,
                    size_t times = 1);
   bool AdmitDrain(uint64_t call, double timeout_s);
   std::vector<uint32_t> ChooseSurplus(const Group& group, const std::set<uint32_t>& indexes,
@@ -47,6 +52,7 @@ class ResizeHandler {
   Groups& groups_;
   Receipts& receipts_;
   const Journal& journal_;
+  const ClusterCache& cluster_;
   ClusterPoller& poller_;
   NativeGroups& natives_;
   const Batches& batches_;

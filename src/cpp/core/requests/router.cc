@@ -11,6 +11,8 @@ constexpr bool kIsOneOf = (std::is_same_v<Body, Kinds> || ...);
 }  // namespace
 
 bool Router::MustWait(const Request& request) const {
+  if (auto* transfer = std::get_if<TransferBundles>(&request.body))
+    return !resizes_.CanJudge(*transfer);
   const std::string* id = nullptr;
   if (auto* resize = std::get_if<Resize>(&request.body)) id = &resize->group_id;
   if (auto* claim = std::get_if<ClaimBundle>(&request.body)) id = &claim->group_id;
@@ -26,7 +28,7 @@ void Router::On(const Request& request) {
   std::visit(
       [&](const auto& body) {
         if constexpr (kIsOneOf<std::decay_t<decltype(body)>, CreateGroup, AddBundles, RemoveBundles,
-                               Resize, RemoveGroup>) {
+                               Resize, RemoveGroup, TransferBundles>) {
           resizes_.Handle(request.call, body);
         } else {
           reads_.Handle(request.call, body);
@@ -45,7 +47,8 @@ void Router::On(const Tick&) {
   // As ever, a step makes at most one resize, so that each is an entry of its own.
   bool resized = false;
   for (Request& request : std::exchange(waiting_, {})) {
-    const bool resizes = std::holds_alternative<Resize>(request.body);
+    const bool resizes = std::holds_alternative<Resize>(request.body) ||
+                         std::holds_alternative<TransferBundles>(request.body);
     if (MustWait(request) || (resizes && std::exchange(resized, true))) {
       waiting_.push_back(std::move(request));
     } else {

@@ -103,11 +103,12 @@ void Group::Log(const Bundle& bundle) {
   if (const auto& brief = bundle.shape->brief) log_.back().spec = {brief, &brief->spec};
 }
 
-Bundle& Group::Append(const BundleSpec& spec, uint32_t batch) {
+Bundle& Group::Append(const BundleSpec& spec, uint32_t batch, std::optional<Transfer> transfer) {
   BundleRecord record;
   record.index = record_.next_index++;
   record.spec = std::make_shared<const BundleSpec>(Normalized(spec));
   record.batch = batch;
+  record.transfer = std::move(transfer);
   Bundle& bundle = Put(std::move(record));
   Publish(bundle, bundle.record);
   return bundle;
@@ -127,6 +128,10 @@ void Group::SetState(GroupState state) {
   ++record_.version;
   Touch(true);
   context_.unpublished.insert(id());
+}
+
+void Group::MarkClosing() {
+  if (!std::exchange(record_.closing, true)) SetState(record_.state);
 }
 
 void Group::MarkUsed(Bundle& bundle) {
@@ -175,6 +180,19 @@ bool Group::CanRenewIds() const {
 bool Group::HasRenewedIds() const {
   return std::any_of(bundles_.begin(), bundles_.end(), [](const auto& each) {
     return each.second.record.generation != 0 && each.second.record.state != BundleState::kRemoved;
+  });
+}
+
+bool Group::CanInherit() const {
+  return std::all_of(submitters_.begin(), submitters_.end(),
+                     [](const auto& each) { return each.second.knows_transfers; });
+}
+
+bool Group::Inherits() const {
+  return std::any_of(bundles_.begin(), bundles_.end(), [](const auto& each) {
+    const BundleRecord& record = each.second.record;
+    return record.state != BundleState::kRemoved &&
+           (HasInherited(record) || IsAt(record, TransferStage::kArriving));
   });
 }
 

@@ -49,13 +49,17 @@ class Group {
   // Whether every submitter would follow a bundle to a carrier of another generation.
   bool CanRenewIds() const;
   bool HasRenewedIds() const;
+  // The same for a carrier that was made for another bundle, and whether it has or expects one.
+  bool CanInherit() const;
+  bool Inherits() const;
   // Whether it is removed and nothing of it is left in Ray but, perhaps, the anchor.
   bool Finished() const;
 
-  Bundle& Append(const BundleSpec& spec, uint32_t batch);
+  Bundle& Append(const BundleSpec& spec, uint32_t batch, std::optional<Transfer> transfer = {});
   // Replaces a bundle's record, as an event with the next version.
   void Publish(Bundle& bundle, BundleRecord record);
   void SetState(GroupState state);
+  void MarkClosing();
   void MarkUsed(Bundle& bundle);
   // The carrier of a removed bundle is gone. This may drop any released bundle from the table.
   void MarkReleased(Bundle& bundle);
@@ -98,7 +102,7 @@ class Group {
 };
 
 inline std::string CarrierOf(const Group& group, const Bundle& bundle) {
-  return CarrierId(group.id(), bundle.record.index, bundle.record.generation);
+  return CarrierOf(group.id(), bundle.record);
 }
 
 using Groups = std::map<std::string, Group>;

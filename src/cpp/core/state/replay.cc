@@ -33,6 +33,18 @@ std::string CheckGroup(const GroupRecord& group, const Group* before) {
   return "";
 }
 
+bool IsSound(const Transfer& transfer, const BundleRecord& record) {
+  if (transfer.stage < TransferStage::kArrived || transfer.stage > TransferStage::kGivenUp ||
+      KindOf(transfer.group_id) != IdKind::kAnchor ||
+      (HasInherited(record) && KindOf(transfer.carrier) != IdKind::kCarrier)) {
+    return false;
+  }
+  if (record.state == BundleState::kRemoved) return true;
+  if (IsLeaving(record)) return record.state == BundleState::kDraining && !record.node_ids.empty();
+  return transfer.stage != TransferStage::kArriving ||
+         (record.state == BundleState::kPending && !HasInherited(record));
+}
+
 std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
                         const BundleRecord* before) {
   if (record.index >= group.next_index) return "the group never had that index";
@@ -43,6 +55,7 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
   const bool removed = record.state == BundleState::kRemoved;
   if (record.released && !removed) return "it is released but not removed";
   if (record.generation > kLastGeneration) return "its generation is unknown";
+  if (record.transfer && !IsSound(*record.transfer, record)) return "its transfer is malformed";
   const bool placed = !record.node_ids.empty();
   if ((placed && record.node_ids.size() != record.spec->parts.size()) ||
       (TakesWork(record.state) && placed != (record.state == BundleState::kReady))) {

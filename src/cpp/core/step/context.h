@@ -12,7 +12,16 @@ constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
 // An effect with no answer after this long counts as failed. The host's deadlines are shorter.
 constexpr int64_t kAnswerTimeoutMs = 15000;
 
+// The simulation makes these small, so that its runs reach them.
+struct Tuning {
+  // How many native groups wait in Ray's queue for bundles. See Line.
+  size_t line_length = 100;
+  // How long a batch may keep part of its room.
+  int64_t gathering_ms = 120000;
+};
+
 struct Context {
+  Tuning tuning;
   int64_t now_ms = 0;
   // Names effects, and orders them against each other.
   uint64_t last_op = 0;

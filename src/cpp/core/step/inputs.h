@@ -13,7 +13,7 @@ namespace rpg {
 struct Request {
   uint64_t call = 0;
   std::variant<CreateGroup, AddBundles, RemoveBundles, Resize, RemoveGroup, GetGroup, ListGroups,
-               WaitReady, UseBundle, ClaimBundle, Explain>
+               WaitReady, UseBundle, ClaimBundle, Explain, TransferBundles, FindBundle>
       body;
 };
 

@@ -28,7 +28,8 @@ Bundle* Actors::LiveBundleOf(const Actor& actor) {
 
 bool Actors::Stranded(const Actor& actor) {
   const Bundle* bundle = LiveBundleOf(actor);
-  return bundle == nullptr || actor.generation < bundle->record.generation;
+  if (bundle == nullptr || IsAt(bundle->record, TransferStage::kEvicted)) return true;
+  return actor.carrier_id != CarrierOf(actor.group_id, bundle->record);
 }
 
 void Actors::Hold(const std::string& key, Actor actor, const std::string& was) {
@@ -92,7 +93,7 @@ void Actors::OnSubmitterDied(const std::string& worker_id) {
   for (const auto& key : keys) Drop(key);
 }
 
-void Actors::OnRemoved(const Group& group, const Bundle& bundle) {
+void Actors::End(const Group& group, const Bundle& bundle) {
   for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
     if (actors_.at(key).proof == Proof::kConfirmed) context_.effects.push_back(KillActor{key});
   }
@@ -114,8 +115,9 @@ void Actors::On(const ActorList& list) {
       continue;
     }
     listed.insert(info.actor_id);
-    Actor actor{GroupOf(carrier),  NumberOf(carrier),    Resources::Reported(info.resources), "",
-                Proof::kConfirmed, GenerationOf(carrier)};
+    const Home home = homes_.Of(carrier);
+    Actor actor{home.group_id,     home.index, Resources::Reported(info.resources), "",
+                Proof::kConfirmed, carrier};
     if (Stranded(actor)) {
       const Group* group = FindGroup(groups_, actor.group_id);
       if (group != nullptr && actor.index >= group->record().next_index) continue;

@@ -5,6 +5,7 @@
 // is a hint to look, and no actor is killed unless the GCS itself places it there.
 #pragma once
 
+#include "core/state/homes.h"
 #include "core/step/inputs.h"
 #include "core/usage/loads.h"
 
@@ -12,8 +13,8 @@ namespace rpg {
 
 class Actors {
  public:
-  Actors(Context& context, Groups& groups, Loads& loads)
-      : context_(context), groups_(groups), loads_(loads) {}
+  Actors(Context& context, Groups& groups, const Homes& homes, Loads& loads)
+      : context_(context), groups_(groups), homes_(homes), loads_(loads) {}
 
   // Keeps room for an actor that is about to be created, until a report names the claim.
   void Claim(const ClaimBundle& request, uint32_t index);
@@ -22,7 +23,8 @@ class Actors {
   void OnCreated(const Report& report, uint64_t heard);
   // Drops what only that process's word vouches for.
   void OnSubmitterDied(const std::string& worker_id);
-  void OnRemoved(const Group& group, const Bundle& bundle);
+  // Takes a bundle that is removed or evicted.
+  void End(const Group& group, const Bundle& bundle);
 
   // The group may have actors that nobody reported, so all actors are listed again.
   void Recount(const std::string& group_id);
@@ -48,7 +50,7 @@ class Actors {
     Resources resources;
     std::string worker_id;
     Proof proof = Proof::kClaimed;
-    uint32_t generation = 0;  // Of its carrier, once confirmed.
+    std::string carrier_id{};  // Once confirmed.
     int64_t since_ms = 0;
     uint64_t since_op = 0;
   };
@@ -57,12 +59,13 @@ class Actors {
   void Hold(const std::string& key, Actor actor, const std::string& was);
   void Drop(const std::string& key);
   Bundle* LiveBundleOf(const Actor& actor);
-  // Whether a confirmed actor's carrier will never exist again.
+  // Whether a confirmed actor's carrier will never again be its bundle's.
   bool Stranded(const Actor& actor);
   void FinishRecount(const std::set<std::string>& listed);
 
   Context& context_;
   Groups& groups_;
+  const Homes& homes_;
   Loads& loads_;
   std::map<std::string, Actor> actors_;
   // Groups that wait for a recount, each with the op that it must follow.

@@ -18,7 +18,7 @@ void Usage::Recover(const Group& group) {
 }
 
 void Usage::OnRemoved(const Group& group, const Bundle& bundle) {
-  actors_.OnRemoved(group, bundle);
+  actors_.End(group, bundle);
   loads_.Forget(group, bundle.record.index);
 }
 

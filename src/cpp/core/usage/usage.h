@@ -9,8 +9,8 @@ namespace rpg {
 
 class Usage {
  public:
-  Usage(Context& context, Groups& groups, const ClusterCache& cluster)
-      : context_(context), groups_(groups), liveness_(context, cluster) {}
+  Usage(Context& context, Groups& groups, const Homes& homes, const ClusterCache& cluster)
+      : context_(context), groups_(groups), homes_(homes), liveness_(context, cluster) {}
 
   Actors& actors() { return actors_; }
   Submitters& submitters() { return submitters_; }
@@ -43,9 +43,10 @@ class Usage {
  private:
   Context& context_;
   Groups& groups_;
+  const Homes& homes_;
   Liveness liveness_;
   Loads loads_{context_};
-  Actors actors_{context_, groups_, loads_};
+  Actors actors_{context_, groups_, homes_, loads_};
   Submitters submitters_{context_, groups_, loads_, actors_, liveness_};
   Claims claims_{context_, groups_, loads_, actors_};
   int64_t checked_ms_ = 0, recovered_ms_ = 0;

@@ -1,0 +1,61 @@
+// Shows the cluster autoscaler the bundles that have no place in Ray's queue.
+//
+// A beacon is a probe that Ray can never place, because it asks for a topology domain that no node
+// is in. The autoscaler ignores that. So it takes no room from those in line.
+//
+// The autoscaler takes a group whole or not at all. So bundles of one shape, whichever groups they
+// are in, are shown by beacons of doubling size, and a cluster with a cap still grows to it.
+#pragma once
+
+#include "core/placement/probes.h"
+
+namespace rpg {
+
+inline constexpr char kNowhereLabel[] = "ray-pg-resize/nowhere";
+
+class Beacons {
+ public:
+  Beacons(Context& context, Groups& groups, const ClusterCache& cluster, NativeGroups& natives,
+          Batches& batches, ProbeBudget& budget)
+      : context_(context),
+        groups_(groups),
+        cluster_(cluster),
+        natives_(natives),
+        batches_(batches),
+        budget_(budget) {}
+
+  // Brings them in line with the batches, unless it has just done so.
+  void Update();
+  // Ignores an id that is not a beacon's.
+  void On(const NativeEvent& event);
+
+ private:
+  // One bundle as Ray is asked for it, with its group's id if that has a strict strategy.
+  using Kind = std::pair<std::vector<Part>, std::string>;
+  struct Need {
+    Kind kind;
+    Group* group;  // The first that has any.
+    size_t count, bytes_each;
+    bool one_alone = false;  // One of them is shown apart, whatever the strategy.
+  };
+  struct Beacon {
+    Kind kind;
+    size_t count;
+    bool leaving = false;
+  };
+
+  std::vector<Need> Needs() const;
+  void Spread(Need& need, const Shape& shape) const;
+  void Start(const Need& need, size_t count);
+
+  Context& context_;
+  Groups& groups_;
+  const ClusterCache& cluster_;
+  NativeGroups& natives_;
+  Batches& batches_;
+  ProbeBudget& budget_;
+  std::map<std::string, Beacon> beacons_;
+  int64_t updated_ms_ = 0;
+};
+
+}  // namespace rpg

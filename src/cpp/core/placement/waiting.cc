@@ -1,0 +1,332 @@
+#include "core/placement/waiting.h"
+
+#include <algorithm>
+
+#include "core/placement/specs.h"
+
+namespace rpg {
+namespace {
+
+// The GCS tries a parked group again within two seconds.
+constexpr int64_t kPromiseMs = 3000;
+
+bool Suits(const Piece& piece, const Node& node, const Resources& room) {
+  return room.Covers(piece.resources) && piece.selector.Matches(node.labels);
+}
+
+bool AnyPartSuits(const Shape& shape, const Node& node, const Resources& room) {
+  return std::any_of(shape.parts.begin(), shape.parts.end(),
+                     [&](const Piece& part) { return Suits(part, node, room); });
+}
+
+// A gatherer's carriers that belong together all go to the next node that joins. If two join at
+// once, those on the second are removed.
+bool MayWaitTogether(const Group& group) {
+  return group.settings().strategy != Strategy::kStrictSpread;
+}
+
+bool SameSelectors(const std::vector<Part>& a, const std::vector<Part>& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const Part& x, const Part& y) {
+    return x.label_selector == y.label_selector;
+  });
+}
+
+}  // namespace
+
+// Gathering.
+
+void Waiting::TakeTurn(uint64_t serial, Batch& batch, const Group& group) {
+  batch.lost_hand_over |= std::exchange(batch.handing_over, false);
+  if (batch.lost_hand_over && MovesAsOne(group.settings()) && batches_.Of(group).by_node.empty()) {
+    batch.lost_hand_over =
+        std::any_of(batch.members.begin(), batch.members.end(),
+                    [&](uint32_t index) { return MayLeadTheWay(group.At(index)); });
+  }
+  if (!batch.lost_hand_over) return;
+  if (gatherer_ == 0) gatherer_ = serial;
+  // A turn costs others nothing until the batch holds room, or another wants one.
+  if (!Gathers(serial) || batch.Count(Carrier::kHeld) > 0) {
+    turn_ends_ms_ = std::min(turn_ends_ms_, context_.now_ms + context_.tuning.gathering_ms);
+  }
+  if (Gathers(serial)) PassOverFullNodes(batch, group);
+}
+
+// Ray tries a group on a new node at once only if no other node could ever hold it. Otherwise
+// queued tasks get there first.
+void Waiting::PassOverFullNodes(const Batch& batch, const Group& group) {
+  // The first carrier would choose the place for all, and no node here has room for all.
+  const bool leads = MovesAsOne(group.settings()) && batches_.Of(group).by_node.empty();
+  if (group.settings().strategy == Strategy::kStrictPack && !leads) return;
+  std::set<const Shape*> shapes;
+  for (uint32_t index : batch.members) shapes.insert(group.At(index).shape.get());
+  for (const Node& node : cluster_.nodes()) {
+    const auto fits = [&](const Resources& room) {
+      return std::any_of(shapes.begin(), shapes.end(),
+                         [&](const Shape* shape) { return AnyPartSuits(*shape, node, room); });
+    };
+    if (fits(node.total) && (leads || !fits(node.room_soon))) passed_over_.insert(node.id);
+  }
+}
+
+void Waiting::EndTurn() {
+  batches_.all().at(gatherer_).lost_hand_over = false;
+  batches_.dirty.insert(std::exchange(gatherer_, 0));
+  turn_ends_ms_ = kNever;
+  passed_over_.clear();
+}
+
+// An older batch that would fit but for what the gatherer holds goes first.
+void Waiting::ReclaimFromGatherer(uint64_t serial, const Demand& demand) {
+  if (gatherer_ <= serial) return;
+  const Batch& gatherer = batches_.all().at(gatherer_);
+  Group& group = groups_.at(gatherer.group_id);
+  Footprint held;
+  for (const Bundle* bundle : batches_.Members(gatherer, group, Carrier::kHeld)) {
+    if (bundle->record.used) continue;
+    AddTo(held, FootprintOf(*bundle->shape, batches_.Of(group, *bundle).node_ids));
+  }
+  if (held.empty()) return;
+  cluster_.Suppose(held, 1);
+  const bool fits = MakePlan(cluster_, demand).has_value();
+  cluster_.Suppose(held, -1);
+  if (fits) EndTurn();
+}
+
+void Waiting::Forget(uint64_t serial, Batch& batch) {
+  DropPromise(batch);
+  if (Gathers(serial)) EndTurn();
+}
+
+// Standing in line.
+
+bool Waiting::WaitsAsCarriers(uint64_t serial, const Batch& batch, const Group& group) const {
+  return Gathers(serial) ||
+         (batch.members.size() == 1 && HasModestSelectors(*group.At(*batch.members.begin()).shape));
+}
+
+std::optional<NativeSpec> Waiting::WaitingCarrier(uint64_t serial, const Group& group,
+                                                  const Bundle& bundle) const {
+  const BundlesByNode& by_node = batches_.Of(group).by_node;
+  auto spec = MakeWaiting(cluster_, {group.settings(), by_node, {bundle.shape.get()}, {}});
+  if (!spec) return std::nullopt;
+  spec->name = NativeName(group, "bundle", bundle.record.index);
+  if (!Gathers(serial)) return spec;
+  if (MovesAsOne(group.settings()) && by_node.empty() && !MayLeadTheWay(bundle))
+    return std::nullopt;
+  for (Part& part : spec->parts) {
+    Selector selector(part.label_selector);
+    selector.Narrow(kNodeIdLabel, {true, passed_over_});
+    if (selector.Satisfiable()) part.label_selector = selector.Written();
+  }
+  return spec;
+}
+
+void Waiting::Review(uint64_t serial, Batch& batch, Group& group) {
+  if (Gathers(serial) && (context_.now_ms >= turn_ends_ms_ || !batch.lost_hand_over)) EndTurn();
+  if (batch.Count(Carrier::kWaiting) == 0) return;
+  TakeTurn(serial, batch, group);
+  const bool may_wait = WaitsAsCarriers(serial, batch, group);
+  const auto& waiting = batches_.Of(group).waiting;
+  for (Bundle* bundle : batches_.Members(batch, group, Carrier::kWaiting)) {
+    const auto wanted = may_wait ? WaitingCarrier(serial, group, *bundle) : std::nullopt;
+    if (!wanted || !SameSelectors(wanted->parts, waiting.at(bundle->record.index).parts) ||
+        (batches_.MayClash(group) && waiting.size() > 1 &&
+         !(Gathers(serial) && MayWaitTogether(group)))) {
+      carriers_.Withdraw(group, *bundle);
+    }
+  }
+}
+
+bool Waiting::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& demand) {
+  batch.promised_since_ms = kNever;
+  ReclaimFromGatherer(serial, demand);
+  TakeTurn(serial, batch, group);
+  if (!Gathers(serial) && carriers_.GiveBack(batch, group)) return true;
+  const auto older = batches_.all().find(batch.made_way_for);
+  if (older != batches_.all().end() && !older->second.probe_holds.empty()) return false;
+  if (WaitsAsCarriers(serial, batch, group)) {
+    for (Bundle* bundle : batches_.Members(batch, group, Carrier::kPlanned)) {
+      carriers_.Release(group, *bundle);
+    }
+    probes_.Drop(batch);
+    if (batch.probe_id.empty()) StandCarriers(serial, batch, group);
+  } else if (!batch.probe_id.empty()) {
+    probes_.DropIfStale(batch, demand);
+  } else if (!line_.Admits(serial, demand.bundles[0], group.id(), WaitingBytes(demand))) {
+    batch.unshown = true;
+  } else if (!WouldTakePlannedRoom(demand)) {
+    batch.unshown = !probes_.Start(serial, batch, group, demand);
+  }
+  return false;
+}
+
+void Waiting::StandCarriers(uint64_t serial, Batch& batch, Group& group) {
+  bool unshown = false;
+  for (Bundle* bundle : batches_.Unplaced(batch, group)) {
+    const std::string id = CarrierOf(group, *bundle);
+    if (line_.Has(id)) continue;
+    const Demand demand = batches_.DemandOf(group, {bundle});
+    const size_t bytes = WaitingBytes(demand, Gathers(serial) ? passed_over_.size() : 0);
+    const bool admitted = line_.Admits(serial, bundle->shape.get(), group.id(), bytes);
+    if (batches_.Of(group, *bundle).carrier == Carrier::kWaiting) {
+      admitted ? line_.Enter(id, serial, bundle->shape.get(), bytes)
+               : carriers_.Withdraw(group, *bundle);
+      continue;
+    }
+    if (!admitted || natives_.Tracks(id) || !ClearGroup(serial, group, /*has_room=*/false)) {
+      unshown = true;
+      continue;
+    }
+    if (WouldTakePlannedRoom(demand)) return;
+    auto spec = WaitingCarrier(serial, group, *bundle);
+    if (!spec) continue;
+    line_.Enter(id, serial, bundle->shape.get(), bytes);
+    batches_.SetWaiting(group, *bundle, {spec->parts});
+    natives_.CreateToWait(id, std::move(*spec));
+  }
+  batch.unshown = unshown;
+}
+
+// Ray tries a new group at once, and knows nothing of plans and promises.
+bool Waiting::WouldTakePlannedRoom(const Demand& demand) {
+  const std::set<const Shape*> shapes(demand.bundles.begin(), demand.bundles.end());
+  for (const Shape* shape : shapes) {
+    if (behind_a_plan_.count(shape) != 0) return true;
+    for (const Node& node : cluster_.nodes()) {
+      if (node.planned.units().empty()) continue;
+      Resources room = node.room_soon;
+      room.Add(node.planned);
+      if (AnyPartSuits(*shape, node, room)) return behind_a_plan_.insert(shape).second;
+    }
+  }
+  return false;
+}
+
+void Waiting::WithdrawCarriers(Batch& batch, Group& group) {
+  for (Bundle* bundle : batches_.Members(batch, group, Carrier::kWaiting)) {
+    carriers_.Withdraw(group, *bundle);
+  }
+}
+
+void Waiting::Leave(Batch& batch, Group& group) {
+  WithdrawCarriers(batch, group);
+  probes_.Drop(batch);
+  batch.unshown = false;
+}
+
+// Keeping order.
+
+void Waiting::DropPromise(Batch& batch) {
+  for (const auto& id : std::exchange(batch.promised, {})) cluster_.Unplan(id);
+}
+
+void Waiting::Promise(Batch& batch, Group& group, const Demand& demand, const Plan& plan) {
+  const std::vector<Bundle*> bundles = batches_.Unplaced(batch, group);
+  const auto& waiting = batches_.Of(group).waiting;
+  // Ray might go on choosing the node that is excluded, and cannot choose one out of reach.
+  bool will_find_it = demand.excluded.empty(), at_front = false;
+  for (size_t i = 0; i < batch.Count(Carrier::kWaiting); ++i) {
+    const Standing& standing = waiting.at(bundles[i]->record.index);
+    at_front |= standing.at_front;
+    will_find_it &= Selector(standing.parts[0].label_selector)
+                        .Matches(cluster_.Find(plan.node_ids[i][0])->labels);
+  }
+  if (!will_find_it) return WithdrawCarriers(batch, group);
+
+  batch.promised_since_ms = std::min(batch.promised_since_ms, context_.now_ms);
+  if (context_.now_ms - batch.promised_since_ms < kPromiseMs) {
+    for (size_t i = 0; i < bundles.size(); ++i) {
+      batch.promised.push_back(CarrierOf(group, *bundles[i]));
+      cluster_.Plan(batch.promised.back(), FootprintOf(*bundles[i]->shape, plan.node_ids[i]));
+    }
+    return;
+  }
+  batch.promised_since_ms = kNever;
+  if ((natives_.Stalled() && StepAside()) || at_front) return;
+  // So the room is not what it seems. It is left out for long enough to create another carrier.
+  for (size_t i = 0; i < batch.Count(Carrier::kWaiting); ++i) {
+    for (const auto& node_id : plan.node_ids[i]) {
+      Batch::BackOff& back_off = batch.back_offs[node_id];
+      back_off.refusals = std::clamp(back_off.refusals + 1, 5, 7);
+      back_off.until_ms = context_.now_ms + (250 << back_off.refusals);
+    }
+  }
+}
+
+bool Waiting::StepAside() {
+  bool any = false;
+  for (const auto& [serial, batch] : batches_.all()) {
+    Group& group = groups_.at(batch.group_id);
+    for (Bundle* bundle : batches_.Members(batch, group, Carrier::kWaiting)) {
+      if (!batches_.Of(group).waiting.at(bundle->record.index).at_front) continue;
+      carriers_.Withdraw(group, *bundle);
+      any = true;
+    }
+  }
+  return any;
+}
+
+bool Waiting::ClearGroup(uint64_t serial, Group& group, bool has_room) {
+  if (!batches_.MayClash(group)) return true;
+  const GroupPlacement& placement = batches_.Of(group);
+  for (const auto& [index, standing] : std::map(placement.waiting)) {
+    Bundle& bundle = *group.Find(index);
+    const uint64_t other = batches_.Of(group, bundle).batch;
+    if (other == serial && MayWaitTogether(group)) continue;
+    // An older one makes way only if it has no room itself.
+    if (other <= serial && (!has_room || batches_.all().at(other).promised_since_ms != kNever)) {
+      return false;
+    }
+    carriers_.Withdraw(group, bundle);
+  }
+  return std::none_of(placement.leaving.begin(), placement.leaving.end(), [&](uint32_t index) {
+    return natives_.MayTakeRoom(CarrierOf(group, group.At(index)));
+  });
+}
+
+bool Waiting::ClearWay(uint64_t serial, Batch& batch, const Footprint& room) {
+  Footprint spare;
+  for (uint64_t younger : line_.BatchesAfter(serial)) {
+    auto it = batches_.all().find(younger);
+    if (it == batches_.all().end()) continue;
+    Batch& rival = it->second;
+    Group& group = groups_.at(rival.group_id);
+    const auto competes = [&](const Bundle* bundle) {
+      bool could_take_it = false;
+      for (const auto& [node_id, resources] : room) {
+        const Node* node = cluster_.Find(node_id);
+        if (node == nullptr) continue;
+        Resources& left = spare.try_emplace(node_id, node->room_soon).first->second;
+        if (Suits(bundle->shape->whole(), *node, left)) {
+          left.Add(bundle->shape->whole().resources, -1);
+          return false;
+        }
+        Resources all = left;
+        all.Add(resources);
+        could_take_it |= AnyPartSuits(*bundle->shape, *node, all);
+      }
+      return could_take_it;
+    };
+    for (Bundle* bundle : batches_.Members(rival, group, Carrier::kWaiting)) {
+      // Withdrawing one that work waits for could end that work.
+      if (bundle->record.used || !rival.promised.empty() || !competes(bundle)) continue;
+      batch.rivals.push_back(CarrierOf(group, *bundle));
+      rival.made_way_for = serial;
+      carriers_.Withdraw(group, *bundle);
+    }
+    if (rival.probe_id.empty() || rival.probe_leaving || !rival.probe_holds.empty()) continue;
+    const std::vector<Bundle*> members = batches_.Members(rival, group, Carrier::kNone);
+    if (std::none_of(members.begin(), members.end(), competes)) continue;
+    batch.rivals.push_back(rival.probe_id);
+    rival.made_way_for = serial;
+    probes_.Drop(rival);
+  }
+  auto& rivals = batch.rivals;
+  const auto out = [&](const std::string& id) {
+    return !natives_.MayTakeRoom(id) || !line_.Has(id);
+  };
+  rivals.erase(std::remove_if(rivals.begin(), rivals.end(), out), rivals.end());
+  return rivals.empty();
+}
+
+}  // namespace rpg

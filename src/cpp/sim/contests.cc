@@ -1,0 +1,123 @@
+#include "sim/contests.h"
+
+#include <algorithm>
+
+#include "sim/workload.h"
+
+namespace rpg::sim {
+namespace {
+
+const BundleSpec kGpu{{{{{"GPU", 1}}, {}}}};
+constexpr int64_t kBacklogMs = 100000;
+
+void Pause(Stage& stage) { stage.world.RunFor(stage.world.random.Between(6000, 8000)); }
+
+std::string AddGpus(Stage& stage, double count) {
+  stage.node_ids.push_back(stage.gcs.AddNode({{"GPU", count}}, {{"zone", "a"}}));
+  return stage.node_ids.back();
+}
+
+std::string Ask(Stage& stage, size_t count, Strategy strategy = Strategy::kPack,
+                const char* topology = "") {
+  GroupSettings settings;
+  settings.strategy = strategy;
+  settings.topology_label = topology;
+  Create(stage, settings, std::vector<BundleSpec>(count, kGpu));
+  Pause(stage);
+  return stage.group_ids.back();
+}
+
+void QueueTasks(Stage& stage) {
+  stage.gcs.QueueTasks(Resources::Requested({{"GPU", 1}}), kBacklogMs);
+}
+
+bool IsReady(const Stage& stage, const std::string& group_id) {
+  const auto& rows = stage.ledger.tables().at(group_id).rows;
+  return std::all_of(rows.begin(), rows.end(),
+                     [](auto& row) { return row.record.state == BundleState::kReady; });
+}
+
+void Expect(Stage& stage, const std::string& group_id, const char* what) {
+  stage.world.Note("contest won");
+  if (!IsReady(stage, group_id)) stage.world.Fail(what);
+}
+
+// Nodes on which `count` bundles just fit.
+void Offer(Stage& stage, size_t count, Strategy strategy) {
+  const bool apart = strategy == Strategy::kStrictSpread;
+  for (size_t i = 0; i < (apart ? count : 1); ++i) {
+    AddGpus(stage, apart ? 1 : count);
+    stage.world.RunFor(stage.world.random.Between(40, 60));
+  }
+  Pause(stage);
+}
+
+void AgainstTasks(Stage& stage) {
+  Random& random = stage.world.random;
+  const size_t count = random.Between(1, 3);
+  const auto strategy = static_cast<Strategy>(random.Between(0, 3));
+  const std::string id = Ask(stage, count, strategy, random.Chance(0.2) ? "zone" : "");
+  QueueTasks(stage);
+  Offer(stage, count, strategy);
+  if (count == 1) return Expect(stage, id, "a lone bundle lost a new node to queued tasks");
+  if (IsReady(stage, id)) return;
+  stage.world.Note("hand-over lost");
+  Offer(stage, count, strategy);
+  Expect(stage, id, "a batch lost a second hand-over");
+}
+
+void AfterLosingANode(Stage& stage) {
+  Random& random = stage.world.random;
+  const size_t count = random.Between(1, 3);
+  const std::string node_id = AddGpus(stage, count);
+  const std::string id =
+      Ask(stage, count, random.Pick<Strategy>({Strategy::kPack, Strategy::kSpread}));
+  if (random.Chance(0.5)) Ask(stage, 1);
+  const std::string rival = random.Hex(28) + kJob;
+  stage.gcs.Create(rival, {"", kJob, Strategy::kPack, "", kGpu.parts});
+  Pause(stage);
+  // With a node that is large enough but busy, Ray keeps those that it must place again in front.
+  QueueTasks(stage);
+  stage.gcs.Occupy(AddGpus(stage, 1), Resources::Requested({{"GPU", 1}}), kBacklogMs);
+  stage.gcs.KillNode(node_id);
+  Pause(stage);
+  Offer(stage, count, Strategy::kPack);
+  Expect(stage, id, "displaced bundles did not go ahead of groups that were merely queued");
+}
+
+void AgainstAYoungerOne(Stage& stage) {
+  AddGpus(stage, 2);
+  const std::string holder = Ask(stage, 2);
+  const std::string older = Ask(stage, 2);
+  // It is added just as the room is given back.
+  const std::string younger = Ask(stage, 0);
+  Client& client = stage.PickClient();
+  client.Call(RemoveBundles{holder, "shrink", "", 0, {0, 1}, 0}, [&client, younger](const Answer*) {
+    client.Call(AddBundles{younger, "grow", "", 0, {kGpu}});
+  });
+  Pause(stage);
+  Expect(stage, older, "a younger batch took room that an older one fits");
+}
+
+void TwoThatGather(Stage& stage) {
+  const std::string first = Ask(stage, 2), second = Ask(stage, 2);
+  QueueTasks(stage);
+  for (int i = 0; i < 2; ++i) Offer(stage, 2, Strategy::kPack);
+  for (int i = 0; i < 2; ++i) Offer(stage, 1, Strategy::kPack);
+  if (!IsReady(stage, first) && !IsReady(stage, second))
+    stage.world.Fail("two batches each hold a part");
+}
+
+}  // namespace
+
+void Contest(Stage& stage) {
+  stage.node_ids.push_back(stage.head_id = stage.gcs.AddNode({{kHeadMarker, 1}}, {}));
+  stage.AddClient();
+  stage.host.Start();
+  Pause(stage);
+  stage.world.random.Pick<void (*)(Stage&)>(
+      {AgainstTasks, AgainstTasks, AfterLosingANode, AgainstAYoungerOne, TwoThatGather})(stage);
+  if (stage.world.notes["probe"] > 10) stage.world.Fail("probes came and went without need");
+}
+
+}  // namespace rpg::sim
