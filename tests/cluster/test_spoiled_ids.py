@@ -30,14 +30,15 @@ def spoil(group_id):
 def spoiled_bundle(pg, meanwhile=lambda index: None):
     """A pending bundle, as a service leaves it that dies just after removing its carrier."""
     while True:
-        (index,) = pg.add_bundles([DISK])
+        # A batch waits as a probe, so its carriers' ids are unused.
+        index, sibling = pg.add_bundles([DISK, {"memory": 1}])
         result, carrier = meanwhile(index), carriers(pg)[index]
         with paused(endpoint().pid):
             spoiled = spoil(carrier)
             kill_service()
         if spoiled:
             return index, carrier, result
-        pg.remove_bundles([index])
+        pg.remove_bundles([index, sibling])
 
 
 def test_a_bundle_whose_id_is_spoiled_is_placed_under_another():
