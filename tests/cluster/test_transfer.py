@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
@@ -116,6 +117,48 @@ def test_without_its_new_group_it_is_a_plain_drain():
     until_equal(free, 12)
 
 
+def test_shrinking_spares_a_bundle_that_is_arriving():
+    source, target = ready_group([CPU]), ready_group([CPU, CPU])
+    blocker, _ = started(source, 0)
+    (index,) = source.transfer_bundles([0], to=target, drain_timeout_s=600)
+    task = call.options(**within(target, index)).remote(own_index)
+    assert [each.index for each in target.bundles(idle=True)] == [0, 1]
+    assert target.resize(2).removed == [1]
+    with target.autoscale(max_bundles=2, idle_timeout_s=0):
+        until_equal(lambda: states(target), {index: "PENDING"})
+    ray.kill(blocker)
+    assert ray.get(task, timeout=60) == index
+
+
+def test_an_actor_whose_real_handle_is_needed_is_bound_when_its_bundle_arrives():
+    source, target = ready_group([CPU]), ready_group([])
+    blocker, _ = started(source, 0)
+    (index,) = source.transfer_bundles([0], to=target, drain_timeout_s=600)
+    first, second = (Worker.options(**within(target, index)).remote() for _ in range(2))
+    with ThreadPoolExecutor() as pool:
+        real_id = pool.submit(lambda: second._ray_actor_id)
+        until(lambda: "2 actors" in target.explain())
+        ray.kill(blocker)
+        try:
+            assert real_id.result(30)
+        finally:
+            ray.kill(first)
+
+
+def test_a_worker_that_has_submitted_from_it_needs_the_service_no_more():
+    source, target = ready_group([{"CPU": 2}]), ready_group([])
+    assert target.wait(30, bundles=source.transfer_bundles([0], to=target))
+    actor, _ = started(target, 0)
+
+    def submit():
+        pg = rpg.get_current_placement_group()
+        return ray.get(call.options(**within(pg, rpg.get_current_bundle().index)).remote(int))
+
+    assert run_in(actor, submit) == 0
+    with paused(endpoint().pid):
+        assert run_in(actor, lambda: whereabouts()[:2]) == (target, 0)
+
+
 def test_a_refused_transfer_changes_nothing():
     source = on("a", "b", "b", "c")
     source.add_bundles([{"CPU": 64}])
@@ -188,6 +231,8 @@ def test_with_a_frozen_submitter_it_is_placed_anew_and_says_so(tmp_path, caplog)
         assert ray.get(task, timeout=60)[:2] == (target, 0)
         until(lambda: carrier not in reservations())
     assert "could be ended only by removing" in target.bundles()[0].placed_anew
+    inside = call.options(**within(target, 0)).remote(rpg.get_current_bundle)
+    assert ray.get(inside, timeout=60).placed_anew == target.bundles()[0].placed_anew
     assert f"Bundle 0 of placement group {target.id.hex()} is being placed anew" in caplog.text
 
 

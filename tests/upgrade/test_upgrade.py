@@ -55,6 +55,7 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
         assert "too old to say for what" in pg.explain()
         assert ray.get(call.options(**within(pg, 2)).remote(own_index), timeout=60) == 2
         assert largest_value() > 5_000_000
+        other = ready_group([{"memory": 1}])  # The old service takes this process for an old one.
 
         shutil.copytree(Path(rpg.__file__).parent, site / "ray_pg_resize")
         subprocess.run([*CLI, "restart-service", "--address", local.address], check=True)
@@ -69,7 +70,6 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
         assert run_in(started(pg, mine)[0], own_index) == mine
 
         # A bundle can leave a group that the old process submits to, but not join one.
-        other = ready_group([{"memory": 1}])
         with pytest.raises(ValueError, match="Restart it on the service's release"):
             other.transfer_bundles([0], to=pg)
         assert pg.wait(30, bundles=(spare := pg.add_bundles([{"memory": 1}])))

@@ -61,6 +61,7 @@ class CachedGroup:
         self._waiting, self._counted_at = (0, 0), 0.0
         self._joining = threading.Lock()
         self._carriers: dict[int, tuple[PlacementGroup, int]] = {}
+        self._placed_anew: dict[int, str] = {}
         # Orders reports against the new actors that they must include.
         self._lock = threading.Lock()
         self._sequence = 0
@@ -88,12 +89,16 @@ class CachedGroup:
     def apply(self, update: records_pb2.Update, *, in_order: bool = False) -> None:
         """The loads are taken only if ``in_order``, because an answer can overtake the stream."""
         for record in update.bundles:
-            if (why := why_placed_anew(record)) and self.view.is_arriving(record.index):
+            if why := why_placed_anew(record):
+                self._placed_anew[record.index] = why
+            if why and self.view.is_arriving(record.index):
                 where = f"Bundle {record.index} of placement group {self.id}"
                 logger.warning("%s is being placed anew, because %s.", where, why)
         lost = self.view.apply(update, in_order)
         for index in lost:
             self._carriers.pop(index, None)
+            if not self.view.is_live(index):
+                self._placed_anew.pop(index, None)
         if self.view.has_draining:
             self.report_soon()
         self._on_update(self, lost)
@@ -126,7 +131,20 @@ class CachedGroup:
             return None
         parts, state, node_ids, draining = found
         node_id = node_ids[0] if node_ids else None
-        return Bundle(index, total_of(parts), STATES[state], node_id, draining, idle=False)
+        why = self._placed_anew.get(index)
+        return Bundle(
+            index, total_of(parts), STATES[state], node_id, draining, idle=False, placed_anew=why
+        )
+
+    def surely_has(self, index: int, carrier: str) -> bool:
+        """No carrier is transferred before each of its group's submitters has seen it drain."""
+        found, generation = self.view.find(index), self.view.generation(index) or 0
+        if not self.joined or found is None or STATES[found[1]] == "DRAINING":
+            return False
+        return carrier == self._carrier_id(index, generation)
+
+    def _carrier_id(self, index: int, generation: int) -> str:
+        return self.view.inherited_carrier(index) or ids.carrier_id(self.id, index, generation)
 
     def carrier(self, index: int, need: _view.Need) -> tuple[PlacementGroup, int]:
         """The bundle's carrier, and its generation."""
@@ -134,9 +152,7 @@ class CachedGroup:
         known = self._carriers.get(index)
         if known is None or known[1] != generation:
             found = self.view.find(index)
-            native_id = self.view.inherited_carrier(index) or ids.carrier_id(
-                self.id, index, generation
-            )
+            native_id = self._carrier_id(index, generation)
             # If the bundle has just gone, the work is submitted all the same, and then ended.
             parts = found[0] if found else [need.amounts]
             known = PlacementGroup(ray.PlacementGroupID.from_hex(native_id), parts), generation

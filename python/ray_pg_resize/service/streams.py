@@ -124,11 +124,14 @@ class Streams:
             async for request in requests:
                 await wire.refuse_unknown_fields(request, context)
                 if subscriber.worker_id is None:
-                    worker_id = subscriber.worker_id = request.worker_id
-                    resumed = request.resumed
-                    tell(
-                        core_pb2.StreamChanged(worker_id=worker_id, connected=True, resumed=resumed)
+                    subscriber.worker_id = request.worker_id
+                    opened = core_pb2.StreamChanged(
+                        worker_id=request.worker_id,
+                        connected=True,
+                        resumed=request.resumed,
+                        knows_transfers=wire.caller_has(features.TRANSFERS, context),
                     )
+                    tell(opened)
                 only_read = set(request.only_read)
                 for group_id, since in request.groups.items():
                     self._follow(subscriber, group_id, _Cursor(group_id not in only_read, since))

@@ -82,9 +82,12 @@ class _WaitingActor(dispatcher.Job):
     def _bind_anywhere(self) -> None:
         group, claim, selectors = self.queue.group, self._claim, self.wish.selectors
         among = self.queue.matching(claim.to_start, selectors) if selectors else []
-        # Otherwise it can only wait for a bundle that is to come.
         if self.wish.only is not None:
-            among = [] if group.view.is_arriving(self.wish.only) else [self.wish.only]
+            if group.view.is_arriving(self.wish.only):
+                group.listeners.append(self._bind_on_arrival)
+                return self._bind_on_arrival([])
+            among = [self.wish.only]
+        # Otherwise it can only wait for a bundle that is to come.
         can = (
             among
             if selectors or self.wish.only is not None
@@ -93,6 +96,13 @@ class _WaitingActor(dispatcher.Job):
         if can and self.queue.drop(self):
             self._thread.wake(None)
             self._create(lambda *arguments: claim.create_bound(claim.any_bundle(among), *arguments))
+
+    def _bind_on_arrival(self, _lost: list[int]) -> None:
+        group = self.queue.group
+        if self._over or self.wish.only is None or not group.view.is_arriving(self.wish.only):
+            with contextlib.suppress(ValueError):  # Another thread was first.
+                group.listeners.remove(self._bind_on_arrival)
+                self._thread.post(self._bind_now)
 
     def _create(self, create: Any) -> None:
         try:

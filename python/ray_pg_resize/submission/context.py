@@ -15,6 +15,7 @@ from ray_pg_resize.protocol import ids
 T = TypeVar("T")
 
 _ids_tell_all = True
+_last_found = "", 0
 
 
 class BindAtSubmission(PlacementGroupSchedulingStrategy):
@@ -48,8 +49,14 @@ def _bundle_of(carrier: str, _work: object) -> tuple[str, int]:
     from ray_pg_resize.client import session  # Most workers never need these.
     from ray_pg_resize.protos import service_pb2
 
-    answer = session.current().client.call(service_pb2.FindBundleRequest(carrier_id=carrier))
-    return answer.group_id, answer.index
+    global _last_found
+    here = session.current()
+    for group_id, index in (_last_found, (ids.group_of(carrier), ids.number_of(carrier))):
+        if (group := here.groups.get(group_id)) and group.surely_has(index, carrier):
+            return group_id, index
+    answer = here.client.call(service_pb2.FindBundleRequest(carrier_id=carrier))
+    _last_found = found = answer.group_id, answer.index
+    return found
 
 
 def current_bundle() -> tuple[str, int] | None:

@@ -35,12 +35,14 @@ struct StreamChanged {
   std::string worker_id{};
   bool connected{};
   bool resumed{};
+  bool knows_transfers{};
   static constexpr const char* kMessage = "StreamChanged";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("worker_id", self.worker_id);
     visit("connected", self.connected);
     visit("resumed", self.resumed);
+    visit("knows_transfers", self.knows_transfers);
   }
 };
 

@@ -86,6 +86,7 @@ struct BundleRecord {
   uint32_t generation{};
   uint32_t shape{};
   std::optional<Transfer> transfer{};
+  int64_t added_ms{};
   static constexpr const char* kMessage = "BundleRecord";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -102,6 +103,7 @@ struct BundleRecord {
     visit("generation", self.generation);
     visit("shape", self.shape);
     visit("transfer", self.transfer);
+    visit("added_ms", self.added_ms);
   }
 };
 

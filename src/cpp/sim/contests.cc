@@ -108,6 +108,27 @@ void TwoThatGather(Stage& stage) {
     stage.world.Fail("two batches each hold a part");
 }
 
+// A batch that has lost a hand-over finds the line filled by bundles that can never be placed.
+void BesideACrowd(Stage& stage) {
+  const std::string id = Ask(stage, 3), crowd = Ask(stage, 0);
+  stage.PickClient().Call(Resize{crowd, "crowd", "", 0, 120, Part{{{"TPU", 1}}, {}}});
+  Pause(stage);
+  QueueTasks(stage);
+  for (int i = 0; i < 2 && !IsReady(stage, id); ++i) Offer(stage, 3, Strategy::kPack);
+  Expect(stage, id, "a crowd made a batch lose a second hand-over");
+}
+
+void AfterARestart(Stage& stage) {
+  AddGpus(stage, 2);
+  const std::string holder = Ask(stage, 2), older = Ask(stage, 2);
+  Ask(stage, 2);
+  stage.host.Crash();
+  Pause(stage);
+  stage.PickClient().Call(RemoveBundles{holder, "shrink", "", 0, {0, 1}, 0});
+  Pause(stage);
+  Expect(stage, older, "a restart let a younger batch go first");
+}
+
 }  // namespace
 
 void Contest(Stage& stage) {
@@ -115,8 +136,9 @@ void Contest(Stage& stage) {
   stage.AddClient();
   stage.host.Start();
   Pause(stage);
-  stage.world.random.Pick<void (*)(Stage&)>(
-      {AgainstTasks, AgainstTasks, AfterLosingANode, AgainstAYoungerOne, TwoThatGather})(stage);
+  stage.world.random.Pick<void (*)(Stage&)>({AgainstTasks, AgainstTasks, AfterLosingANode,
+                                             AgainstAYoungerOne, TwoThatGather, BesideACrowd,
+                                             AfterARestart})(stage);
   if (stage.world.notes["probe"] > 10) stage.world.Fail("probes came and went without need");
 }
 

@@ -109,6 +109,16 @@ MUTANTS = {
         "context_.now_ms >= turn_ends_ms_",
         "false",
     ),
+    "gather-in-the-crowd": (
+        "core/placement/line.cc",
+        "place.gathers ?",
+        "false ?",
+    ),
+    "forget-the-order": (
+        "core/state/group.cc",
+        "record.added_ms = context_.now_ms;",
+        "",
+    ),
     "jump-the-line": (
         "core/placement/waiting.cc",
         "if (node.planned.units().empty()) continue;",

@@ -19,7 +19,9 @@ struct Queue {
   size_t in_line = 0, displaced = 0, beacons = 0, gatherers = 0;
   // How many parts of each size beacons show, and how many they should at least.
   std::map<Amounts, size_t> shown, out_of_line;
-  bool left_out = false;  // Whether a batch that could stand in line does not.
+  // The batches that could stand in line and do not, and how many probes ask for each thing.
+  std::vector<std::vector<Amounts>> left_out;
+  Demands asked;
 };
 
 std::vector<Amounts> AmountsOf(const NativeSpec& spec) {
@@ -124,10 +126,11 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
       queue.gatherers += sizes[key] > 1;
     } else if (auto probe = probes.find(AmountsOf(*spec));
                sizes[key] > 1 && probe != probes.end()) {
-      probes.erase(probe);
+      queue.asked.insert(probes.extract(probe));
     } else {
-      queue.left_out |=
-          !may_clash && key >= 0 && key != kMovedBatch && !table.rows[key].record.transfer;
+      if (!may_clash && key >= 0 && key != kMovedBatch && !table.rows[key].record.transfer) {
+        queue.left_out.push_back(AmountsOf(*spec));
+      }
       if (IsConstrained(settings)) continue;
       for (const Part& part : spec->parts) ++queue.out_of_line[part.resources];
     }
@@ -137,12 +140,16 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
   return probes.empty() ? "" : "it has a probe for no batch";
 }
 
-std::string CheckQueue(const Queue& queue, size_t length) {
+std::string CheckQueue(const Queue& queue, const Tuning& tuning) {
+  const size_t length = tuning.line_length;
   if (queue.gatherers > 1) return "two batches gather";
-  if (queue.in_line + queue.displaced > length * 7 / 2 || queue.beacons > 50)
+  if (queue.in_line + queue.displaced > length * 9 / 2 || queue.beacons > 50)
     return "too many wait in Ray";
-  if (queue.left_out && queue.in_line < length)
-    return "a batch has no place in a line that is not full";
+  for (const auto& demand : queue.left_out) {
+    if (queue.in_line < length && queue.asked.count(demand) < tuning.equal_probes) {
+      return "a batch has no place in a line that is not full";
+    }
+  }
   for (const auto& [amounts, count] : queue.out_of_line) {
     const auto shown = queue.shown.find(amounts);
     if (queue.beacons < 50 && (shown == queue.shown.end() || shown->second < count)) {
@@ -273,7 +280,7 @@ std::string Unsettled(const Stage& stage) {
     }
     if (!why.empty()) return "group " + id + ": " + why;
   }
-  return CheckQueue(queue, stage.host.tuning.line_length);
+  return CheckQueue(queue, stage.host.tuning);
 }
 
 }  // namespace rpg::sim

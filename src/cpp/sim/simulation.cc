@@ -21,7 +21,8 @@ void Storm(Stage& stage) {
   for (auto i = stage.large ? 1000 : random.Between(1, 5); i > 0; --i) AddNode(stage);
   for (auto i = random.Between(1, 3); i > 0; --i) stage.AddClient();
   if (!stage.large)
-    stage.host.tuning = {random.Pick<size_t>({2, 4, 100}), random.Pick<int64_t>({2000, 20000})};
+    stage.host.tuning = {random.Pick<size_t>({2, 4, 100}), random.Pick<int64_t>({2000, 20000}),
+                         random.Pick<size_t>({1, 4})};
   stage.host.Start();
   CreateGroups(stage);
 

@@ -58,10 +58,16 @@ TEST_F(Large, TheJournalDoesNotGrowWithResizesOfALargeShape) {
 TEST_F(Large, ProbesStayWithinTheirBudgetAndTheOthersFollowWhenThoseGo) {
   ResizeTo(200, {{{"CPU", 1}}, ThousandNodes()});
   Obey();
-  EXPECT_EQ(group().probes().size(), 36u);
+  Look();
+  size_t shown = 0;
+  for (uint32_t number : group().probes())
+    shown += specs_.at("p" + std::to_string(number)).parts.size();
+  EXPECT_EQ(shown, 4u + 31);  // The next beacon would pass 36 copies of the selector.
   ResizeTo(0);
   Obey();
   ResizeTo(1);
+  Obey();
+  Look();
   Obey();
   EXPECT_EQ(group().probes().size(), 1u);
 }

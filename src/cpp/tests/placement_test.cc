@@ -310,7 +310,81 @@ TEST_F(Batches, OneThatLostAHandOverKeepsWhatItGetsForTwoMinutes) {
   EXPECT_EQ(specs_.at("p1").parts.size(), 2u);
 }
 
+TEST_F(Batches, OnlyTheOldestFourThatAskForTheSameHaveProbes) {
+  Begin({}, {});
+  for (int i = 0; i < 20; ++i) Add({Cpus(1), Cpus(1)});
+  Obey();
+  Look();
+  size_t probes = 0, bundles_shown = 0;
+  for (uint32_t number : group().probes()) {
+    const NativeSpec& spec = specs_.at("p" + std::to_string(number));
+    probes += Has(spec.name, "probe");
+    bundles_shown += spec.parts.size();
+  }
+  EXPECT_EQ(probes, 4u);
+  EXPECT_EQ(bundles_shown, 40u);
+}
+
+TEST_F(Batches, AHandOverWithdrawsOnlyTheProbesThatFitItsRoom) {
+  Begin({}, {});
+  Add({Cpus(1), Cpus(1)});
+  Add({Cpus(1), Cpus(1), Cpus(1)});
+  Add({Cpus(1), Cpus(0.5)});
+  Obey();
+  nodes_['a'] = {NodeId('a'), {}, {{"CPU", 2}}, {{"CPU", 0}}};
+  Done("await p0");
+  Seen("p0", kPlaced, "aa");
+  EXPECT_EQ(Look(), "store; read p2");
+}
+
+TEST_F(Batches, ThoseThatMustBeApartAreShownAsFarAsTheBudgetGoes) {
+  Begin({}, {}, Strategy::kStrictSpread);
+  Part part = Cpus(1).parts[0];
+  for (char key = 'a'; key <= 'z'; ++key) part.label_selector[{key}] = "!" + std::string(60, key);
+  ResizeTo(5000, part);
+  Obey();
+  Look();
+  ASSERT_EQ(group().probes().size(), 1u);
+  EXPECT_GT(specs_.at("p" + std::to_string(*group().probes().begin())).parts.size(), 500u);
+}
+
+TEST(BackOffs, ANodeThatKeepsRefusingIsLeftOutUntilItsRoomChanges) {
+  Context context;
+  ClusterCache cluster(context);
+  const auto show = [&](const Amounts& available) {
+    cluster.Replace({1, {{NodeId('a'), {}, {{"CPU", 8}, {"GPU", 2}}, available}}});
+  };
+  const Shape gpu({{{{{"GPU", 1}}, {}}}});
+  show({{"CPU", 8}, {"GPU", 1}});
+  BackOffs back_offs;
+  int64_t now_ms = 0;
+  int tries = 0;
+  for (; now_ms < 3000000; now_ms += 100) {
+    if (!back_offs.Excluded(cluster, now_ms).empty()) continue;
+    back_offs.Refused(cluster.nodes()[0], gpu, now_ms);
+    ++tries;
+  }
+  EXPECT_EQ(tries, 8);
+  show({{"CPU", 3}, {"GPU", 1}});
+  EXPECT_EQ(back_offs.Excluded(cluster, now_ms).size(), 1u);
+  show({{"CPU", 3}, {"GPU", 1.5}});
+  EXPECT_EQ(back_offs.Excluded(cluster, now_ms).size(), 0u);
+}
+
 using Recovery = Story;
+
+TEST_F(Recovery, OneThatNoNodeCouldHoldKeepsItsCarrierWhenTheQueueIsHeldUp) {
+  Begin({{'a', 1}, {'b', 2}}, {Cpus(2)});
+  nodes_.erase('b');
+  Look();
+  Seen("c0", kParked);
+  Look();
+  Add({Cpus(1)});
+  Done("create c1");
+  for (int i = 0; i < 10; ++i) {
+    ASSERT_FALSE(Has(Seen("c1", NativeState::kQueued) + After(250), "c0"));
+  }
+}
 
 TEST_F(Recovery, ABundleWhoseNodeDiedReturnsUnderItsIndex) {
   Begin({{'a', 2}, {'b', 1}}, {Cpus(1)}, Strategy::kStrictSpread);

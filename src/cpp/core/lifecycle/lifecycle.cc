@@ -26,6 +26,7 @@ Group& Lifecycle::Create(const CreateGroup& request) {
 
 void Lifecycle::Recover() {
   for (auto& [id, group] : groups_) Recover(group);
+  placer_.carriers().Requeue(groups_);
   for (auto& [id, group] : groups_) RecoverTransfers(group);
 }
 

@@ -99,9 +99,14 @@ void Batches::SetCarrier(const Group& group, const Bundle& bundle, Carrier carri
   }
   const uint32_t index = bundle.record.index;
   const bool was_unsure = placement.Unsure();
-  placement.unknown_carriers += (carrier == Carrier::kUnknown) - (before == Carrier::kUnknown);
+  const int more_unknown = (carrier == Carrier::kUnknown) - (before == Carrier::kUnknown);
+  placement.unknown_carriers += more_unknown;
+  unknown_carriers_ += more_unknown;
   if (before == Carrier::kLanded) placement.landed.erase(index);
-  if (before == Carrier::kWaiting) placement.waiting.erase(index);
+  if (before == Carrier::kWaiting) {
+    placement.waiting.erase(index);
+    at_front_.erase({group.id(), index});
+  }
   if (before == Carrier::kLeaving) placement.leaving.erase(index);
   if (carrier == Carrier::kLeaving) placement.leaving.insert(index);
   wants_snapshot |= was_unsure && !placement.Unsure();
@@ -112,6 +117,7 @@ void Batches::SetCarrier(const Group& group, const Bundle& bundle, Carrier carri
 
 void Batches::SetWaiting(const Group& group, const Bundle& bundle, Standing standing) {
   SetCarrier(group, bundle, Carrier::kWaiting);
+  if (standing.at_front) at_front_.emplace(group.id(), bundle.record.index);
   groups_[group.id()].waiting[bundle.record.index] = std::move(standing);
 }
 

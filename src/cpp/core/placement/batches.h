@@ -5,6 +5,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "core/placement/back_offs.h"
 #include "core/placement/planner.h"
 
 namespace rpg {
@@ -51,19 +52,13 @@ struct GroupPlacement {
 
 // Bundles that are placed together or not at all.
 struct Batch {
-  // A node on which Ray has refused the batch's carriers.
-  struct BackOff {
-    int refusals = 0;
-    int64_t until_ms = 0;
-  };
-
   std::string group_id;
   std::set<uint32_t> members;
   std::array<size_t, 9> carriers{};  // How many members are in each Carrier state.
   int64_t started_ms = 0;
   uint64_t changed_op = 0;  // Only a snapshot newer than this can prove that there is no room.
   int64_t room_deadline_ms = kNever;
-  std::map<std::string, BackOff> back_offs;
+  BackOffs back_offs;
   bool lost_room = false;
 
   std::string probe_id;
@@ -105,6 +100,10 @@ class Batches {
   // Of the members that have no room yet.
   std::vector<Bundle*> Unplaced(const Batch& batch, Group& group) const;
   Demand DemandOf(const Group& group, const std::vector<Bundle*>& bundles) const;
+  // The carriers at the front of Ray's queue, by group id and index.
+  const std::set<std::pair<std::string, uint32_t>>& at_front() const { return at_front_; }
+  // Whether a new service has yet to learn of some carrier, in any group.
+  bool AnyUnknown() const { return unknown_carriers_ > 0; }
   static bool GoesAhead(uint64_t serial) { return serial < kFirstOrdinary; }
 
   uint64_t Start(const Group& group, bool ahead = false);
@@ -131,6 +130,8 @@ class Batches {
   Context& context_;
   std::unordered_map<std::string, GroupPlacement> groups_;
   std::map<uint64_t, Batch> batches_;
+  std::set<std::pair<std::string, uint32_t>> at_front_;
+  size_t unknown_carriers_ = 0;
   uint64_t last_serial_ = 0;
 };
 

@@ -25,6 +25,10 @@ void Beacons::Spread(Need& need, const Shape& shape) const {
     most = std::max(most, node.total.TimesCovered(shape.whole().resources, 2));
   }
   if (most != 1 && need.count > need.one_alone) ++need.count;
+  // Each names all the group's nodes. Those past its share, which the waiting carrier also counts
+  // against, are shown once the first have been placed.
+  const size_t affordable = ProbeBudget::kShare / std::max<size_t>(need.bytes_each, 1);
+  need.count = std::min(need.count, std::max<size_t>(affordable, 2) - 1);
 }
 
 std::vector<Beacons::Need> Beacons::Needs() const {

@@ -1,6 +1,7 @@
 #include "core/placement/carriers.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "model/ids.h"
 
@@ -11,6 +12,8 @@ namespace {
 // cause of a refusal passes within 100 ms, and the GCS then places the carrier by itself: after a
 // pause of 100 ms, at the next turn of its queue, which on a quiet cluster comes once a second.
 constexpr int64_t kRefusedPatienceMs = 1500;
+// Long enough for the GCS to work through the carriers that it has just queued again.
+constexpr int64_t kTurnMs = 300;
 
 bool AreNodesFor(const Shape& shape, const std::vector<std::string>& node_ids) {
   return node_ids.size() == shape.parts.size() &&
@@ -20,7 +23,6 @@ bool AreNodesFor(const Shape& shape, const std::vector<std::string>& node_ids) {
 }  // namespace
 
 void Carriers::Recover(Group& group) {
-  std::map<uint32_t, uint64_t> serials;  // By the batch that is stored.
   for (auto& [index, bundle] : group.bundles()) {
     const BundleRecord& record = bundle.record;
     const std::string id = CarrierOf(group, bundle);
@@ -34,12 +36,27 @@ void Carriers::Recover(Group& group) {
       batches_.Assign(group, bundle, record.node_ids);
       natives_.AdoptPlaced(id, record.node_ids);
     } else {
-      uint64_t& serial = serials[record.batch];
-      if (record.batch == kMovedBatch) serial = batches_.ForDisplaced(group);
-      if (serial == 0) serial = batches_.Start(group);
-      batches_.Join(group, bundle, serial);
       batches_.SetCarrier(group, bundle, Carrier::kUnknown);
       natives_.Adopt(id);
+    }
+  }
+}
+
+void Carriers::Requeue(Groups& groups) {
+  // By age, group and the batch that is stored.
+  std::map<std::tuple<int64_t, std::string, uint32_t>, std::vector<Bundle*>> waiting;
+  for (auto& [id, group] : groups) {
+    for (auto& [index, bundle] : group.bundles()) {
+      if (batches_.Of(group, bundle).carrier != Carrier::kUnknown) continue;
+      waiting[{bundle.record.added_ms, id, bundle.record.batch}].push_back(&bundle);
+    }
+  }
+  for (const auto& [key, bundles] : waiting) {
+    const auto& [added_ms, id, batch] = key;
+    const Group& group = groups.at(id);
+    const uint64_t serial = batch == kMovedBatch ? 0 : batches_.Start(group);
+    for (const Bundle* bundle : bundles) {
+      batches_.Join(group, *bundle, serial != 0 ? serial : batches_.ForDisplaced(group));
     }
   }
 }
@@ -61,14 +78,16 @@ void Carriers::Release(Group& group, Bundle& bundle) {
   bundle.record.state == BundleState::kRemoved ? natives_.RetireForGood(id) : natives_.Retire(id);
 }
 
-void Carriers::Withdraw(Group& group, Bundle& bundle) {
+void Carriers::Withdraw(Group& group, Bundle& bundle, bool likely) {
   const bool refused = batches_.Of(group).waiting.at(bundle.record.index).refused;
+  const int64_t patience_ms = refused && bundle.record.used ? kRefusedPatienceMs
+                              : likely                      ? kTurnMs
+                                                            : 0;
   const std::string id = CarrierOf(group, bundle);
   cluster_.Cancel(id);
   batches_.SetCarrier(group, bundle, Carrier::kLeaving);
   // Otherwise the news that it is gone is about to be passed on.
-  if (natives_.Tracks(id))
-    natives_.Withdraw(id, refused && bundle.record.used ? kRefusedPatienceMs : 0);
+  if (natives_.Tracks(id)) natives_.Withdraw(id, patience_ms);
 }
 
 bool Carriers::GiveBack(Batch& batch, Group& group) {
@@ -206,20 +225,16 @@ void Carriers::OnPlaced(Group& group, Bundle& bundle, const NativeEvent& event) 
 void Carriers::OnParked(Group& group, Bundle& bundle, Batch& batch, const NativeEvent& event) {
   const Assignment& assignment = batches_.Of(group, bundle);
   const bool refused = assignment.carrier == Carrier::kCreating;
-  if (refused) {
-    batch.lost_room = true;
-    for (const auto& node_id : assignment.node_ids) {
-      // Once is a stale snapshot. More may be something that no snapshot shows, such as a GPU's
-      // worth of room that is split over two devices.
-      Batch::BackOff& back_off = batch.back_offs[node_id];
-      if (back_off.until_ms > context_.now_ms) continue;
-      const int refusals = std::min(back_off.refusals++, 7);
-      back_off.until_ms = context_.now_ms + (refusals == 0 ? 1 : 250 << refusals);
-    }
-  }
   if (assignment.carrier != Carrier::kWaiting) {
     batch.changed_op = context_.last_op;
     cluster_.Cancel(event.id);
+  }
+  if (refused) {
+    batch.lost_room = true;
+    for (const auto& node_id : assignment.node_ids) {
+      const Node* node = cluster_.Find(node_id);
+      if (node != nullptr) batch.back_offs.Refused(*node, *bundle.shape, context_.now_ms);
+    }
   }
   batches_.SetWaiting(group, bundle, {event.parts, event.at_front, refused});
 }

@@ -18,12 +18,15 @@ class Carriers {
 
   // Takes up the bundles of a group that was loaded from the store.
   void Recover(Group& group);
+  // Then puts those that wait, in all groups, back in their order.
+  void Requeue(Groups& groups);
   // Marks a live bundle REMOVED and retires its carrier.
   void Remove(Group& group, Bundle& bundle);
   // Gives up the bundle's carrier, whether that is only planned or exists.
   void Release(Group& group, Bundle& bundle);
-  // Takes a waiting carrier out of Ray's queue. If Ray places it first, it stays.
-  void Withdraw(Group& group, Bundle& bundle);
+  // Takes a waiting carrier out of Ray's queue. If Ray places it first, it stays. It gets time for
+  // that if Ray is `likely` to.
+  void Withdraw(Group& group, Bundle& bundle, bool likely = false);
   // Releases the batch's carriers that no work may be in. Returns whether there were any.
   bool GiveBack(Batch& batch, Group& group);
   void On(Group& group, Bundle& bundle, const NativeEvent& event);

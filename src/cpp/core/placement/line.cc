@@ -4,22 +4,24 @@
 
 namespace rpg {
 
-bool Line::Admits(uint64_t serial, const Shape* shape, const std::string& group_id,
-                  size_t bytes) const {
-  const size_t length = context_.tuning.line_length, ordinary = places_.size() - ahead_;
-  const bool free =
-      Batches::GoesAhead(serial)
-          ? ahead_ < 2 * length
-          : ordinary < length + (shapes_.find(shape) == shapes_.end() ? length / 2 : 0);
-  return free && budget_.Allows(group_id, bytes);
+Line::Quota Line::QuotaOf(const Place& place) {
+  return Batches::GoesAhead(place.serial) ? kDisplaced : place.gathers ? kGathering : kOrdinary;
 }
 
-void Line::Enter(const std::string& id, uint64_t serial, const Shape* shape, size_t bytes) {
-  places_.emplace(id, Place{serial, shape});
-  batches_.insert(serial);
-  shapes_.insert(shape);
-  ahead_ += Batches::GoesAhead(serial);
-  budget_.Take(id, bytes);
+bool Line::Admits(const std::string& group_id, const Place& place) const {
+  const Quota quota = QuotaOf(place);
+  size_t most = context_.tuning.line_length;
+  if (quota == kDisplaced) most *= 2;
+  if (quota == kOrdinary && shapes_.find(place.shape) == shapes_.end()) most += most / 2;
+  return taken_[quota] < most && budget_.Allows(group_id, place.bytes);
+}
+
+void Line::Enter(const std::string& id, const Place& place) {
+  places_.emplace(id, place);
+  batches_.insert(place.serial);
+  shapes_.insert(place.shape);
+  ++taken_[QuotaOf(place)];
+  budget_.Take(id, place.bytes);
 }
 
 void Line::Leave(const std::string& id) {
@@ -28,7 +30,7 @@ void Line::Leave(const std::string& id) {
   if (!place) return;
   batches_.erase(batches_.find(place.mapped().serial));
   shapes_.erase(shapes_.find(place.mapped().shape));
-  ahead_ -= Batches::GoesAhead(place.mapped().serial);
+  --taken_[QuotaOf(place.mapped())];
 }
 
 std::vector<uint64_t> Line::BatchesAfter(uint64_t serial) const {

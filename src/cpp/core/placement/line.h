@@ -2,7 +2,8 @@
 // groups, everyone's together, so resizable groups take a small part of that.
 //
 // Any batch may take one of the first places. Half as many again are for the first of each group
-// and shape, so that a crowd shuts nobody out. Displaced bundles have places of their own.
+// and shape, so that a crowd shuts nobody out. Displaced bundles have places of their own, and so
+// has the batch that gathers.
 #pragma once
 
 #include "core/placement/batches.h"
@@ -12,11 +13,17 @@ namespace rpg {
 
 class Line {
  public:
+  struct Place {
+    uint64_t serial;
+    const Shape* shape;  // Each group has its own. It is only compared.
+    size_t bytes;        // Of the native group's selectors.
+    bool gathers = false;
+  };
+
   explicit Line(const Context& context) : context_(context) {}
 
-  // `bytes` are those of the native group's selectors.
-  bool Admits(uint64_t serial, const Shape* shape, const std::string& group_id, size_t bytes) const;
-  void Enter(const std::string& id, uint64_t serial, const Shape* shape, size_t bytes);
+  bool Admits(const std::string& group_id, const Place& place) const;
+  void Enter(const std::string& id, const Place& place);
   // Takes any id.
   void Leave(const std::string& id);
   bool Has(const std::string& id) const { return places_.count(id) != 0; }
@@ -25,17 +32,15 @@ class Line {
   ProbeBudget& budget() { return budget_; }
 
  private:
-  struct Place {
-    uint64_t serial;
-    const Shape* shape;  // Each group has its own. It is only compared.
-  };
+  enum Quota { kOrdinary, kDisplaced, kGathering };
+  static Quota QuotaOf(const Place& place);
 
   const Context& context_;
   ProbeBudget budget_;
   std::map<std::string, Place> places_;
   std::multiset<uint64_t> batches_;
   std::multiset<const Shape*> shapes_;
-  size_t ahead_ = 0;
+  std::array<size_t, 3> taken_{};  // By quota.
 };
 
 }  // namespace rpg

@@ -183,11 +183,7 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group) {
   const std::vector<Bundle*> bundles = batches_.Unplaced(batch, group);
   Demand demand = batches_.DemandOf(group, bundles);
   if (batch.Count(Carrier::kWaiting) == 0 && in_the_way_.count(demand.bundles) != 0) return false;
-  for (const auto& [node_id, back_off] : batch.back_offs) {
-    if (back_off.refusals > 1 && back_off.until_ms > context_.now_ms) {
-      demand.excluded.insert(node_id);
-    }
-  }
+  demand.excluded = batch.back_offs.Excluded(cluster_, context_.now_ms);
 
   std::optional<Plan> plan;
   if (no_room_.count(demand.bundles) == 0) plan = MakePlan(cluster_, demand);

@@ -13,6 +13,9 @@ namespace rpg {
 
 class ProbeBudget {
  public:
+  // Of each group. It may have one probe that is larger, if it has no other.
+  static constexpr size_t kShare = 2 << 20;
+
   bool Allows(const std::string& group_id, size_t bytes) const {
     if (bytes <= kFreeBytes) return true;
     auto it = by_group_.find(group_id);
@@ -38,8 +41,7 @@ class ProbeBudget {
 
  private:
   static constexpr size_t kFreeBytes = 1 << 10;
-  // A group may have one probe that is larger than its share.
-  static constexpr size_t kShare = 2 << 20, kLargestProbe = 24 << 20, kTotal = 32 << 20;
+  static constexpr size_t kLargestProbe = 24 << 20, kTotal = 32 << 20;
   // Kept for each group's first probe, if that is modest, so that a few groups cannot take all.
   static constexpr size_t kReserve = 32 << 20, kModest = 256 << 10;
 

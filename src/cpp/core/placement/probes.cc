@@ -1,5 +1,7 @@
 #include "core/placement/probes.h"
 
+#include <algorithm>
+
 #include "core/placement/specs.h"
 
 namespace rpg {
@@ -14,12 +16,16 @@ std::string StartProbe(Group& group, const NativeGroups& natives, const std::str
   return ProbeId(group.id(), number);
 }
 
-bool Probes::Start(uint64_t serial, Batch& batch, Group& group, const Demand& demand) {
+bool Probes::Start(const Line::Place& place, Batch& batch, Group& group, const Demand& demand) {
   auto probe = MakeWaiting(cluster_, demand);
   if (!probe) return false;
-  serials_[batch.probe_id = StartProbe(group, natives_, "probe", *probe)] = serial;
+  const size_t equals = std::count_if(serials_.begin(), serials_.end(), [&](const auto& other) {
+    return other.second < place.serial && SameDemand(*probe, batches_.all().at(other.second).probe);
+  });
+  if (equals >= context_.tuning.equal_probes) return false;
+  serials_[batch.probe_id = StartProbe(group, natives_, "probe", *probe)] = place.serial;
   batch.probe = *probe;
-  line_.Enter(batch.probe_id, serial, demand.bundles[0], WaitingBytes(demand));
+  line_.Enter(batch.probe_id, place);
   natives_.CreateToWait(batch.probe_id, std::move(*probe));
   return true;
 }

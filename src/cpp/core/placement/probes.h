@@ -1,4 +1,7 @@
 // Keeps the probe of each batch that waits as one.
+//
+// A hand-over withdraws the younger probes that could take its room, and the GCS keeps a record of
+// each. So of the batches that ask for the same, only the oldest few have one.
 #pragma once
 
 #include "core/placement/line.h"
@@ -16,8 +19,9 @@ class Probes {
          Line& line)
       : context_(context), cluster_(cluster), natives_(natives), batches_(batches), line_(line) {}
 
-  // The line must admit it. Returns false if no node, present or future, could do.
-  bool Start(uint64_t serial, Batch& batch, Group& group, const Demand& demand);
+  // The line must admit it. Returns false if no node, present or future, could do, or if enough
+  // older batches wait for the same.
+  bool Start(const Line::Place& place, Batch& batch, Group& group, const Demand& demand);
   void DropIfStale(Batch& batch, const Demand& demand);
   void Drop(Batch& batch);
   // The batch is about to end.

@@ -77,7 +77,8 @@ void Waiting::EndTurn() {
 
 // An older batch that would fit but for what the gatherer holds goes first.
 void Waiting::ReclaimFromGatherer(uint64_t serial, const Demand& demand) {
-  if (gatherer_ <= serial) return;
+  if (gatherer_ <= serial || !learnt_.not_kept_out_by_gatherer.insert(demand.bundles).second)
+    return;
   const Batch& gatherer = batches_.all().at(gatherer_);
   Group& group = groups_.at(gatherer.group_id);
   Footprint held;
@@ -85,11 +86,14 @@ void Waiting::ReclaimFromGatherer(uint64_t serial, const Demand& demand) {
     if (bundle->record.used) continue;
     AddTo(held, FootprintOf(*bundle->shape, batches_.Of(group, *bundle).node_ids));
   }
-  if (held.empty()) return;
-  cluster_.Suppose(held, 1);
+  if (!held.empty() && FitsWith(held, demand)) EndTurn();
+}
+
+bool Waiting::FitsWith(const Footprint& more_room, const Demand& demand) {
+  cluster_.Suppose(more_room, 1);
   const bool fits = MakePlan(cluster_, demand).has_value();
-  cluster_.Suppose(held, -1);
-  if (fits) EndTurn();
+  cluster_.Suppose(more_room, -1);
+  return fits;
 }
 
 void Waiting::Forget(uint64_t serial, Batch& batch) {
@@ -132,7 +136,8 @@ void Waiting::Review(uint64_t serial, Batch& batch, Group& group) {
     if (!wanted || !SameSelectors(wanted->parts, waiting.at(bundle->record.index).parts) ||
         (batches_.MayClash(group) && waiting.size() > 1 &&
          !(Gathers(serial) && MayWaitTogether(group)))) {
-      carriers_.Withdraw(group, *bundle);
+      // A gatherer's selectors go stale just as Ray is filling a new node with its carriers.
+      carriers_.Withdraw(group, *bundle, /*likely=*/Gathers(serial));
     }
   }
 }
@@ -144,6 +149,8 @@ bool Waiting::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& de
   if (!Gathers(serial) && carriers_.GiveBack(batch, group)) return true;
   const auto older = batches_.all().find(batch.made_way_for);
   if (older != batches_.all().end() && !older->second.probe_holds.empty()) return false;
+  // Older carriers may be in Ray's queue already, and must get their places first.
+  if (batches_.AnyUnknown()) return false;
   if (WaitsAsCarriers(serial, batch, group)) {
     for (Bundle* bundle : batches_.Members(batch, group, Carrier::kPlanned)) {
       carriers_.Release(group, *bundle);
@@ -152,12 +159,20 @@ bool Waiting::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& de
     if (batch.probe_id.empty()) StandCarriers(serial, batch, group);
   } else if (!batch.probe_id.empty()) {
     probes_.DropIfStale(batch, demand);
-  } else if (!line_.Admits(serial, demand.bundles[0], group.id(), WaitingBytes(demand))) {
-    batch.unshown = true;
-  } else if (!WouldTakePlannedRoom(demand)) {
-    batch.unshown = !probes_.Start(serial, batch, group, demand);
+  } else {
+    StandProbe(serial, batch, group, demand);
   }
   return false;
+}
+
+void Waiting::StandProbe(uint64_t serial, Batch& batch, Group& group, const Demand& demand) {
+  const Line::Place place{serial, demand.bundles[0], WaitingBytes(demand)};
+  if (!line_.Admits(group.id(), place) || learnt_.without_probe.count(demand.bundles) != 0) {
+    batch.unshown = true;
+  } else if (!WouldTakePlannedRoom(demand)) {
+    batch.unshown = !probes_.Start(place, batch, group, demand);
+    if (batch.unshown) learnt_.without_probe.insert(demand.bundles);
+  }
 }
 
 void Waiting::StandCarriers(uint64_t serial, Batch& batch, Group& group) {
@@ -167,10 +182,10 @@ void Waiting::StandCarriers(uint64_t serial, Batch& batch, Group& group) {
     if (line_.Has(id)) continue;
     const Demand demand = batches_.DemandOf(group, {bundle});
     const size_t bytes = WaitingBytes(demand, Gathers(serial) ? passed_over_.size() : 0);
-    const bool admitted = line_.Admits(serial, bundle->shape.get(), group.id(), bytes);
+    const Line::Place place{serial, bundle->shape.get(), bytes, Gathers(serial)};
+    const bool admitted = line_.Admits(group.id(), place);
     if (batches_.Of(group, *bundle).carrier == Carrier::kWaiting) {
-      admitted ? line_.Enter(id, serial, bundle->shape.get(), bytes)
-               : carriers_.Withdraw(group, *bundle);
+      admitted ? line_.Enter(id, place) : carriers_.Withdraw(group, *bundle);
       continue;
     }
     if (!admitted || natives_.Tracks(id) || !ClearGroup(serial, group, /*has_room=*/false)) {
@@ -180,7 +195,7 @@ void Waiting::StandCarriers(uint64_t serial, Batch& batch, Group& group) {
     if (WouldTakePlannedRoom(demand)) return;
     auto spec = WaitingCarrier(serial, group, *bundle);
     if (!spec) continue;
-    line_.Enter(id, serial, bundle->shape.get(), bytes);
+    line_.Enter(id, place);
     batches_.SetWaiting(group, *bundle, {spec->parts});
     natives_.CreateToWait(id, std::move(*spec));
   }
@@ -191,12 +206,12 @@ void Waiting::StandCarriers(uint64_t serial, Batch& batch, Group& group) {
 bool Waiting::WouldTakePlannedRoom(const Demand& demand) {
   const std::set<const Shape*> shapes(demand.bundles.begin(), demand.bundles.end());
   for (const Shape* shape : shapes) {
-    if (behind_a_plan_.count(shape) != 0) return true;
+    if (learnt_.behind_a_plan.count(shape) != 0) return true;
     for (const Node& node : cluster_.nodes()) {
       if (node.planned.units().empty()) continue;
       Resources room = node.room_soon;
       room.Add(node.planned);
-      if (AnyPartSuits(*shape, node, room)) return behind_a_plan_.insert(shape).second;
+      if (AnyPartSuits(*shape, node, room)) return learnt_.behind_a_plan.insert(shape).second;
     }
   }
   return false;
@@ -243,25 +258,30 @@ void Waiting::Promise(Batch& batch, Group& group, const Demand& demand, const Pl
   }
   batch.promised_since_ms = kNever;
   if ((natives_.Stalled() && StepAside()) || at_front) return;
-  // So the room is not what it seems. It is left out for long enough to create another carrier.
+  // So the room is not what it seems.
   for (size_t i = 0; i < batch.Count(Carrier::kWaiting); ++i) {
     for (const auto& node_id : plan.node_ids[i]) {
-      Batch::BackOff& back_off = batch.back_offs[node_id];
-      back_off.refusals = std::clamp(back_off.refusals + 1, 5, 7);
-      back_off.until_ms = context_.now_ms + (250 << back_off.refusals);
+      batch.back_offs.PassedOver(*cluster_.Find(node_id), *bundles[i]->shape, context_.now_ms);
     }
   }
 }
 
 bool Waiting::StepAside() {
   bool any = false;
-  for (const auto& [serial, batch] : batches_.all()) {
-    Group& group = groups_.at(batch.group_id);
-    for (Bundle* bundle : batches_.Members(batch, group, Carrier::kWaiting)) {
-      if (!batches_.Of(group).waiting.at(bundle->record.index).at_front) continue;
-      carriers_.Withdraw(group, *bundle);
-      any = true;
+  std::set<const Shape*> set_aside;  // Ray does that with what no node could ever hold.
+  for (const auto& [group_id, index] : std::set(batches_.at_front())) {
+    Group& group = groups_.at(group_id);
+    Bundle& bundle = *group.Find(index);
+    const auto could_hold = [&](const Node& node) {
+      return AnyPartSuits(*bundle.shape, node, node.total);
+    };
+    if (set_aside.count(bundle.shape.get()) != 0 ||
+        std::none_of(cluster_.nodes().begin(), cluster_.nodes().end(), could_hold)) {
+      set_aside.insert(bundle.shape.get());
+      continue;
     }
+    carriers_.Withdraw(group, bundle);
+    any = true;
   }
   return any;
 }
@@ -282,6 +302,22 @@ bool Waiting::ClearGroup(uint64_t serial, Group& group, bool has_room) {
   return std::none_of(placement.leaving.begin(), placement.leaving.end(), [&](uint32_t index) {
     return natives_.MayTakeRoom(CarrierOf(group, group.At(index)));
   });
+}
+
+// Whether the rival's probe fits, as a whole, once the room that Ray sees as free is counted.
+bool Waiting::CouldTakeRoomOf(const Batch& batch, uint64_t rival) {
+  const bool only_planned = batch.probe_holds.empty();
+  if (only_planned && learnt_.harmless_probes.count(rival) != 0) return false;
+  Footprint room = batch.probe_holds;
+  for (const Node& node : cluster_.nodes()) {
+    if (!node.planned.units().empty()) room[node.id].Add(node.planned);
+  }
+  const Batch& other = batches_.all().at(rival);
+  Group& group = groups_.at(other.group_id);
+  const Demand demand = batches_.DemandOf(group, batches_.Unplaced(other, group));
+  const bool fits = !demand.bundles.empty() && FitsWith(room, demand);
+  if (!fits && only_planned) learnt_.harmless_probes.insert(rival);
+  return fits;
 }
 
 bool Waiting::ClearWay(uint64_t serial, Batch& batch, const Footprint& room) {
@@ -315,8 +351,7 @@ bool Waiting::ClearWay(uint64_t serial, Batch& batch, const Footprint& room) {
       carriers_.Withdraw(group, *bundle);
     }
     if (rival.probe_id.empty() || rival.probe_leaving || !rival.probe_holds.empty()) continue;
-    const std::vector<Bundle*> members = batches_.Members(rival, group, Carrier::kNone);
-    if (std::none_of(members.begin(), members.end(), competes)) continue;
+    if (!CouldTakeRoomOf(batch, younger)) continue;
     batch.rivals.push_back(rival.probe_id);
     rival.made_way_for = serial;
     probes_.Drop(rival);

@@ -46,13 +46,13 @@ class Waiting {
   // could place against the group's strategy, and younger batches that could take that room.
   bool ClearGroup(uint64_t serial, Group& group, bool has_room);
   bool ClearWay(uint64_t serial, Batch& batch, const Footprint& room);
-  // Withdraws the carriers at the front of Ray's queue, which hold up all that is behind them.
+  // Withdraws the carriers at the front of Ray's queue that hold up all that is behind them.
   // Returns whether there were any.
   bool StepAside();
 
   bool Gathers(uint64_t serial) const { return serial == gatherer_; }
   // What it has learnt of the cluster may be out of date.
-  void EndPass() { behind_a_plan_.clear(); }
+  void EndPass() { learnt_ = {}; }
 
  private:
   bool WaitsAsCarriers(uint64_t serial, const Batch& batch, const Group& group) const;
@@ -62,8 +62,11 @@ class Waiting {
   void PassOverFullNodes(const Batch& batch, const Group& group);
   void EndTurn();
   void ReclaimFromGatherer(uint64_t serial, const Demand& demand);
+  bool FitsWith(const Footprint& more_room, const Demand& demand);
   void StandCarriers(uint64_t serial, Batch& batch, Group& group);
   bool WouldTakePlannedRoom(const Demand& demand);
+  void StandProbe(uint64_t serial, Batch& batch, Group& group, const Demand& demand);
+  bool CouldTakeRoomOf(const Batch& batch, uint64_t rival);
   void WithdrawCarriers(Batch& batch, Group& group);
 
   Context& context_;
@@ -77,7 +80,12 @@ class Waiting {
   uint64_t gatherer_ = 0;
   int64_t turn_ends_ms_ = kNever;
   std::set<std::string> passed_over_;  // The nodes that the gatherer's carriers leave out.
-  std::set<const Shape*> behind_a_plan_;
+  // Within one pass over the batches, so that a crowd costs no more than one of its kind.
+  struct {
+    std::set<const Shape*> behind_a_plan;
+    std::set<std::vector<const Shape*>> without_probe, not_kept_out_by_gatherer;
+    std::set<uint64_t> harmless_probes;
+  } learnt_;
 };
 
 }  // namespace rpg

@@ -1,6 +1,7 @@
 #include "core/requests/resize_handler.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/requests/checks.h"
 #include "core/requests/limits.h"
@@ -150,25 +151,26 @@ void ResizeHandler::Handle(uint64_t call, const RemoveBundles& request) {
   Acknowledge(call, *group, std::move(receipt), request.since);
 }
 
-// Pending bundles go first, then idle ones. Among equals: those that lost their node, are about
-// to, or are on the nodes that are soonest emptied.
+// Pending bundles go first, then idle ones, and last those that a transfer is bringing. Among
+// equals: those that lost their node, are about to, or are on the nodes that are soonest emptied.
 std::vector<uint32_t> ResizeHandler::ChooseSurplus(const Group& group,
                                                    const std::set<uint32_t>& indexes,
                                                    size_t count) const {
-  using Rank = std::tuple<bool, bool, bool, bool, int, std::string_view, int64_t>;
+  using Rank = std::tuple<bool, bool, bool, bool, bool, int, std::string_view, int64_t>;
   std::vector<Rank> ranks;
   for (uint32_t index : indexes) {
     const Bundle& bundle = group.At(index);
     const bool placed = bundle.record.state == BundleState::kReady;
     const std::string_view node_id = placed ? std::string_view(bundle.record.node_ids[0]) : "";
-    ranks.emplace_back(bundle.record.state != BundleState::kPending, usage_.HasWork(group, bundle),
+    ranks.emplace_back(IsAt(bundle.record, TransferStage::kArriving),
+                       bundle.record.state != BundleState::kPending, usage_.HasWork(group, bundle),
                        placed, !bundle.record.node_draining,
                        placed ? batches_.Of(group).by_node.at(bundle.record.node_ids[0]) : 0,
                        node_id, -int64_t{index});
   }
   std::partial_sort(ranks.begin(), ranks.begin() + count, ranks.end());
   std::vector<uint32_t> surplus;
-  for (size_t i = 0; i < count; ++i) surplus.push_back(-std::get<6>(ranks[i]));
+  for (size_t i = 0; i < count; ++i) surplus.push_back(-std::get<7>(ranks[i]));
   std::sort(surplus.begin(), surplus.end());
   return surplus;
 }
@@ -225,6 +227,10 @@ void ResizeHandler::Handle(uint64_t call, const Resize& request) {
 
 bool ResizeHandler::CanJudge(const TransferBundles& request) const {
   const Group* to = FindGroup(groups_, request.to_group_id);
+  // A submitter that seems old may be about to say otherwise, or where it has work.
+  for (const Group* each : {static_cast<const Group*>(FindGroup(groups_, request.group_id)), to}) {
+    if (each != nullptr && !each->CanInherit() && !usage_.Informed(*each)) return false;
+  }
   return to == nullptr || !IsConstrained(to->settings()) ||
          (cluster_.NewerThan(0) && !batches_.Of(*to).Unsure());
 }
@@ -252,6 +258,12 @@ void ResizeHandler::Handle(uint64_t call, const TransferBundles& request) {
     }
     if (!named.insert(index).second)
       return refuse(Refusal::kInvalidArgument, which + " is named twice");
+    if (std::isfinite(request.drain_timeout_s) && !usage_.submitters().CanEvict(*group, index)) {
+      return refuse(Refusal::kInvalidArgument,
+                    which +
+                        " has tasks from a process whose release of ray-pg-resize could not "
+                        "end them at the deadline. Let them finish, with drain_timeout_s=math.inf");
+    }
     bundles.push_back(bundle);
   }
   if (auto why = CheckArrivals(cluster_, batches_, *to, bundles); !why.empty()) {

@@ -108,6 +108,7 @@ Bundle& Group::Append(const BundleSpec& spec, uint32_t batch, std::optional<Tran
   record.index = record_.next_index++;
   record.spec = std::make_shared<const BundleSpec>(Normalized(spec));
   record.batch = batch;
+  record.added_ms = context_.now_ms;
   record.transfer = std::move(transfer);
   Bundle& bundle = Put(std::move(record));
   Publish(bundle, bundle.record);
@@ -197,7 +198,7 @@ bool Group::Inherits() const {
 }
 
 void Group::Join(const Process& process) {
-  if (!submitters_.emplace(process.worker_id, process).second) return;
+  submitters_[process.worker_id] = process;
   auto& left = change_.left;
   left.erase(std::remove(left.begin(), left.end(), process.worker_id), left.end());
   change_.joined.push_back(process);

@@ -18,6 +18,8 @@ struct Tuning {
   size_t line_length = 100;
   // How long a batch may keep part of its room.
   int64_t gathering_ms = 120000;
+  // How many probes may ask for the same. See Probes.
+  size_t equal_probes = 4;
 };
 
 struct Context {

@@ -58,7 +58,8 @@ bool Usage::HasWork(const Group& group, const Bundle& bundle) const {
 }
 
 bool Usage::LooksIdle(const Group& group, const Bundle& bundle) const {
-  return !HasWork(group, bundle) && submitters_.AllReported(group);
+  return !HasWork(group, bundle) && submitters_.AllReported(group) &&
+         !IsAt(bundle.record, TransferStage::kArriving);
 }
 
 std::vector<uint32_t> Usage::Drained(const Group& group) const {

@@ -29,7 +29,8 @@ class Usage {
   bool Informed(const Group& group) const;
   // As far as the latest reports go.
   bool HasWork(const Group& group, const Bundle& bundle) const;
-  // Also false while a submitter has not returned, because it may have work anywhere.
+  // Also false while a submitter has not returned, because it may have work anywhere, and for
+  // a bundle that is arriving, whose work waits unreported in its submitters.
   bool LooksIdle(const Group& group, const Bundle& bundle) const;
   // The draining bundles that no work is in or can still reach.
   std::vector<uint32_t> Drained(const Group& group) const;
