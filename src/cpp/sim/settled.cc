@@ -22,6 +22,7 @@ struct Queue {
   // The batches that could stand in line and do not, and how many probes ask for each thing.
   std::vector<std::vector<Amounts>> left_out;
   Demands asked;
+  bool tight_fit_left_out = false;
 };
 
 std::vector<Amounts> AmountsOf(const NativeSpec& spec) {
@@ -121,7 +122,14 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
     if (nodes.empty() && key != kMovedBatch && batches.count(kMovedBatch) != 0) continue;
     const auto spec = AsNative(batch, settings, open);
     if (!spec) continue;
-    if (Fit(*spec, offers)) return "batch " + std::to_string(key) + " fits, but waits";
+    // The planner can miss a tight fit of mixed shapes, which then takes a place in line.
+    const auto differs = [&](const Part& part) { return !(part == spec->parts[0]); };
+    const bool needs_a_place = standing[key] == 0 && probes.count(AmountsOf(*spec)) == 0 &&
+                               std::any_of(spec->parts.begin(), spec->parts.end(), differs);
+    if (Fit(*spec, offers)) {
+      if (!needs_a_place) return "batch " + std::to_string(key) + " fits, but waits";
+      queue.tight_fit_left_out = true;
+    }
     if (standing[key] > 0) {
       queue.gatherers += sizes[key] > 1;
     } else if (auto probe = probes.find(AmountsOf(*spec));
@@ -145,6 +153,7 @@ std::string CheckQueue(const Queue& queue, const Tuning& tuning) {
   if (queue.gatherers > 1) return "two batches gather";
   if (queue.in_line + queue.displaced > length * 9 / 2 || queue.beacons > 50)
     return "too many wait in Ray";
+  if (queue.tight_fit_left_out && queue.in_line < length) return "a batch fits, but waits";
   for (const auto& demand : queue.left_out) {
     if (queue.in_line < length && queue.asked.count(demand) < tuning.equal_probes) {
       return "a batch has no place in a line that is not full";

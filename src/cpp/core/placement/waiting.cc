@@ -25,6 +25,12 @@ bool MayWaitTogether(const Group& group) {
   return group.settings().strategy != Strategy::kStrictSpread;
 }
 
+std::set<const Shape*> ShapesOf(const Batch& batch, const Group& group) {
+  std::set<const Shape*> shapes;
+  for (uint32_t index : batch.members) shapes.insert(group.At(index).shape.get());
+  return shapes;
+}
+
 bool SameSelectors(const std::vector<Part>& a, const std::vector<Part>& b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const Part& x, const Part& y) {
     return x.label_selector == y.label_selector;
@@ -44,8 +50,9 @@ void Waiting::TakeTurn(uint64_t serial, Batch& batch, const Group& group) {
   }
   if (!batch.lost_hand_over) return;
   if (gatherer_ == 0) gatherer_ = serial;
-  // A turn costs others nothing until the batch holds room, or another wants one.
-  if (!Gathers(serial) || batch.Count(Carrier::kHeld) > 0) {
+  // A turn costs others nothing until the batch holds room, or another wants one. But mixed shapes
+  // may have a fit that only a probe finds.
+  if (!Gathers(serial) || batch.Count(Carrier::kHeld) > 0 || ShapesOf(batch, group).size() > 1) {
     turn_ends_ms_ = std::min(turn_ends_ms_, context_.now_ms + context_.tuning.gathering_ms);
   }
   if (Gathers(serial)) PassOverFullNodes(batch, group);
@@ -57,8 +64,7 @@ void Waiting::PassOverFullNodes(const Batch& batch, const Group& group) {
   // The first carrier would choose the place for all, and no node here has room for all.
   const bool leads = MovesAsOne(group.settings()) && batches_.Of(group).by_node.empty();
   if (group.settings().strategy == Strategy::kStrictPack && !leads) return;
-  std::set<const Shape*> shapes;
-  for (uint32_t index : batch.members) shapes.insert(group.At(index).shape.get());
+  const std::set<const Shape*> shapes = ShapesOf(batch, group);
   for (const Node& node : cluster_.nodes()) {
     const auto fits = [&](const Resources& room) {
       return std::any_of(shapes.begin(), shapes.end(),

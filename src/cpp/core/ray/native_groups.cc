@@ -309,13 +309,19 @@ void NativeGroups::Compare(const ClusterSnapshot& snapshot,
   std::unordered_set<std::string> alive, waiting;
   for (const auto& node : snapshot.nodes) alive.insert(node.id);
   waiting.insert(snapshot.waiting.begin(), snapshot.waiting.end());
+  // One that seems merely parked may have been placed and lost its node, all between two looks.
+  const bool held_up = snapshot.full && Stalled() &&
+                       std::any_of(natives_.begin(), natives_.end(), [&](const auto& each) {
+                         return each.second.step == Step::kRead &&
+                                each.second.queued_since_ms <= context_.now_ms - kHeldUpAfterMs;
+                       });
   for (auto& [id, native] : natives_) {
     if (native.step != Step::kRest || native.rested_at_op >= snapshot.op) continue;
     bool contradicted = (reserved.count(id) != 0) != native.placed;
     if (native.placed) {
       for (const auto& node_id : native.node_ids) contradicted |= alive.count(node_id) == 0;
     } else {
-      contradicted |= snapshot.full && waiting.count(id) == 0;
+      contradicted |= held_up || (snapshot.full && waiting.count(id) == 0);
     }
     if (contradicted) Schedule(id, native, Step::kRead);
   }
