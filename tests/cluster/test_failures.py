@@ -19,6 +19,7 @@ from tests.support import *
 
 NODES = ONE_LARGE_NODE
 SMALL = {"CPU": 0.01}
+NEWER = records.FORMAT_VERSION + 1
 pytestmark = pytest.mark.usefixtures("clean")
 
 
@@ -222,7 +223,7 @@ def test_the_store_stays_small_and_whole_through_many_resizes():
 @pytest.mark.parametrize(
     ("value", "why"),
     [
-        (records_pb2.StoredRecord(format_version=4).SerializeToString(), "has format 4"),
+        (records_pb2.StoredRecord(format_version=NEWER).SerializeToString(), f"has format {NEWER}"),
         (records.encode("w", [{"snapshot": True}])[0][:-3] + b"xyz", "is damaged"),
         (records.encode("w", [{"changes": [{"group": {"id": "x"}}]}])[0], "its id is malformed"),
         (records.encode("w", [{"changes": [{"left": ["x" * (1 << 21)]}]}])[0], "a piece of record"),

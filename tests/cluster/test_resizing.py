@@ -28,7 +28,9 @@ def test_a_group_that_does_not_fit_holds_nothing_and_cannot_be_resized(bundles):
     assert not pg.wait(1)
     assert ray.wait([pg.ready()], timeout=0.5)[0] == []
     assert free() == 4
-    assert natives(ids.CARRIER) == {}
+    # A lone bundle waits as its own carrier.
+    waiting = ["PENDING"] if len(bundles) == 1 else []
+    assert [each["state"] for each in natives(ids.CARRIER).values()] == waiting
     assert placement_group_table(pg)["state"] == "PENDING"
     for resize in (lambda: pg.add_bundles([CPU]), lambda: pg.remove_bundles([0])):
         with pytest.raises(RaySystemError, match="the placement group is in scheduling now"):

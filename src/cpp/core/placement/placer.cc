@@ -120,6 +120,9 @@ void Placer::Advance(uint64_t serial, Batch& batch, Group& group) {
 // A carrier keeps the selectors that it was created with, however its group changes. So when its
 // node dies, Ray can place it where the strategy no longer allows.
 void Placer::JudgeLanded(uint64_t serial, Batch& batch, Group& group, Bundle& bundle) {
+  if (bundle.record.batch == kMovedBatch && !waiting_.ClearForDisplaced(group)) {
+    return void(awaits_room_ = true);
+  }
   const GroupPlacement& placement = batches_.Of(group);
   const std::vector<std::string> node_ids = placement.landed.at(bundle.record.index);
   const std::string& label = group.settings().topology_label;

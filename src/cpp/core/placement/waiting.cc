@@ -310,6 +310,24 @@ bool Waiting::ClearGroup(uint64_t serial, Group& group, bool has_room) {
   });
 }
 
+bool Waiting::ClearForDisplaced(Group& group) {
+  if (group.settings().strategy != Strategy::kStrictSpread) return true;
+  const GroupPlacement& placement = batches_.Of(group);
+  const auto has_new_work = [&](uint32_t index) {
+    const BundleRecord& record = group.At(index).record;
+    return record.used && record.batch != kMovedBatch;
+  };
+  for (const auto& [index, standing] : std::map(placement.waiting)) {
+    if (has_new_work(index)) carriers_.Withdraw(group, *group.Find(index));
+  }
+  const auto has_landed = [&](const auto& each) { return has_new_work(each.first); };
+  const auto may_land = [&](uint32_t index) {
+    return has_new_work(index) && natives_.MayTakeRoom(CarrierOf(group, group.At(index)));
+  };
+  return std::none_of(placement.landed.begin(), placement.landed.end(), has_landed) &&
+         std::none_of(placement.leaving.begin(), placement.leaving.end(), may_land);
+}
+
 // Whether the rival's probe fits, as a whole, once the room that Ray sees as free is counted.
 bool Waiting::CouldTakeRoomOf(const Batch& batch, uint64_t rival) {
   const bool only_planned = batch.probe_holds.empty();

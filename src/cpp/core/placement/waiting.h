@@ -46,6 +46,10 @@ class Waiting {
   // could place against the group's strategy, and younger batches that could take that room.
   bool ClearGroup(uint64_t serial, Group& group, bool has_room);
   bool ClearWay(uint64_t serial, Batch& batch, const Footprint& room);
+  // Under STRICT_SPREAD, Ray can put a displaced carrier beside a sibling that waited with work.
+  // The sibling must be the one to stay, so this withdraws it, and returns whether its fate is
+  // known.
+  bool ClearForDisplaced(Group& group);
   // Withdraws the carriers at the front of Ray's queue that hold up all that is behind them.
   // Returns whether there were any.
   bool StepAside();
