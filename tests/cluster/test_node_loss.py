@@ -32,22 +32,18 @@ def lose(cluster, nodes, pg, node_id):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "count", "per_node"),
-    [
-        ("PACK", 5, [4, 1]),
-        ("SPREAD", 4, [2, 2]),
-        ("STRICT_PACK", 3, [3]),
-        ("STRICT_SPREAD", 2, [1, 1]),
-    ],
+    ("strategy", "count", "node_count"),
+    [("PACK", 5, 2), ("SPREAD", 4, 2), ("STRICT_PACK", 3, 1), ("STRICT_SPREAD", 2, 2)],
 )
-def test_bundles_and_restartable_actors_return(cluster, nodes, strategy, count, per_node):
+def test_bundles_and_restartable_actors_return(cluster, nodes, strategy, count, node_count):
     pg = ready_group([CPU] * count, strategy=strategy)
     actors, before = restartable(pg), nodes_of(pg)
     victim = Counter(before).most_common(1)[0][0]
     lose(cluster, nodes, pg, victim)
     assert pg.wait(30)
     after = nodes_of(pg)
-    assert sorted(Counter(after).values(), reverse=True) == per_node
+    # Under PACK and SPREAD Ray chooses how many go to each.
+    assert len(set(after)) == node_count
     for index, (actor, pid) in enumerate(actors):
         if before[index] == victim:
             until(lambda actor=actor, pid=pid: pid_of(actor) != pid)

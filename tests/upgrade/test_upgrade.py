@@ -69,6 +69,13 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
         assert ray.get(call.options(**within(pg, mine)).remote(own_index), timeout=60) == mine == 5
         assert run_in(started(pg, mine)[0], own_index) == mine
 
+        # The old process's reports still end drains, and its pending bundle kept its selector.
+        pg.remove_bundles([1], drain_timeout_s=math.inf)
+        ray.kill(ray.get_actor("in-1"))
+        until(lambda: 1 not in states(pg))
+        node = local.add_node(num_cpus=1, resources={"disk": 2}, labels={"zone": "a"})
+        assert pg.wait(30) and pg.bundles(node_id=node.node_id)[0].index == 3
+
         # A bundle can leave a group that the old process submits to, but not join one.
         with pytest.raises(ValueError, match="Restart it on the service's release"):
             other.transfer_bundles([0], to=pg)
@@ -77,12 +84,6 @@ def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):
         assert other.bundles()[1].placed_anew is None
         ray.util.remove_placement_group(other)
 
-        # The old process's reports still end drains, and its pending bundle kept its selector.
-        pg.remove_bundles([1], drain_timeout_s=math.inf)
-        ray.kill(ray.get_actor("in-1"))
-        until(lambda: 1 not in states(pg))
-        node = local.add_node(num_cpus=1, resources={"disk": 2}, labels={"zone": "a"})
-        assert pg.wait(30) and pg.bundles(node_id=node.node_id)[0].index == 3
         assert pid_of(actor) == pid
         assert go_on() == "done" and old.wait(60) == 0
         assert_nothing_reserved()

@@ -347,6 +347,16 @@ void Ledger::OnRemove(const std::string& id) {
       (row->record.batch == kMovedBatch || gcs_.Find(id)->lost || table.had_arrivals)) {
     return world_.Note("used carrier broke the strategy", id);
   }
+  // No record says that a carrier has lost a node before it was ever READY.
+  for (const Row& other : table.rows) {
+    const Gcs::Native* sibling = gcs_.Find(CarrierOf(table.group.id, other.record));
+    if (table.group.settings.strategy == Strategy::kStrictSpread && sibling != nullptr &&
+        sibling->lost && other.record.batch != kMovedBatch &&
+        other.record.state != BundleState::kRemoved &&
+        sibling->node_ids == gcs_.Find(id)->node_ids) {
+      return world_.Note("used carrier met one that moved before it was READY", id);
+    }
+  }
   world_.Fail(id + " was removed although work may be in it");
 }
 
