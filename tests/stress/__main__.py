@@ -20,6 +20,8 @@ KILLING_ROUNDS = range(1, 7)
 MEASURED_ROUNDS = range(13, ROUNDS)
 MOST_GROWTH = 8 << 20
 NODE = {"resources": {"slot": 24}}
+# Nodes without CPUs would keep no idle worker, and starting them would take half the run's time.
+HEAD = {"resources": {"stable": 10}, "_system_config": {"num_workers_soft_limit": 12}}
 
 
 def rss(pid):
@@ -141,7 +143,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
     print(f"Seed {options.seed}", flush=True)
-    with local_cluster({"resources": {"stable": 10}}, log_to_driver=False) as local:
+    with local_cluster(HEAD, log_to_driver=False) as local:
         try:
             run(local, options.resizes, options.seed)
         finally:

@@ -252,3 +252,11 @@ def test_a_queue_that_moves_sends_no_scouts_and_a_large_group_gets_only_so_many(
     assert sum(map(len, world.queues.values())) <= 2 * 257
     world.run(until=10)
     assert task.starts[0][1] == 399
+
+
+def test_a_task_whose_worker_is_starting_starts_few_others():
+    world = world_of(*[1] * 32)
+    world.latency_s = 0.5
+    world.submit(Task(1, 0))
+    world.run()
+    assert world.scouts_sent <= 2

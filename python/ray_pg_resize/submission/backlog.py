@@ -22,6 +22,8 @@ STALLS_AFTER_S = 0.05
 _SCOUT_BEHIND_OWN_TASK_AFTER_S = 0.25
 # Each may start a worker for nothing, so there are few at first.
 _SCOUTS_DOUBLE_EVERY_S = 0.25
+# Work that is on offer may only be waiting for its worker, whose start more scouts would slow.
+_WORKER_STARTS_IN_S = 1.0
 # Past this many, the oldest make way once they have had a while.
 _MOST_SCOUTS, _SCOUTS_TURN_S = 256, 1.0
 # From then on a drain waits for the offer. Bundles may come and go faster than a worker starts.
@@ -337,7 +339,10 @@ class Backlog:
             if lane.wanting_since is None or not (lane.stalled or lane.oldest_fresh()):
                 continue
             self._scout_at = now + STALLS_AFTER_S
-            doublings = min((now - lane.wanting_since) / _SCOUTS_DOUBLE_EVERY_S, 16)
+            waited_s = (
+                now - lane.wanting_since - (0 if lane.oldest_fresh() else _WORKER_STARTS_IN_S)
+            )
+            doublings = min(max(waited_s, 0) / _SCOUTS_DOUBLE_EVERY_S, 16)
             for _ in range(min(len(lane.places), _MOST_SCOUTS)):
                 if lane.scouts >= lane.unblocked + 2**doublings:
                     break
