@@ -93,16 +93,26 @@ class Rig {
   const Group& group() const { return core_.groups().at(id_); }
   uint64_t version() const { return group().record().version; }
 
+  NativeInfo Read(const ReadNative& read) const {
+    const auto node = node_of_.find(read.id);
+    if (node == node_of_.end()) return {read.op, NativeState::kRemoved, {}, true, kJob, true};
+    return {read.op, NativeState::kPlaced, {node->second}, true, kJob, true};
+  }
+
   void Run(Input first) {
     std::deque<Input> inputs;
     for (inputs.push_back(std::move(first)); !inputs.empty(); inputs.pop_front()) {
       for (const Effect& effect : core_.Step(now_ms_, inputs.front())) {
-        if (auto* create = std::get_if<CreateNative>(&effect)) inputs.push_back(Done{create->op});
-        if (auto* await = std::get_if<AwaitNative>(&effect)) inputs.push_back(Done{await->op});
-        if (auto* remove = std::get_if<RemoveNative>(&effect)) inputs.push_back(Done{remove->op});
-        if (auto* read = std::get_if<ReadNative>(&effect)) {
-          inputs.push_back(NativeInfo{read->op, NativeState::kPlaced, {NodeId(0)}, 1, kJob, true});
+        if (auto* create = std::get_if<CreateNative>(&effect)) {
+          node_of_[create->id] = create->spec.soft_target_node_id;
+          inputs.push_back(Done{create->op});
         }
+        if (auto* await = std::get_if<AwaitNative>(&effect)) inputs.push_back(Done{await->op});
+        if (auto* remove = std::get_if<RemoveNative>(&effect)) {
+          node_of_.erase(remove->id);
+          inputs.push_back(Done{remove->op});
+        }
+        if (auto* read = std::get_if<ReadNative>(&effect)) inputs.push_back(Read(*read));
         if (auto* poll = std::get_if<ReadCluster>(&effect); poll != nullptr && polls_) {
           snapshot_.op = poll->op;
           inputs.push_back(snapshot_);
@@ -112,6 +122,7 @@ class Rig {
   }
 
   const std::string id_ = MakeGroupId("0123456789ab", kJob, false);
+  std::unordered_map<std::string, std::string> node_of_{{id_, NodeId(0)}};
   Core core_{1};
   ClusterSnapshot snapshot_;
   int64_t now_ms_ = 1700000000000;

@@ -115,8 +115,25 @@ void BesideACrowd(Stage& stage) {
   stage.PickClient().Call(Resize{crowd, "crowd", "", 0, 120, Part{{{"TPU", 1}}, {}}});
   Pause(stage);
   QueueTasks(stage);
-  for (int i = 0; i < 2 && !IsReady(stage, id); ++i) Offer(stage, 3, Strategy::kPack);
+  Offer(stage, 3, Strategy::kPack);
+  if (IsReady(stage, id)) return;
+  for (const auto& row : stage.ledger.tables().at(id).rows) {
+    if (!stage.gcs.Registered(CarrierOf(id, row.record)))
+      stage.world.Fail("a crowd keeps a batch that gathers out of line");
+  }
+  Offer(stage, 3, Strategy::kPack);
   Expect(stage, id, "a crowd made a batch lose a second hand-over");
+}
+
+// The planner cannot find this fit, but Ray can.
+void ForATightFit(Stage& stage) {
+  AddGpus(stage, 3);
+  AddGpus(stage, 4);
+  Pause(stage);
+  const BundleSpec two{{{{{"GPU", 2}}, {}}}}, three{{{{{"GPU", 3}}, {}}}};
+  Create(stage, {}, {three, two, two});
+  Pause(stage);
+  Expect(stage, stage.group_ids.back(), "a batch did not go where Ray put its probe");
 }
 
 void AfterARestart(Stage& stage) {
@@ -143,7 +160,7 @@ void Contest(Stage& stage) {
   Pause(stage);
   stage.world.random.Pick<void (*)(Stage&)>({AgainstTasks, AgainstTasks, AfterLosingANode,
                                              AgainstAYoungerOne, TwoThatGather, BesideACrowd,
-                                             AfterARestart})(stage);
+                                             AfterARestart, ForATightFit})(stage);
   if (stage.world.notes["probe"] > 10) stage.world.Fail("probes came and went without need");
 }
 
