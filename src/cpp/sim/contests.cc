@@ -125,12 +125,11 @@ void BesideACrowd(Stage& stage) {
   Expect(stage, id, "a crowd made a batch lose a second hand-over");
 }
 
-// The planner cannot find this fit, but Ray can.
+// The planner can miss this fit, but Ray can.
 void ForATightFit(Stage& stage) {
-  AddGpus(stage, 3);
-  AddGpus(stage, 4);
+  for (double cpus : {3, 4}) stage.node_ids.push_back(stage.gcs.AddNode({{"CPU", cpus}}, {}));
   Pause(stage);
-  const BundleSpec two{{{{{"GPU", 2}}, {}}}}, three{{{{{"GPU", 3}}, {}}}};
+  const BundleSpec two{{{{{"CPU", 2}}, {}}}}, three{{{{{"CPU", 3}}, {}}}};
   Create(stage, {}, {three, two, two});
   Pause(stage);
   Expect(stage, stage.group_ids.back(), "a batch did not go where Ray put its probe");
