@@ -125,7 +125,7 @@ void BesideACrowd(Stage& stage) {
   Expect(stage, id, "a crowd made a batch lose a second hand-over");
 }
 
-// The planner can miss this fit, but Ray can.
+// The planner can miss this fit, and Ray then finds it for the probe.
 void ForATightFit(Stage& stage) {
   for (double cpus : {3, 4}) stage.node_ids.push_back(stage.gcs.AddNode({{"CPU", cpus}}, {}));
   Pause(stage);

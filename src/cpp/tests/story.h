@@ -17,6 +17,10 @@ using Body = decltype(Request::body);
 inline constexpr char kJob[] = "01000000";
 inline const std::string kGroup = MakeGroupId("0123456789ab", kJob, false);
 
+inline constexpr NativeState kAbsent = NativeState::kAbsent, kPlacing = NativeState::kPlacing,
+                             kParked = NativeState::kParked, kPlaced = NativeState::kPlaced,
+                             kRemoved = NativeState::kRemoved;
+
 inline std::string NodeId(char letter) { return std::string(56, letter); }
 inline std::string WorkerId(char digit) { return std::string(56, digit); }
 inline std::string ActorId(char digit) { return std::string(32, digit); }
