@@ -16,6 +16,7 @@ SECTIONS = {
     "actors": "resizing",
     "creating": "resizing",
     "contests": "contests",
+    "sharing": "sharing",
     "rates": "tasks",
     "backlogs": "tasks",
     "queues": "tasks",

@@ -29,9 +29,28 @@ def core() -> Iterator[Result]:
             2,
         ),
         ("bind_and_release_us", "Core: choosing among 1,000 bundles (against 10)", None),
+        (
+            "add_beside_hopeless_us",
+            "Core: a resize beside 1,000 hopeless batches (against none)",
+            2,
+        ),
+        (
+            "snapshot_beside_hopeless_us",
+            "Core: reading 1,000 nodes beside 1,000 hopeless batches (against none)",
+            None,
+        ),
     ):
         small, large, _ = zip(*(run[key].values() for run in runs), strict=True)
         yield Result(name, "µs", list(large), list(small), at_most=most)
+    small, large, _ = zip(*(run["least_harm_us"].values() for run in runs), strict=True)
+    name = "Core: choosing victims among 10,000 bundles on 1,000 nodes"
+    yield Result(name, "ms", [each / 1000 for each in large], at_most=50)
+    yield Result(
+        f"{name} (against 1,000 on 100)",
+        "µs a bundle",
+        [each / 10_000 for each in large],
+        [each / 1000 for each in small],
+    )
     for strategy in runs[0]["plan_us_by_nodes"]:
         large, small = (
             [1000 * run["plan_us_by_nodes"][strategy][str(nodes)] / nodes for run in runs]

@@ -37,11 +37,7 @@ if __name__ == "__main__":
 
         node = pg.bundles()[0].node_id
         old = pg.bundles(node_id=node)
-        # First reserve the replacements elsewhere, then drain.
-        elsewhere = [{"ray.io/node-id": f"!{node}"}] * len(old)
-        new = pg.add_bundles([each.resources for each in old], bundle_label_selector=elsewhere)
-        pg.wait(60, bundles=new)
-        pg.remove_bundles(old, drain_timeout_s=60)
+        new = pg.move_bundles(old, drain_timeout_s=60)  # Each drains once its replacement is READY.
         for leaving, index in zip(old, new, strict=True):
             checkpoint = ray.get(work.pop(leaving.index))
             print(

@@ -256,9 +256,9 @@ def process_of(node, name):
     return node.all_processes[name][0].process
 
 
-def drain_node(node_id):
+def drain_node(node_id, deadline_ms=2**62):
     accepted, why = process.worker.gcs_client.drain_node(
-        node_id, gcs.autoscaler.DRAIN_NODE_REASON_PREEMPTION, "maintenance", 2**62
+        node_id, gcs.autoscaler.DRAIN_NODE_REASON_PREEMPTION, "maintenance", deadline_ms
     )
     assert accepted, why
 

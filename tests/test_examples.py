@@ -12,6 +12,7 @@ EXPECTED = {
     "node_maintenance.py": r"Counted to \[100, 100\]\nBundles left on the node: 0",
     "ray_data.py": r"Sum 568820 from bundles \[0\]\n.*Sum 568820 from bundles \[0, 1, 2\]",
     "serve_autoscaling.py": r"bundles:  2 ready.*3 bundles on 3 nodes answered",
+    "sharing_gpus.py --seconds 15": r"priorities: [1-9]\d% of GPU.*fixed split: .*native group: ",
 }
 
 
@@ -27,7 +28,7 @@ def as_a_new_user():
     [pytest.param(each, marks=() if "training" in each else pytest.mark.slow) for each in EXPECTED],
 )
 def test_example(name):
-    command = [sys.executable, ROOT / "examples" / name]
+    command = [sys.executable, ROOT / "examples" / name.split()[0], *name.split()[1:]]
     done = subprocess.run(command, env=as_a_new_user(), capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     assert re.search(EXPECTED[name], done.stdout, re.DOTALL), done.stdout

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
         placement_group,
         uninstall,
     )
-    from ray_pg_resize.bundle import Bundle, BundleEvent, BundleState, Resized
+    from ray_pg_resize.bundle import Bundle, BundleEvent, BundleState, DrainReason, Resized
+    from ray_pg_resize.client.explain import Explanation
     from ray_pg_resize.errors import (
         GroupRemovedError,
         GroupSchedulingError,
@@ -44,7 +45,9 @@ __all__ = [
     "Bundle",
     "BundleEvent",
     "BundleState",
+    "DrainReason",
     "ElasticExecutor",
+    "Explanation",
     "GroupRemovedError",
     "GroupSchedulingError",
     "InvalidBundleIndexError",

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize.bundle import Bundle
+from ray_pg_resize.bundle import DEFAULT_NOTICE_S, Bundle
 from ray_pg_resize.client import arguments, groups, session
 from ray_pg_resize.compat import process
 from ray_pg_resize.compat.redirect import Redirect
@@ -26,10 +26,18 @@ def placement_group(
     _soft_target_node_id: str | None = None,
     bundle_label_selector: Sequence[Mapping[str, str]] | None = None,
     topology_strategy: Mapping[str, str] | None = None,
+    *,
+    priority: int = 0,
+    preemptible: bool = False,
+    min_bundles: int = 0,
+    notice_s: float = DEFAULT_NOTICE_S,
 ) -> ResizablePlacementGroup:
     """Creates a resizable group. The arguments are those of ``ray.util.placement_group``.
 
     ``bundles`` may be empty, and then the group is CREATED on return.
+
+    Waiting bundles get room in order of ``priority``. A ``preemptible`` group gives bundles to
+    higher priorities, down to ``min_bundles``, each after draining for ``notice_s``.
 
     >>> pg = rpg.placement_group([{"CPU": 1}], strategy="SPREAD")
     >>> pg.wait(30)
@@ -39,7 +47,14 @@ def placement_group(
         raise ValueError(f"Invalid lifetime {lifetime!r}: it must be None or 'detached'.")
     settings = arguments.group_settings(strategy, name, _soft_target_node_id, topology_strategy)
     specs = arguments.bundle_specs(bundles, bundle_label_selector)
-    group_id = groups.create(settings, specs, detached=lifetime == "detached")
+    sharing = arguments.sharing(
+        priority=priority, preemptible=preemptible, min_bundles=min_bundles, notice_s=notice_s
+    )
+    # The defaults are left out, so that any service and any stored format will do for them.
+    usual = not (priority or preemptible or min_bundles) and notice_s == DEFAULT_NOTICE_S
+    group_id = groups.create(
+        settings, specs, detached=lifetime == "detached", sharing=None if usual else sharing
+    )
     return ResizablePlacementGroup.from_hex(group_id)
 
 

@@ -9,8 +9,20 @@ from typing import Any, NamedTuple
 
 from ray_pg_resize.protos import records_pb2
 
+DEFAULT_NOTICE_S = 30.0
+# A drain with this deadline has none.
+_NEVER_MS = 2**63 - 1
 
-class BundleState(str, enum.Enum):
+
+class _Named(str, enum.Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class BundleState(_Named):
     """Each compares equal to its name, so ``bundle.state == "READY"`` works."""
 
     PENDING = "PENDING"
@@ -19,11 +31,14 @@ class BundleState(str, enum.Enum):
     DRAINING = "DRAINING"
     REMOVED = "REMOVED"
 
-    def __str__(self) -> str:
-        return str(self.value)
 
-    def __repr__(self) -> str:
-        return repr(self.value)
+class DrainReason(_Named):
+    """Each compares equal to its name."""
+
+    REQUESTED = "REQUESTED"
+    PREEMPTED = "PREEMPTED"
+    MOVED = "MOVED"
+    TRANSFERRED = "TRANSFERRED"
 
 
 # By their numbers in the protocol.
@@ -47,6 +62,10 @@ class Bundle:
     idle: bool
     #: Why its transfer could not keep the reservation, if it could not.
     placed_anew: str | None = field(default=None, kw_only=True, repr=False)
+    #: Why it drains or, once it is removed, why it did.
+    drain_reason: DrainReason | None = field(default=None, kw_only=True, repr=False)
+    #: When its work will be ended, in Unix seconds: by its drain or with its node, if either says.
+    deadline: float | None = field(default=None, kw_only=True, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.index, self.state, self.node_id))
@@ -93,6 +112,27 @@ def why_placed_anew(record: records_pb2.BundleRecord) -> str | None:
     return _PLACED_ANEW.get(record.transfer.stage) if record.HasField("transfer") else None
 
 
+def unix_seconds(time_ms: int) -> float | None:
+    return None if time_ms in (0, _NEVER_MS) else time_ms / 1000
+
+
+def _drain_reason(record: records_pb2.BundleRecord) -> DrainReason | None:
+    if record.state not in (record.DRAINING, record.REMOVED) or not record.drain_deadline_ms:
+        return None
+    if record.HasField("yields"):
+        return DrainReason(records_pb2.DrainReason.Name(record.yields.reason))
+    leaving = record.transfer.stage in (record.transfer.LEAVING, record.transfer.EVICTED)
+    return DrainReason.TRANSFERRED if leaving else DrainReason.REQUESTED
+
+
+def _deadline(record: records_pb2.BundleRecord) -> float | None:
+    if record.state == record.REMOVED or not (record.drain_deadline_ms or record.node_draining):
+        return None
+    evicted = record.transfer.stage == record.transfer.EVICTED and record.transfer.evicted_ms
+    times = evicted or record.drain_deadline_ms, record.node_deadline_ms
+    return min(filter(None, map(unix_seconds, times)), default=None)
+
+
 def fields_of(record: records_pb2.BundleRecord) -> dict[str, Any]:
     """A Bundle's fields, but for ``idle``."""
     return {
@@ -102,9 +142,22 @@ def fields_of(record: records_pb2.BundleRecord) -> dict[str, Any]:
         "node_id": record.node_ids[0] if record.node_ids else None,
         "node_draining": record.node_draining,
         "placed_anew": why_placed_anew(record),
+        "drain_reason": _drain_reason(record),
+        "deadline": _deadline(record),
     }
 
 
 def counts_of(bundles_by_state: Iterable[int]) -> dict[BundleState, int]:
     """From a GroupSummary."""
     return {STATES[number]: count for number, count in enumerate(bundles_by_state)}
+
+
+def sharing_of(group: records_pb2.GroupRecord) -> dict[str, Any]:
+    """The four settings that ``configure`` takes."""
+    sharing = group.sharing
+    return {
+        "priority": sharing.priority,
+        "preemptible": sharing.preemptible,
+        "min_bundles": sharing.min_bundles,
+        "notice_s": sharing.notice_s if sharing.HasField("notice_s") else DEFAULT_NOTICE_S,
+    }

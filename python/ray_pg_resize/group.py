@@ -12,12 +12,13 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of
+from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of, sharing_of
 from ray_pg_resize.client import arguments, explain, session
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.connection import NoAnswerError
+from ray_pg_resize.client.explain import Explanation
 from ray_pg_resize.client.watch import Watch
-from ray_pg_resize.protocol import features, ids
+from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.submission import hooks
 from ray_pg_resize.submission.context import group_id_of
@@ -25,8 +26,6 @@ from ray_pg_resize.submission.context import group_id_of
 # A long wait is cut into pieces, so that it can tell a slow group from a silent service.
 _LONGEST_POLL_S = 10.0
 _SHORTEST_POLL_S = 0.05
-# An attempt to place a bundle soon succeeds or fails, and either says more than "placing".
-_VERDICT_WITHIN_S = 1.0
 
 
 class ResizablePlacementGroup(PlacementGroup):
@@ -125,6 +124,52 @@ class ResizablePlacementGroup(PlacementGroup):
             receiver.refresh()
         return added
 
+    def move_bundles(
+        self, bundles: Iterable[int | Bundle], *, drain_timeout_s: float | None = None
+    ) -> list[int]:
+        """Moves READY bundles off their nodes, and returns their replacements' indexes at once.
+
+        Each drains only when its replacement is READY, by default for the group's ``notice_s``.
+
+        >>> pg.move_bundles([0], drain_timeout_s=60)
+        [1]
+        """
+        request = service_pb2.MoveBundlesRequest(indexes=arguments.indexes(bundles))
+        if drain_timeout_s is not None:
+            request.drain_timeout_s = arguments.seconds(drain_timeout_s, "drain_timeout_s")
+        return list(self._change(request).added)
+
+    def configure(
+        self,
+        *,
+        priority: int | None = None,
+        preemptible: bool | None = None,
+        min_bundles: int | None = None,
+        notice_s: float | None = None,
+    ) -> None:
+        """Changes the settings that are given. They are those of ``rpg.placement_group``.
+
+        >>> pg.configure(priority=10, notice_s=60)
+        >>> pg.sharing
+        {'priority': 10, 'preemptible': False, 'min_bundles': 0, 'notice_s': 60.0}
+        """
+        given = {
+            "priority": priority,
+            "preemptible": preemptible,
+            "min_bundles": min_bundles,
+            "notice_s": notice_s,
+        }
+        sharing = arguments.sharing(**{name: v for name, v in given.items() if v is not None})
+        self._change(service_pb2.ConfigureRequest(sharing=sharing))
+
+    @property
+    def sharing(self) -> dict[str, Any]:
+        """The four settings that ``configure`` takes, as the service has them now."""
+        request = service_pb2.GetGroupRequest(
+            group_id=self._group_id, since=self._cached().view.version
+        )
+        return sharing_of(session.current().call(request).update.group)
+
     def resize(
         self,
         count: int,
@@ -142,14 +187,8 @@ class ResizablePlacementGroup(PlacementGroup):
         >>> len(pg.resize(0, {"CPU": 0.5}).added), len(pg.resize(2, {"CPU": 0.5}).added)
         (0, 2)
         """
-        part = arguments.part({} if bundle is None else bundle, label_selector, "bundle")
-        if bundle is not None and not part.resources:
-            raise ValueError("Invalid bundle: it is empty, but must reserve something.")
-        request = service_pb2.ResizeRequest(
-            count=arguments.integer(count, "count"),
-            bundle=part,
-            drain_timeout_s=arguments.seconds(drain_timeout_s, "drain_timeout_s"),
-        )
+        request = arguments.count_of(count, bundle, label_selector)
+        request.drain_timeout_s = arguments.seconds(drain_timeout_s, "drain_timeout_s")
         answer = self._change(request)
         return Resized(list(answer.added), list(answer.removed))
 
@@ -310,32 +349,25 @@ class ResizablePlacementGroup(PlacementGroup):
         timeout = math.inf if timeout_s is None else arguments.seconds(timeout_s, "timeout_s")
         return Watch(session.current().client, self._group_id, since, timeout)
 
-    def explain(self) -> str:
-        """Says why each waiting bundle waits and what would help, what holds each drain, and how
-        much work waits for room.
+    def explain(self) -> Explanation:
+        """Says why each waiting bundle waits, who has its room or drains for it, and what would
+        help; what holds each drain; and how much work waits for room.
+
+        It is a string, whose ``data`` has the same for programs.
 
         >>> print(pg.explain())
         No bundle is waiting.
+        >>> pg.explain().data["bundles"]
+        []
         """
         here = session.current()
         if (group := here.groups.get(self._group_id)) and group.queue:
             # For the report that goes with it.
             group.call(service_pb2.GetGroupRequest(group_id=group.id, since=group.view.version))
-        request = service_pb2.ExplainRequest(group_id=self._group_id)
-        deadline = time.monotonic() + _VERDICT_WITHIN_S
-        answer = here.client.call(request)
-        while time.monotonic() < deadline and any(
-            each.obstacle == each.PLACING for each in answer.explanations
-        ):
-            time.sleep(_SHORTEST_POLL_S)
-            answer = here.client.call(request)
-        lines = []
-        if answer.explanations:
-            autoscaler = here.autoscaler()
-            lines += [explain.in_words(each, autoscaler) for each in answer.explanations]
-        if here.client.offers(features.DRAIN_HOLDERS):
-            lines += explain.drains_in_words(answer, here.gcs)
-        elif draining := self.bundles(state="DRAINING"):
-            lines.append(explain.drains_unexplained(each.index for each in draining))
-        lines += explain.waiting_in_words(answer.waiting)
-        return "\n".join(lines) or "No bundle is waiting."
+        return explain.explain(
+            self._group_id,
+            here.client,
+            here.gcs,
+            here.autoscaler,
+            lambda: [each.index for each in self.bundles(state="DRAINING")],
+        )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ray_pg_resize.bundle import counts_of
+from ray_pg_resize.bundle import counts_of, unix_seconds
 
 if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
@@ -22,6 +23,23 @@ def ranges(indexes: Iterable[int]) -> str:
     runs = itertools.groupby(enumerate(indexes), lambda pair: pair[1] - pair[0])
     spans = [[index for _, index in run] for _, run in runs]
     return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def bundles_named(indexes: Iterable[int]) -> str:
+    listed = list(indexes)
+    return f"bundle{'s' * (len(listed) > 1)} {ranges(listed)}"
+
+
+def group_named(name: str, group_id: str, priority: int) -> str:
+    return f"group {repr(name) if name else group_id[:12]} (priority {priority})"
+
+
+def until(time_ms: int) -> str:
+    """Such as "until 14:03:20, 42 s from now", in local time."""
+    if (at := unix_seconds(time_ms)) is None:
+        return "until idle"
+    clock = time.strftime("%H:%M:%S", time.localtime(at))
+    return f"until {clock}, {max(at - time.time(), 0):.0f} s from now"
 
 
 def state_counts(summary: service_pb2.GroupSummary) -> str:

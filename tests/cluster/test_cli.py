@@ -112,6 +112,40 @@ def test_the_service_restarts_under_live_groups(cli):
     assert pid_of(actor) == pid
 
 
+def test_priorities_are_set_previewed_drawn_and_explained(cli):
+    batch = ready_group([CPU] * 7, name="[red]batch\x1b")
+    urgent, name = ready_group([], name="urgent", priority=5), batch.name
+    assert "Nobody would be moved" in cli("add", "urgent", "CPU=1", "-n", "3", "--dry-run")
+    assert cli("set", name, "--preemptible", "--min-bundles", "5", "--notice", "10m") == (
+        "It now has priority 0, preemptible down to 5 with 600 s notice.\n"
+    )
+    assert "Invalid priority" in cli("set", name, "--priority", "9999999", code=1)
+    preview = json.loads(cli("resize", "urgent", "5", "CPU=1", "--dry-run", "--format", "json"))
+    (victims,) = preview["victims"]
+    assert (len(victims["bundles"]), preview["would_wait"], urgent.bundles()) == (2, 2, [])
+
+    actors = [started(batch, index) for index in range(7)]
+    said = cli("add", "urgent", "CPU=1", "-n", "2", "--dry-run")
+    (index,) = re.findall(r"Would preempt bundle (\d) of group '\[red\]batch\\x1b'", said)
+    urgent.add_bundles([CPU] * 2)
+    (victim,) = until(lambda: batch.bundles(state="DRAINING"))
+    assert victim.index == int(index) and len(actors) == 7
+    explained = json.loads(cli("explain", "urgent", "--format", "json"))
+    assert explained["bundles"][0]["victims"][0]["deadline"] == victim.deadline
+    drawn = cli("top")
+    assert sorted("".join(re.findall(r" ([ABb.#]{4}) ", drawn))) == list("ABBBBBBb")
+    assert re.search(r"A urgent +5 +0-1 .*room is being made\s+B \[red\]batch\\x1b +0 +7", drawn)
+    queue = json.loads(cli("top", "--format", "json"))["queue"]
+    assert [(each["priority"], each["bundles"]) for each in queue] == [(5, [0, 1]), (0, [7])]
+
+
+def test_a_node_is_emptied_by_moving(cli):
+    pg = ready_group([CPU] * 2, name="g")
+    node = nodes_of(pg)[0]
+    assert cli("move", "g", "--node", node[:8], "--wait") == "Moving bundles 0-1, to be 2-3.\n"
+    assert states(pg) == {2: "READY", 3: "READY"} and node not in nodes_of(pg)
+
+
 def test_metrics_reach_rays_prometheus_endpoint(cluster):
     url = f"http://127.0.0.1:{cluster.cluster.head_node.metrics_export_port}/metrics"
 
@@ -119,7 +153,7 @@ def test_metrics_reach_rays_prometheus_endpoint(cluster):
         text = http("GET", url).text
         samples = re.findall(r"^ray_pg_resize_(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE)
         return {
-            (name, *re.findall(r'(?:State|Of)="(\w+)"', labels)): float(value)
+            (name, *re.findall(r'(?:State|Of|Priority)="(\w+)"', labels)): float(value)
             for name, labels, value in samples
             if worker_id in labels
         }
@@ -132,13 +166,18 @@ def test_metrics_reach_rays_prometheus_endpoint(cluster):
     watch = pg.watch(since=list(pg.watch(timeout_s=0))[-1].version)
     remove_native(carriers(pg)[0])
     assert [next(watch).state for _ in range(2)] == ["RESCHEDULING", "READY"]
+    batch = ready_group([{"CPU": 4}], priority=2, preemptible=True)
+    ready_group([{"CPU": 4}], priority=3)
+    ray.util.remove_placement_group(batch)
     worker_id = ray.get(launch.find_actor().__ray_call__.remote(lambda _: process.worker_id()))
     expected = {
-        ("bundles", "READY"): 3,
+        ("bundles", "READY"): 4,
         ("bundles", "PENDING"): 1,
-        ("groups",): 1,
+        ("groups",): 2,
         ("resizes_total",): 2,
-        ("time_to_ready_seconds_count",): 3,
+        ("time_to_ready_seconds_count", "0"): 3,
+        ("time_to_ready_seconds_count", "3"): 1,
+        ("preemptions_total", "2"): 1,
         ("recoveries_total", "bundle"): 1,
         ("recoveries_total", "service"): 1,
     }

@@ -35,6 +35,21 @@ def test_replicas_and_spares_leave_a_node_that(cluster, how):
     until(lambda: not any(n["Alive"] for n in ray.nodes() if n["NodeID"] == old.node_id), 60)
 
 
+def test_a_replica_in_a_preempted_bundles_room_outlives_the_controller():
+    batch = ready_group([CPU] * 8, priority=-1, preemptible=True)
+    held = set(carriers(batch).values())
+    handle = run(elastic())
+    settle(1)
+    before = pids()
+    assert carrier_of(replicas()[0]) in held
+    assert handle.call.remote(lambda: rpg.get_current_bundle()).result() is None
+    kill_controller()
+    scale(2)
+    settle(2)
+    assert before < pids() and len(batch.bundles(state="READY")) == 6
+    ray.util.remove_placement_group(batch)
+
+
 def test_a_silent_service_holds_up_no_other_deployment():
     handle = run(elastic(), label="still here")
     settle(1)

@@ -69,6 +69,16 @@ def check_gcs(head):
         raise AssertionError(f"the GCS has died: {re.findall('Check failed.*', log)}")
 
 
+def results_of(runs, pids, timeout_s):
+    """Shows where a process is stuck, since its logs go with the cluster."""
+    _, unfinished = ray.wait(runs, num_returns=len(runs), timeout=timeout_s)
+    for ref in unfinished:
+        spy = Path(sys.executable).with_name("py-spy")
+        subprocess.run([spy, "dump", "--native", "--pid", str(pids[runs.index(ref)])], check=False)
+    assert not unfinished, f"{len(unfinished)} processes hung"
+    return ray.get(runs)
+
+
 def run(cluster, resizes, seed):
     chance = random.Random(seed)
     nodes, killed = [cluster.add_node(**NODE) for _ in range(3)], []
@@ -77,6 +87,7 @@ def run(cluster, resizes, seed):
     groups.append(ready_group([], strategy="STRICT_PACK"))
     on_head = {"resources": {"stable": 0.01}}
     resizers = [Resizer.options(**on_head).remote(n, seed, groups) for n in range(PROCESSES)]
+    pids = ray.get([each.__ray_call__.remote(lambda _: os.getpid()) for each in resizers])
     tenant = Tenant.options(**on_head).remote()
     gcs_pid = process_of(cluster.cluster.head_node, "gcs_server").pid
     share, memory, took, service_kills = -(-resizes // (PROCESSES * ROUNDS)), [], [], 0
@@ -95,7 +106,7 @@ def run(cluster, resizes, seed):
                 killed.append(nodes.pop(chance.randrange(len(nodes))))
                 cluster.kill_node(killed[-1])
                 nodes.append(cluster.add_node(**NODE))
-        sizes, times = zip(*ray.get(runs, timeout=300 + share), strict=True)
+        sizes, times = zip(*results_of(runs, pids, 300 + share), strict=True)
         client_rss = max(sizes)
         took += [seconds for each in times for seconds in each]
         ray.get([natives_made, tenant.stop.remote()], timeout=300)

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import time
-import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 from rich.live import Live
 
 import ray_pg_resize as rpg
-from ray_pg_resize.cli import connection, parsing, render
+from ray_pg_resize.cli import connection, parsing, render, sharing
+from ray_pg_resize.cli.options import (
+    agreed_drain,
+    conclude,
+    handle,
+    on_cluster,
+    selects,
+    shrinks,
+    waits,
+)
 from ray_pg_resize.cli.parsing import Parsed
 from ray_pg_resize.cli.progress import await_bundles
 from ray_pg_resize.text import printable, ranges
 
 if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
-
-Command = Callable[..., None]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -34,95 +37,8 @@ def main() -> None:
     """
 
 
-def on_cluster(command: Command) -> Command:
-    """Adds the options that Ray's own commands have, connects, and makes errors one line."""
-
-    @click.option(
-        "--address", envvar="RAY_ADDRESS", help="The GCS. By default, the local cluster's."
-    )
-    @click.option("--namespace", help="Look only in this namespace.")
-    @click.option(
-        "--format",
-        type=click.Choice(["table", "json", "yaml"], case_sensitive=False),
-        default="table",
-    )
-    @functools.wraps(command)
-    def run(address: str | None, namespace: str | None, **options: Any) -> None:
-        connection.connect(address)
-        from ray.exceptions import RayError
-
-        from ray_pg_resize.compat import UnsupportedRayError
-
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
-        try:
-            if "group" in options:
-                command(connection.find_group(options.pop("group"), namespace), **options)
-            else:
-                command(namespace, **options)
-        except (RayError, ValueError, TypeError, UnsupportedRayError) as error:
-            raise click.ClickException(printable(str(error))) from None
-
-    return run
-
-
-def waits(command: Command) -> Command:
-    wait = click.option("--wait", is_flag=True, help="Show progress until the change is complete.")
-    timeout = click.option(
-        "--timeout",
-        type=Parsed(parsing.duration),
-        default="inf",
-        help="Fail if --wait takes longer.",
-    )
-    return wait(timeout(command))
-
-
-def shrinks(command: Command) -> Command:
-    drain = click.option(
-        "--drain",
-        type=Parsed(parsing.duration),
-        help="Let work finish for up to this long, such as 90s or inf.",
-    )
-    return drain(
-        click.option("--yes", "-y", is_flag=True, help="Kill work without asking.")(command)
-    )
-
-
-selects = click.option(
-    "--selector", type=Parsed(parsing.selector), help="Node labels, such as 'zone=in(a,b)'."
-)
-
-
-def _handle(summary: service_pb2.GroupSummary) -> rpg.ResizablePlacementGroup:
-    return rpg.ResizablePlacementGroup.from_hex(summary.group.id)
-
-
-def _agreed_drain(at_risk: str, drain: float | None, yes: bool) -> float:
-    """Asks before work is killed. ``at_risk`` says which, and is empty if all is idle."""
-    if yes or drain == math.inf:
-        return drain or 0
-    if not at_risk:
-        return math.inf  # Work may start this very moment, and nobody has agreed to kill it.
-    when = f"what has not finished in {drain:g} s" if drain else "it"
-    try:
-        click.confirm(f"{at_risk} Kill {when}?", abort=True, err=True)
-    except click.Abort:
-        raise click.ClickException("Nothing was removed. Use --drain inf, or --yes.") from None
-    return drain or 0
-
-
-def _conclude(
-    pg: rpg.ResizablePlacementGroup, change: rpg.Resized, format: str, wait: bool, timeout: float
-) -> None:
-    if format != "table":
-        render.dump(change._asdict(), format)
-    elif change.added or change.removed:
-        for verb, indexes in (("Adding", change.added), ("Removing", change.removed)):
-            if indexes:
-                click.echo(f"{verb} bundle{'s' * (len(indexes) > 1)} {ranges(indexes)}.")
-    else:
-        click.echo("Nothing to change.")
-    if wait:
-        await_bundles(pg, change, timeout)
+for command in (sharing.set_sharing, sharing.move, sharing.top):
+    main.add_command(command)
 
 
 @main.command("list")
@@ -141,7 +57,7 @@ def list_groups(namespace: str | None, format: str) -> None:
 @on_cluster
 def show(summary: service_pb2.GroupSummary, format: str) -> None:
     """Draw a group's bundles on their nodes."""
-    bundles = _handle(summary).bundles()
+    bundles = handle(summary).bundles()
     if format != "table":
         described = [render.bundle_data(each) for each in bundles]
         return render.dump({**render.group_data(summary), "bundles": described}, format)
@@ -156,6 +72,7 @@ def show(summary: service_pb2.GroupSummary, format: str) -> None:
 )
 @click.option("--count", "-n", type=click.IntRange(1, 10_000), default=1, help="Of each bundle.")
 @selects
+@sharing.previews
 @waits
 @on_cluster
 def add(
@@ -163,12 +80,16 @@ def add(
     bundles: tuple[dict[str, float], ...],
     count: int,
     selector: dict[str, str] | None,
+    dry_run: bool,
     **output: Any,
 ) -> None:
     """Add bundles, which are placed together or not at all."""
-    pg, batch = _handle(summary), [each for each in bundles for _ in range(count)]
-    added = pg.add_bundles(batch, bundle_label_selector=[selector or {}] * len(batch))
-    _conclude(pg, rpg.Resized(added, []), **output)
+    pg, batch = handle(summary), [each for each in bundles for _ in range(count)]
+    selectors = [selector or {}] * len(batch)
+    if dry_run:
+        return sharing.preview_add(summary, batch, selectors, output["format"])
+    added = pg.add_bundles(batch, bundle_label_selector=selectors)
+    conclude(pg, rpg.Resized(added, []), **output)
 
 
 @main.command()
@@ -191,16 +112,16 @@ def remove(
     """Remove the bundles that match all that is given. An INDEX may be a range: 2-5."""
     if not indexes and node is None and not idle:
         raise click.UsageError("Say which bundles: by index, with --node, or with --idle.")
-    pg, named = _handle(summary), {index for each in indexes for index in each}
+    pg, named = handle(summary), {index for each in indexes for index in each}
     node_id = None if node is None else connection.find_node(node)
     bundles = pg.bundles(node_id=node_id, idle=idle or None)
     chosen = [each for each in bundles if not indexes or each.index in named]
     # The service refuses the whole call if it has never had one of these.
     unknown = sorted(index for index in named if index >= summary.group.next_index)[:1]
     busy = ranges(each.index for each in chosen if not each.idle and not unknown)
-    drain = _agreed_drain(busy and f"There is work in bundle {busy}.", drain, yes)
+    drain = agreed_drain(busy and f"There is work in bundle {busy}.", drain, yes)
     pg.remove_bundles([*chosen, *unknown], drain_timeout_s=drain)
-    _conclude(pg, rpg.Resized([], [each.index for each in chosen]), **output)
+    conclude(pg, rpg.Resized([], [each.index for each in chosen]), **output)
 
 
 @main.command()
@@ -208,6 +129,7 @@ def remove(
 @click.argument("count", type=int)
 @click.argument("bundle", type=Parsed(parsing.bundle), required=False)
 @selects
+@sharing.previews
 @shrinks
 @waits
 @on_cluster
@@ -216,22 +138,23 @@ def resize(
     count: int,
     bundle: dict[str, float] | None,
     selector: dict[str, str] | None,
+    dry_run: bool,
     drain: float | None,
     yes: bool,
     **output: Any,
 ) -> None:
     """Reach COUNT bundles of a shape, or of the group's only shape."""
-    pg = _handle(summary)
+    if dry_run:
+        return sharing.preview_resize(summary, count, bundle, selector, output["format"])
+    pg = handle(summary)
     shape = bundle and {name: amount for name, amount in bundle.items() if amount}
     working = [each for each in pg.bundles() if each.state != "DRAINING"]
     busy = sum(not each.idle and shape in (None, each.resources) for each in working)
     at_risk = (
         f"There is work in {busy} bundles, and only {count} will stay." if busy > count >= 0 else ""
     )
-    drain = _agreed_drain(at_risk, drain, yes)
-    _conclude(
-        pg, pg.resize(count, bundle, label_selector=selector, drain_timeout_s=drain), **output
-    )
+    drain = agreed_drain(at_risk, drain, yes)
+    conclude(pg, pg.resize(count, bundle, label_selector=selector, drain_timeout_s=drain), **output)
 
 
 @main.command()
@@ -254,10 +177,10 @@ def transfer(
     timeout: float,
 ) -> None:
     """Move bundles to another group, without releasing their room. An INDEX may be a range."""
-    pg, named = _handle(summary), sorted({index for each in indexes for index in each})
-    receiver = _handle(connection.find_group(to, click.get_current_context().params["namespace"]))
+    pg, named = handle(summary), sorted({index for each in indexes for index in each})
+    receiver = handle(connection.find_group(to, click.get_current_context().params["namespace"]))
     busy = ranges({each.index for each in pg.bundles(idle=False)}.intersection(named))
-    drain = _agreed_drain(busy and f"There is work in bundle {busy}.", drain, yes)
+    drain = agreed_drain(busy and f"There is work in bundle {busy}.", drain, yes)
     added = pg.transfer_bundles(named, to=receiver, drain_timeout_s=drain)
     if format != "table":
         render.dump(rpg.Resized(added, named)._asdict(), format)
@@ -271,10 +194,13 @@ def transfer(
 @click.argument("group")
 @on_cluster
 def explain(summary: service_pb2.GroupSummary, format: str) -> None:
-    """Say why each waiting bundle waits and what would help, and what holds each drain."""
-    lines = _handle(summary).explain().splitlines()
+    """Say why each waiting bundle waits, who has its room, and what holds each drain."""
+    explanation = handle(summary).explain()
+    lines = explanation.splitlines()
     if format != "table":
-        return render.dump({"id": summary.group.id, "explanation": lines}, format)
+        return render.dump(
+            {"id": summary.group.id, "explanation": lines, **explanation.data}, format
+        )
     render.console().print("\n".join(map(printable, lines)))
 
 
@@ -286,7 +212,7 @@ def explain(summary: service_pb2.GroupSummary, format: str) -> None:
 @on_cluster
 def watch(summary: service_pb2.GroupSummary, timeout: float, format: str) -> None:
     """Keep the picture of `show` live. In a pipe, or as JSON or YAML, print each event."""
-    pg, console = _handle(summary), render.console()
+    pg, console = handle(summary), render.console()
     try:
         if format == "table" and console.is_terminal:
             return _watch_picture(summary, time.monotonic() + timeout)
@@ -296,7 +222,10 @@ def watch(summary: service_pb2.GroupSummary, timeout: float, format: str) -> Non
             else:
                 where = f" on {event.node_id[:8]}" if event.node_id else ""
                 shape = render.shape(event.resources)
-                click.echo(f"{event.version}: bundle {event.index} {shape} {event.state}{where}")
+                why = f" ({note})" if (note := render.drain_note(event)) else ""
+                click.echo(
+                    f"{event.version}: bundle {event.index} {shape} {event.state}{where}{why}"
+                )
     except KeyboardInterrupt:
         pass  # It is how a watch usually ends.
 
@@ -304,7 +233,7 @@ def watch(summary: service_pb2.GroupSummary, timeout: float, format: str) -> Non
 def _watch_picture(summary: service_pb2.GroupSummary, deadline: float) -> None:
     import ray
 
-    pg = _handle(summary)
+    pg = handle(summary)
     with Live(console=render.console(), auto_refresh=False) as live:
         while True:
             # Being idle is no event, so this reads the whole group a few times a second.

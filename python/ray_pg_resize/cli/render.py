@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from ray_pg_resize.bundle import Bundle, counts_of
+from ray_pg_resize.bundle import Bundle, counts_of, sharing_of
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.text import printable, ranges, state_counts, waiting_work
 
@@ -50,6 +51,7 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
         "strategy": records_pb2.Strategy.Name(group.settings.strategy),
         "state": records_pb2.GroupRecord.State.Name(group.state),
         "manager": group.settings.manager or None,
+        **{name: None if value == math.inf else value for name, value in sharing_of(group).items()},
         "bundles_by_state": {
             state.value: count for state, count in counts_of(summary.bundles_by_state).items()
         },
@@ -59,9 +61,21 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
 
 def bundle_data(bundle: Bundle) -> dict[str, Any]:
     data = {**dataclasses.asdict(bundle), "state": bundle.state.value}
-    if bundle.placed_anew is None:
-        del data["placed_anew"]
-    return data
+    data["drain_reason"] = bundle.drain_reason and bundle.drain_reason.value
+    rare = ("placed_anew", "drain_reason", "deadline")
+    return {name: value for name, value in data.items() if value is not None or name not in rare}
+
+
+def drain_note(bundle: Bundle) -> str:
+    return bundle.drain_reason.lower() if bundle.drain_reason in ("PREEMPTED", "MOVED") else ""
+
+
+def sharing_note(group: records_pb2.GroupRecord) -> str:
+    """Such as "priority 2, preemptible down to 4 with 60 s notice"."""
+    sharing = sharing_of(group)
+    floor = f" down to {sharing['min_bundles']}" if sharing["min_bundles"] else ""
+    yields = f", preemptible{floor} with {sharing['notice_s']:g} s notice"
+    return f"priority {sharing['priority']}{yields * sharing['preemptible']}"
 
 
 def _amount(name: str, amount: float) -> str:
@@ -99,7 +113,7 @@ def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
 def _rows(bundles: Sequence[Bundle], notes: Mapping[int, str], shape_width: int) -> Table:
     alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
     for bundle in bundles:
-        idle = "idle" if bundle.idle and bundle.node_id else ""
+        idle = drain_note(bundle) or ("idle" if bundle.idle and bundle.node_id else "")
         alike[bundle.state.value, shape(bundle.resources), notes.get(bundle.index, idle)].append(
             bundle.index
         )
@@ -145,7 +159,14 @@ def picture(
 def heading(summary: service_pb2.GroupSummary) -> str:
     data = group_data(summary)
     waiting = waiting_work(summary.waiting)
-    parts = data["name"], data["id"][:12], data["strategy"], waiting and f"{waiting} waiting"
+    sharing = sharing_note(summary.group) * bool(data["priority"] or data["preemptible"])
+    parts = (
+        data["name"],
+        data["id"][:12],
+        data["strategy"],
+        sharing,
+        waiting and f"{waiting} waiting",
+    )
     return "  ".join(filter(None, parts))
 
 

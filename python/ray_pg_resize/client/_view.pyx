@@ -14,7 +14,7 @@ ctypedef map[string, double] Amounts
 
 cdef extern from "view/view.h" namespace "rpg":
     cdef enum class BundleState:
-        pass
+        kPending, kDraining
     cdef enum class GroupState:
         kRemoved
     cdef enum class Outcome:
@@ -34,12 +34,17 @@ cdef extern from "view/view.h" namespace "rpg":
     cdef cppclass SharedSpec "std::shared_ptr<const rpg::BundleSpec>":
         const BundleSpec* get()
 
+    cdef cppclass MaybeTransfer "std::optional<rpg::Transfer>":
+        bool has_value()
+
     cdef cppclass BundleRecord:
         SharedSpec spec
         BundleState state
         vector[string] node_ids
         bool node_draining
+        bool used
         uint32_t generation
+        MaybeTransfer transfer
 
     cdef enum class TransferStage:
         kArriving
@@ -81,6 +86,7 @@ cdef extern from "view/view.h" namespace "rpg":
         vector[uint32_t] Busy() except +
         bool HasDraining()
         bool GivesAway(uint32_t)
+        bool WasOusted(uint32_t)
         string WhyInvalid(int64_t) except +
 
 cdef extern from "model/ids.h" namespace "rpg":
@@ -94,6 +100,7 @@ cdef extern from "model/selector.h":
 
 cdef extern from "bindings/convert.h":
     Update read_update "rpg::bindings::FromPython<rpg::Update>"(object) except +
+    object record_fields "rpg::bindings::ToPython<rpg::BundleRecord>"(const BundleRecord&) except +
 
 BOUND = <int>Outcome.kBound
 BOUND_UNPLACED = <int>Outcome.kBoundUnplaced
@@ -213,6 +220,24 @@ cdef class View:
 
     def gives_away(self, uint32_t index):
         return self.view.get().GivesAway(index)
+
+    def was_ousted(self, uint32_t index):
+        return self.view.get().WasOusted(index)
+
+    def is_untold(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        return record != NULL and record.state == BundleState.kPending and not record.used
+
+    def eventful_record(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        if record == NULL or not (
+            record.state == BundleState.kDraining
+            or record.node_draining
+            or record.transfer.has_value()
+        ):
+            return None
+        cdef BundleRecord copy = dereference(record)
+        return record_fields(copy)
 
     def node(self, int64_t index):
         cdef const BundleRecord* record = self.view.get().Find(index)

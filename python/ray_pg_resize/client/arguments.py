@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ray_pg_resize._core import check_batch_bytes
+from ray_pg_resize._core import check_batch_bytes, check_sharing
 from ray_pg_resize.bundle import Bundle
 from ray_pg_resize.errors import InvalidBundleIndexError
-from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.protos import records_pb2, service_pb2
 
 MOST_BUNDLES = 10_000
 _NODE_LABEL = "ray.io/node-id"
@@ -68,6 +68,12 @@ def integer(value: Any, what: str) -> int:
     if abs(result := operator.index(value)) >= 1 << 62:
         raise ValueError(f"Invalid {what}: it is far too large.")
     return result
+
+
+def flag(value: Any, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{what} must be True or False, not {_shown(value)}.")
+    return value
 
 
 def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
@@ -167,3 +173,24 @@ def group_settings(
         topology_label=next(iter(labels), ""),
         soft_target_node_id=text(soft_target or "", "_soft_target_node_id").lower(),
     )
+
+
+def sharing(**given: Any) -> records_pb2.Sharing:
+    readers = {
+        "priority": integer,
+        "preemptible": flag,
+        "min_bundles": integer,
+        "notice_s": seconds,
+    }
+    values: dict[str, Any] = {name: readers[name](value, name) for name, value in given.items()}
+    result = records_pb2.Sharing(**values)
+    if why := check_sharing(result):
+        raise ValueError(why)
+    return result
+
+
+def count_of(count: Any, bundle: Any, selector: Any) -> service_pb2.ResizeRequest:
+    shape = part({} if bundle is None else bundle, selector, "bundle")
+    if bundle is not None and not shape.resources:
+        raise ValueError("Invalid bundle: it is empty, but must reserve something.")
+    return service_pb2.ResizeRequest(count=integer(count, "count"), bundle=shape)

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize.bundle import STATES, Bundle, total_of, why_placed_anew
+from ray_pg_resize.bundle import STATES, Bundle, fields_of, total_of, why_placed_anew
 from ray_pg_resize.client import _view
 from ray_pg_resize.client.connection import Client
 from ray_pg_resize.protocol import features, ids
@@ -61,7 +61,6 @@ class CachedGroup:
         self._waiting, self._counted_at = (0, 0), 0.0
         self._joining = threading.Lock()
         self._carriers: dict[int, tuple[PlacementGroup, int]] = {}
-        self._placed_anew: dict[int, str] = {}
         # Orders reports against the new actors that they must include.
         self._lock = threading.Lock()
         self._sequence = 0
@@ -89,16 +88,12 @@ class CachedGroup:
     def apply(self, update: records_pb2.Update, *, in_order: bool = False) -> None:
         """The loads are taken only if ``in_order``, because an answer can overtake the stream."""
         for record in update.bundles:
-            if why := why_placed_anew(record):
-                self._placed_anew[record.index] = why
-            if why and self.view.is_arriving(record.index):
+            if (why := why_placed_anew(record)) and self.view.is_arriving(record.index):
                 where = f"Bundle {record.index} of placement group {self.id}"
                 logger.warning("%s is being placed anew, because %s.", where, why)
         lost = self.view.apply(update, in_order)
         for index in lost:
             self._carriers.pop(index, None)
-            if not self.view.is_live(index):
-                self._placed_anew.pop(index, None)
         if self.view.has_draining:
             self.report_soon()
         self._on_update(self, lost)
@@ -126,15 +121,15 @@ class CachedGroup:
         return answer
 
     def bundle(self, index: int) -> Bundle | None:
-        found = self.view.find(index)
+        # In this order, so that a drain which starts in between is not seen without its reason.
+        found, record = self.view.find(index), self.view.eventful_record(index)
+        if record is not None:
+            return Bundle(**fields_of(records_pb2.BundleRecord(**record)), idle=False)
         if found is None:
             return None
         parts, state, node_ids, draining = found
         node_id = node_ids[0] if node_ids else None
-        why = self._placed_anew.get(index)
-        return Bundle(
-            index, total_of(parts), STATES[state], node_id, draining, idle=False, placed_anew=why
-        )
+        return Bundle(index, total_of(parts), STATES[state], node_id, draining, idle=False)
 
     def surely_has(self, index: int, carrier: str) -> bool:
         """No carrier is transferred before each of its group's submitters has seen it drain."""

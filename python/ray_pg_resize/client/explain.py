@@ -3,18 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from ray.exceptions import RayError
 
-from ray_pg_resize.bundle import resources_of
+from ray_pg_resize.bundle import resources_of, unix_seconds
 from ray_pg_resize.client.autoscaler import Autoscaler
+from ray_pg_resize.client.connection import Client
 from ray_pg_resize.compat.gcs import Gcs
-from ray_pg_resize.protos import service_pb2
-from ray_pg_resize.text import ranges, waiting_work
+from ray_pg_resize.protocol import features
+from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.text import bundles_named, group_named, ranges, until, waiting_work
 
 _Reason = service_pb2.Explanation
 _Holder = service_pb2.DrainHolder
+_RoomHolder = service_pb2.RoomHolder
+
+# An attempt to place a bundle soon succeeds or fails, and either says more than "placing".
+_VERDICT_WITHIN_S = 1.0
+_GROUNDS = {
+    _RoomHolder.NOT_PREEMPTIBLE: "it is not preemptible",
+    _RoomHolder.PRIORITY: "its priority is not lower",
+    _RoomHolder.MIN_BUNDLES: "it is at its min_bundles",
+    _RoomHolder.NOT_ENOUGH: "preempting all that may be would not make the whole batch fit",
+    _RoomHolder.NOT_RESIZABLE: "they are never preempted",
+    _RoomHolder.OWN: "that is this group",
+    _RoomHolder.LEAVING: "those bundles are on their way out already",
+}
+
+
+class Explanation(str):
+    """What ``explain()`` says."""
+
+    #: The same for programs, in types that JSON has.
+    data: dict[str, Any]
 
 
 def _beyond_help(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> bool:
@@ -30,7 +54,11 @@ def can_never_fit(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> bo
 
 
 def _autoscaler_note(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> str:
-    if not autoscaler.present or reason.obstacle in (_Reason.PLACING, _Reason.TRANSFER):
+    if not autoscaler.present or reason.obstacle in (
+        _Reason.PLACING,
+        _Reason.TRANSFER,
+        _Reason.CLEARING,
+    ):
         return ""
     if autoscaler.adding:
         return f" The autoscaler is adding a node ({', '.join(autoscaler.adding)})."
@@ -39,13 +67,87 @@ def _autoscaler_note(reason: service_pb2.Explanation, autoscaler: Autoscaler) ->
     return " The autoscaler has not added a node for it yet."
 
 
+def _amounts(resources: Mapping[str, float]) -> str:
+    return "{" + ", ".join(f"{name!r}: {resources[name]:.14g}" for name in sorted(resources)) + "}"
+
+
 def in_words(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> str:
     subject = "Bundle {} {} waits" if len(reason.indexes) == 1 else "Bundles {} {} wait; for each"
-    shape = ", ".join(
-        f"{name!r}: {amount:.14g}" for name, amount in resources_of(reason.spec).items()
-    )
-    subject = subject.format(ranges(reason.indexes), f"{{{shape}}}")
+    subject = subject.format(ranges(reason.indexes), _amounts(resources_of(reason.spec)))
     return f"{subject}: {reason.text}{_autoscaler_note(reason, autoscaler)}"
+
+
+def _room_holder_in_words(holder: service_pb2.RoomHolder, *, rests: bool) -> str:
+    who = "tasks, actors or native groups"
+    if holder.group_id:
+        who = group_named(holder.name, holder.group_id, holder.priority)
+    why = _GROUNDS[holder.ground]
+    if rests and holder.ground == holder.NOT_ENOUGH:
+        why = "its bundles cannot be handed over as they are, or are too few"
+    return f"  {_amounts(holder.resources)} is held by {who}: {why}."
+
+
+def _victims_in_words(victims: service_pb2.Victims) -> str:
+    group = group_named(victims.name, victims.group_id, victims.priority)
+    how = f"draining {until(victims.deadline_ms)}" if victims.deadline_ms else "about to drain"
+    reason = records_pb2.DrainReason.Name(victims.reason)
+    return f"  {bundles_named(victims.indexes).capitalize()} of {group}: {reason}, {how}."
+
+
+def victims_data(victims: service_pb2.Victims) -> dict[str, Any]:
+    return {
+        "group_id": victims.group_id,
+        "name": victims.name,
+        "priority": victims.priority,
+        "bundles": list(victims.indexes),
+        "drain_reason": records_pb2.DrainReason.Name(victims.reason),
+        "deadline": unix_seconds(victims.deadline_ms),
+    }
+
+
+def _data(answer: service_pb2.Answer) -> dict[str, Any]:
+    def holder_data(holder: service_pb2.RoomHolder) -> dict[str, Any]:
+        return {
+            "group_id": holder.group_id or None,
+            "name": holder.name,
+            "priority": holder.priority if holder.group_id else None,
+            "resources": dict(holder.resources),
+            "why": holder.Ground.Name(holder.ground),
+        }
+
+    return {
+        "bundles": [
+            {
+                "indexes": list(each.indexes),
+                "resources": resources_of(each.spec),
+                "obstacle": each.Obstacle.Name(each.obstacle),
+                "text": each.text,
+                "holders": list(map(holder_data, each.holders)),
+                "victims": list(map(victims_data, each.victims)),
+            }
+            for each in answer.explanations
+        ],
+        "backs_off_until": unix_seconds(answer.rests_until_ms),
+        "drains": [
+            {"indexes": list(each.indexes), "kind": each.Kind.Name(each.kind), "id": each.id}
+            for each in answer.drain_holders
+        ],
+        "waiting": {"tasks": answer.waiting.tasks, "actors": answer.waiting.actors},
+    }
+
+
+def _waits_in_words(answer: service_pb2.Answer, autoscaler: Autoscaler) -> list[str]:
+    lines, rests = [], bool(answer.rests_until_ms)
+    for each in answer.explanations:
+        lines.append(in_words(each, autoscaler))
+        lines += [_room_holder_in_words(holder, rests=rests) for holder in each.holders]
+        lines += map(_victims_in_words, each.victims)
+    if rests:
+        lines.append(
+            "Room that was made for this group was lost to other work. So it takes only bundles "
+            f"that can be handed over as they are {until(answer.rests_until_ms)}."
+        )
+    return lines
 
 
 def _drain_of(indexes: Iterable[int]) -> str:
@@ -72,7 +174,7 @@ def _holder_in_words(holder: service_pb2.DrainHolder, gcs: Gcs) -> str:
     )
 
 
-def drains_in_words(answer: service_pb2.Answer, gcs: Gcs) -> list[str]:
+def _drains_in_words(answer: service_pb2.Answer, gcs: Gcs) -> list[str]:
     lines = [
         f"{_drain_of(holder.indexes)} for {_holder_in_words(holder, gcs)}."
         for holder in answer.drain_holders
@@ -81,13 +183,39 @@ def drains_in_words(answer: service_pb2.Answer, gcs: Gcs) -> list[str]:
     return [*lines, f"Drains wait for {more} more."] if more else lines
 
 
-def waiting_in_words(waiting: service_pb2.WaitingWork) -> list[str]:
+def _waiting_in_words(waiting: service_pb2.WaitingWork) -> list[str]:
     counted = waiting_work(waiting)
     return [f"Waiting for room in any bundle: {counted}."] if counted else []
 
 
-def drains_unexplained(indexes: Iterable[int]) -> str:
+def _drains_unexplained(indexes: Iterable[int]) -> str:
     return (
         f"{_drain_of(indexes)}, and the service is too old to say for what. Upgrade it with: "
         "ray-pg-resize restart-service"
     )
+
+
+def explain(
+    group_id: str,
+    client: Client,
+    gcs: Gcs,
+    autoscaler: Callable[[], Autoscaler],
+    draining: Callable[[], list[int]],
+) -> Explanation:
+    request = service_pb2.ExplainRequest(group_id=group_id)
+    deadline = time.monotonic() + _VERDICT_WITHIN_S
+    answer = client.call(request)
+    while time.monotonic() < deadline and any(
+        each.obstacle == each.PLACING for each in answer.explanations
+    ):
+        time.sleep(0.05)
+        answer = client.call(request)
+    lines = _waits_in_words(answer, autoscaler()) if answer.explanations else []
+    if client.offers(features.DRAIN_HOLDERS):
+        lines += _drains_in_words(answer, gcs)
+    elif indexes := draining():
+        lines.append(_drains_unexplained(indexes))
+    lines += _waiting_in_words(answer.waiting)
+    explanation = Explanation("\n".join(lines) or "No bundle is waiting.")
+    explanation.data = _data(answer)
+    return explanation

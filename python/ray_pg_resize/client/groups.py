@@ -28,7 +28,11 @@ def _create_anchor(gcs: Gcs, group_id: str, name: str, *, detached: bool) -> Non
 
 
 def create(
-    settings: records_pb2.GroupSettings, specs: list[records_pb2.BundleSpec], *, detached: bool
+    settings: records_pb2.GroupSettings,
+    specs: list[records_pb2.BundleSpec],
+    *,
+    detached: bool,
+    sharing: records_pb2.Sharing | None = None,
 ) -> str:
     if why := check_group(settings, specs):
         raise ValueError(why)
@@ -40,7 +44,7 @@ def create(
     group_id = ids.make_group_id(os.urandom(6).hex(), job_id, bool(settings.manager))
     _create_anchor(here.gcs, group_id, settings.name, detached=detached)
     request = service_pb2.CreateGroupRequest(
-        group_id=group_id, settings=settings, bundles=specs, process=here.process
+        group_id=group_id, settings=settings, bundles=specs, process=here.process, sharing=sharing
     )
     try:
         here.admit(here.client.call(request).update, joined=True)
@@ -72,3 +76,13 @@ def summaries(*, with_removed: bool = False) -> list[service_pb2.GroupSummary]:
         for each in groups
         if with_removed or each.group.state != records_pb2.GroupRecord.REMOVED
     ]
+
+
+def survey() -> service_pb2.Answer:
+    return session.current().client.call(service_pb2.SurveyRequest())
+
+
+def preview(group_id: str, **request: Any) -> service_pb2.Answer:
+    client = session.current().client
+    client.call(service_pb2.ExplainRequest(group_id=group_id))  # It reads the nodes anew.
+    return client.call(service_pb2.PreviewRequest(group_id=group_id, **request))

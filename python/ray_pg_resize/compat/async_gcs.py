@@ -277,7 +277,7 @@ class AsyncGcs:
         free = {each.node_id: each.resources_available for each in available.resources_list}
         if full or not free.keys() <= self._totals.keys() & self._node_info.keys():
             await self._refresh_nodes(free)
-        leaving = {node.node_id for node in draining.draining_nodes}
+        leaving = {n.node_id: n.draining_deadline_timestamp_ms for n in draining.draining_nodes}
         length = len(_RESERVATION) + _ID_DIGITS
         for node_id in free.keys() & self._totals.keys() & self._node_info.keys():
             total, room = self._totals[node_id], free[node_id]
@@ -287,6 +287,7 @@ class AsyncGcs:
                 total=total,
                 available={name: room.get(name, 0.0) for name in total},
                 draining=node_id in leaving,
+                deadline_ms=max(leaving.get(node_id, 0), 0),
             )
             snapshot.reserved.extend(
                 name[-_ID_DIGITS:]

@@ -26,9 +26,11 @@ READERS = "readers"
 DRAIN_HOLDERS = "drain-holders"
 #: It counts the work that a report says is waiting, and takes a claim's ``only_free``.
 WAITING_WORK = "waiting-work"
+#: It has priorities, and takes ``UseBundleRequest.unless_arriving``.
+SHARING = "sharing"
 
 OF_CALLERS = (SHARED_SHAPES, TRANSFERS)
-OF_THE_SERVICE = (STRICT, PINGS, READERS, DRAIN_HOLDERS, WAITING_WORK)
+OF_THE_SERVICE = (STRICT, PINGS, READERS, DRAIN_HOLDERS, WAITING_WORK, SHARING)
 
 # Services from before STRICT drop what they do not know, so the caller must refuse in their stead.
 # These are their messages, each with its highest field number. The table never changes.

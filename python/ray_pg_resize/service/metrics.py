@@ -8,7 +8,8 @@ from collections.abc import Callable
 from ray.util.metrics import Counter, Gauge, Histogram
 
 from ray_pg_resize.bundle import STATES, BundleState
-from ray_pg_resize.protos import core_pb2, records_pb2, service_pb2
+from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.protos.core_pb2 import Measure
 from ray_pg_resize.service.host import Host
 
 # Ray drops a gauge that is not set again between two of its reports, which are 10 s apart.
@@ -18,7 +19,7 @@ _UPDATE_EVERY_S = 5
 class Metrics:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._noted: list[core_pb2.Measure] = []
+        self._noted: list[Measure] = []
         self._bundles = Gauge("pg_resize_bundles", "Bundles, by state.", ("State",))
         self._groups = Gauge("pg_resize_groups", "Resizable placement groups.")
         self._recoveries = Counter(
@@ -29,14 +30,19 @@ class Metrics:
             "pg_resize_time_to_ready_seconds",
             "From adding a bundle until it is ready.",
             boundaries=[0.005, 0.02, 0.1, 0.5, 2, 10, 60, 300, 1800],
+            tag_keys=("Priority",),
         )
-        self._recorders: dict[int, Callable[[float], None]] = {
-            core_pb2.Measure.RESIZES: resizes.inc,
-            core_pb2.Measure.SECONDS_TO_READY: to_ready.observe,
-            core_pb2.Measure.BUNDLES_RECOVERED: lambda n: self._recoveries.inc(n, {"Of": "bundle"}),
+        preemptions = Counter("pg_resize_preemptions", "Bundles preempted.", ("Priority",))
+        moves = Counter("pg_resize_moves", "Bundles moved.", ("Priority",))
+        self._recorders: dict[int, Callable[[float, dict[str, str]], None]] = {
+            Measure.RESIZES: lambda n, _: resizes.inc(n),
+            Measure.SECONDS_TO_READY: to_ready.observe,
+            Measure.BUNDLES_RECOVERED: lambda n, _: self._recoveries.inc(n, {"Of": "bundle"}),
+            Measure.PREEMPTIONS: preemptions.inc,
+            Measure.MOVES: moves.inc,
         }
 
-    def record(self, measure: core_pb2.Measure) -> None:
+    def record(self, measure: Measure) -> None:
         """Only notes it, because a resize is waiting for the event loop."""
         self._noted.append(measure)
 
@@ -47,7 +53,7 @@ class Metrics:
         while True:
             while self._noted:
                 measure = self._noted.pop()
-                self._recorders[measure.metric](measure.value)
+                self._recorders[measure.metric](measure.value, {"Priority": str(measure.priority)})
             reply = await self._host.request(service_pb2.ListGroupsRequest())
             groups = [
                 summary.bundles_by_state

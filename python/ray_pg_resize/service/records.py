@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from ray_pg_resize._core import shared_form
 from ray_pg_resize.protos import records_pb2
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 #: No value that this release stores is much larger.
 PIECE_BYTES = 1 << 20
 
@@ -29,6 +29,10 @@ def _oldest_format_for(message: records_pb2.Entries) -> int:
     """So that a downgrade is refused only if it would misread something."""
     changes = [change for entry in message.entries for change in entry.changes]
     bundles = [bundle for change in changes for bundle in change.bundles]
+    if any(c.group.HasField("sharing") or c.group.HasField("rest") for c in changes) or any(
+        each.HasField("yields") or each.HasField("replaces") or each.aimed_at for each in bundles
+    ):
+        return 5
     if any(each.HasField("transfer") for each in bundles) or any(c.group.closing for c in changes):
         return 4
     if any(change.shapes or change.same_last_spec for change in changes):

@@ -8,10 +8,11 @@ from collections.abc import Callable
 import ray
 
 from ray_pg_resize import errors
-from ray_pg_resize.client import _view
+from ray_pg_resize.client import _view, session
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.connection import NoAnswerError
 from ray_pg_resize.compat import process
+from ray_pg_resize.protocol import features
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.submission import context
 
@@ -39,18 +40,29 @@ def bind(group: CachedGroup, index: int, need: _view.Need, what: Callable[[], st
     return bound
 
 
-def must_await_arrival(group: CachedGroup, index: int) -> bool:
+def must_await_arrival(group: CachedGroup, index: int, need: Callable[[], _view.Need]) -> bool:
     """Whether work for that bundle must wait here, because another group still has its carrier."""
-    if index >= group.view.next_index:
+    view = group.view
+    if index >= view.next_index:
         group.refresh()
-    return group.view.is_arriving(index)
+    if view.is_untold(index) and not view.is_arriving(index):
+        # The service may be about to give it a preempted bundle's carrier.
+        outcome, _ = view.bind(index, needed := need())
+        if outcome == _view.BOUND or (
+            outcome == _view.BOUND_UNPLACED and _use(group, index, needed)
+        ):
+            group.release(index, needed)
+    return view.is_arriving(index)
 
 
 def _use(group: CachedGroup, index: int, need: _view.Need) -> bool:
+    """Releases the binding unless it returns True."""
     # The service answers for a bundle that is being transferred only when it has arrived.
     patience_s = _POLL_S if group.view.is_arriving(index) else None
+    request = service_pb2.UseBundleRequest(group_id=group.id, index=index)
+    request.unless_arriving = not patience_s and session.current().client.offers(features.SHARING)
     try:
-        group.call(service_pb2.UseBundleRequest(group_id=group.id, index=index), patience_s)
+        answer = group.call(request, patience_s)
     except BaseException as error:
         group.release(index, need)
         if isinstance(error, errors.InvalidBundleIndexError):
@@ -58,6 +70,9 @@ def _use(group: CachedGroup, index: int, need: _view.Need) -> bool:
         if patience_s and isinstance(error, NoAnswerError):
             return False
         raise
+    if request.unless_arriving and not answer.ready:
+        group.release(index, need)
+        return False
     group.view.mark_used(index)
     return True
 

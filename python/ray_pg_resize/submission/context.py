@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, TypeVar
 
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from ray_pg_resize import errors
 from ray_pg_resize.compat import process, submission
 from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protocol import ids
 
 T = TypeVar("T")
 
-_ids_tell_all = True
+# Whether this worker has loaded work for a resizable group, and any for a transferred carrier.
+_sent_work = _sent_inherited_work = False
 _last_found = "", 0
 
 
@@ -36,10 +39,15 @@ class BindAtSubmission(PlacementGroupSchedulingStrategy):
         super().__init__(placement_group, -1, placement_group_capture_child_tasks)
 
 
+def note_work_sent() -> None:
+    global _sent_work
+    _sent_work = True
+
+
 def distrust_ids(value: T) -> T:
     """Runs in a worker as it loads a function or class for a transferred carrier."""
-    global _ids_tell_all
-    _ids_tell_all = False
+    global _sent_inherited_work
+    _sent_inherited_work = True
     return value
 
 
@@ -62,11 +70,16 @@ def _bundle_of(carrier: str, _work: object) -> tuple[str, int]:
 def current_bundle() -> tuple[str, int] | None:
     """The group and index of the bundle that this code runs in. A Serve replica has none."""
     carrier = process.native_group_id()
-    if ids.kind_of(carrier) != ids.CARRIER or ids.is_managed(carrier):
+    if ids.kind_of(carrier) != ids.CARRIER:
         return None
-    if _ids_tell_all:
-        return ids.group_of(carrier), ids.number_of(carrier)
-    return _bundle_of(carrier, process.current_work())
+    found = ids.group_of(carrier), ids.number_of(carrier)
+    if _sent_inherited_work:
+        found = _bundle_of(carrier, process.current_work())
+    elif not _sent_work and not ids.is_managed(carrier):
+        # Serve starts replicas without a word, also in a carrier that it has taken over.
+        with contextlib.suppress(errors.ServiceUnavailableError):
+            found = _bundle_of(carrier, process.current_work())
+    return None if ids.is_managed(found[0]) else found
 
 
 def group_id_of(group: object) -> str | None:

@@ -33,9 +33,9 @@ def submit_task(
             need, what = routing.need_of(options), submission.name_of(function)
             among = dispatcher.queue_of(group).must_match(need, selectors, what)
             index, options = group.view.best_among(need, among), routing.unaimed(options)
-    elif binding.must_await_arrival(group, index) and submission.can_take_a_ticket(
-        function, options
-    ):
+    elif binding.must_await_arrival(
+        group, index, lambda: routing.need_of(options)
+    ) and submission.can_take_a_ticket(function, options):
         return remote_task.submit(group, function, args, kwargs, options, index)
     return routing.submit_now(group, function, args, kwargs, options, index)
 
@@ -48,11 +48,12 @@ def create_actor(
             return ray.get_actor(options["name"], namespace=options.get("namespace"))
     group, index = routing.join(group_id), routing.checked_index(index)
     if index != -1:
-        if binding.must_await_arrival(group, index) and handles.can_stand_in_for(cls, options):
+        claim = Claim(group, cls, options)
+        awaits = binding.must_await_arrival(group, index, lambda: claim.to_start)
+        if awaits and handles.can_stand_in_for(cls, options):
             return actors.queue_up(
                 group, Claim(group, cls, routing.unaimed(options)), (), args, kwargs, index
             )
-        claim = Claim(group, cls, options)
         claim.bind(index)
         return claim.create_bound(index, args, kwargs)
     claim, selectors = Claim(group, cls, routing.unaimed(options)), routing.selectors_of(options)

@@ -49,12 +49,14 @@ class _Attempt:
 class QueuedTask(Job):
     """A subclass says where the outcome goes."""
 
-    __slots__ = ("arguments", "call", "context", "false_starts", "retries", "running")
+    __slots__ = ("arguments", "call", "context", "false_starts", "resumes", "retries", "running")
 
     def __init__(self, queue: Queue, call: Call, arguments: snapshots.Arguments) -> None:
         super().__init__(queue, call.wish)
         self.call, self.arguments = call, arguments
         self.retries, self.false_starts = call.retries, 0
+        #: Whether it is run again when it is cut off by a preemption or a move.
+        self.resumes = call.retries != 0
         self.running: Offer | None = None
         # For tracing, whose current span is in there.
         self.context = contextvars.copy_context() if submission.is_tracing() else None
@@ -169,7 +171,7 @@ class QueuedTask(Job):
                 self.finish(attempt.submitted)
             return
         self.running = None
-        if fault in (None, tasks.Fault.TASK) or not self.retries:
+        if fault in (None, tasks.Fault.TASK) or not self.resumes:
             self.finish(attempt.submitted)
         elif attempt.lost:
             self._retry(attempt)
@@ -183,6 +185,9 @@ class QueuedTask(Job):
             # The failure can arrive before the event that explains it.
             with contextlib.suppress(errors.ResizeError):
                 group.refresh(patience_s=1)
+        ousted = group.view.was_ousted(offer.index) and not group.view.is_live(offer.index)
+        if ousted and not group.view.removed:
+            return self.queue.dispatcher.post(self._resume, attempt)
         lost = group.view.node(offer.index) != node and (
             group.view.is_live(offer.index)
             or self.outlives_its_bundle()
@@ -193,6 +198,11 @@ class QueuedTask(Job):
             self.queue.dispatcher.post(self._retry, attempt)
         else:
             self.queue.dispatcher.post(self.finish, attempt.submitted)
+
+    def _resume(self, attempt: _Attempt) -> None:
+        if not self.resumes:
+            return self.finish(attempt.submitted)
+        self.queue_again()
 
     def _retry(self, attempt: _Attempt) -> None:
         if not self.retries:

@@ -29,7 +29,7 @@ class _RemoteTask(QueuedTask):
             self.queue.dispatcher.post(self._cancel, force, recursive)
 
     def _cancel(self, force: bool, recursive: bool) -> None:
-        self.retries = 0
+        self.retries, self.resumes = 0, False
         if self.queue.drop(self):
             self._settle(
                 placeholders.cancelled(f"{self.call.name} was cancelled before it started.")

@@ -1,6 +1,6 @@
 from typing import Any, TypeVar
 
-from ray_pg_resize.submission import hooks
+from ray_pg_resize.submission import context, hooks
 
 T = TypeVar("T")
 
@@ -14,4 +14,5 @@ def _handle(group_id: Any) -> Any:
 def arrive(value: T) -> T:
     """Runs in a worker as it loads a function or class for a resizable group."""
     hooks.activate(_handle)
+    context.note_work_sent()
     return value

@@ -59,9 +59,9 @@ ClusterSnapshot EmptyCluster(int nodes) {
 // A core with one nearly full group, beside a Ray that does everything at once.
 class Rig {
  public:
-  explicit Rig(int nodes) : snapshot_(EmptyCluster(nodes)) {
+  explicit Rig(int nodes, std::optional<Sharing> sharing = {}) : snapshot_(EmptyCluster(nodes)) {
     core_.Load(now_ms_, {});
-    CreateGroup create{id_, {}, {}, {}};
+    CreateGroup create{id_, {}, {}, {}, sharing};
     create.settings.job_id = kJob;
     create.bundles.assign(nodes * kBundlesPerNode - 1, {{{{{"CPU", 1}}, {}}}});
     snapshot_.reserved.push_back(id_);
@@ -84,6 +84,23 @@ class Rig {
     now_ms_ += 20;
   }
 
+  // Each is a group of its own, of a higher priority. Half are too large for any node. The others
+  // would fit if the first group were not at its min_bundles.
+  void AddHopelessBatches(int count) {
+    for (NodeInfo& node : snapshot_.nodes) node.available["CPU"] = 0;
+    for (int i = 0; i < count; ++i) {
+      const std::string id = MakeGroupId(NodeId(i).substr(0, 11) + "f", kJob, false);
+      CreateGroup create{
+          id, {}, {{{{{{"CPU", i % 2 ? 1000.0 : 2.0}}, {}}}}}, {}, Sharing{1 + i % 10}};
+      create.settings.job_id = kJob;
+      node_of_[id] = NodeId(0);
+      snapshot_.reserved.push_back(id);
+      Run(Request{1, create});
+    }
+    LookAgain();
+    Require(group().Count(BundleState::kDraining) == 0, "a hopeless batch has a victim");
+  }
+
   void LookAgain() {
     now_ms_ += 2000;
     Run(Tick{});
@@ -96,6 +113,8 @@ class Rig {
   NativeInfo Read(const ReadNative& read) const {
     const auto node = node_of_.find(read.id);
     if (node == node_of_.end()) return {read.op, NativeState::kRemoved, {}, true, kJob, true};
+    if (node->second.empty())
+      return {read.op, NativeState::kParked, {}, false, kJob, false, 0, "", parts_.at(read.id)};
     return {read.op, NativeState::kPlaced, {node->second}, true, kJob, true};
   }
 
@@ -105,9 +124,14 @@ class Rig {
       for (const Effect& effect : core_.Step(now_ms_, inputs.front())) {
         if (auto* create = std::get_if<CreateNative>(&effect)) {
           node_of_[create->id] = create->spec.soft_target_node_id;
+          if (node_of_[create->id].empty()) parts_[create->id] = create->spec.parts;
+          if (KindOf(create->id) == IdKind::kFence) node_of_[create->id] = NodeId(0);
           inputs.push_back(Done{create->op});
         }
-        if (auto* await = std::get_if<AwaitNative>(&effect)) inputs.push_back(Done{await->op});
+        if (auto* await = std::get_if<AwaitNative>(&effect);
+            await && parts_.count(await->id) == 0) {
+          inputs.push_back(Done{await->op});
+        }
         if (auto* remove = std::get_if<RemoveNative>(&effect)) {
           node_of_.erase(remove->id);
           inputs.push_back(Done{remove->op});
@@ -123,6 +147,7 @@ class Rig {
 
   const std::string id_ = MakeGroupId("0123456789ab", kJob, false);
   std::unordered_map<std::string, std::string> node_of_{{id_, NodeId(0)}};
+  std::unordered_map<std::string, std::vector<Part>> parts_;  // Of those that wait.
   Core core_{1};
   ClusterSnapshot snapshot_;
   int64_t now_ms_ = 1700000000000;
@@ -134,6 +159,56 @@ double AddAndRemoveUs(int nodes) {
   Rig rig(nodes);
   const Labels selector{{kNodeIdLabel, NodeId(0)}};
   return MicrosecondsEach(8000, [&] { rig.AddAndRemove(selector); });
+}
+
+// An add and a removal, and a snapshot.
+std::pair<double, double> BesideHopelessUs(int batches) {
+  Rig rig(1000, Sharing{0, true, kMostBundles});
+  rig.AddHopelessBatches(batches);
+  const double snapshot_us = MicrosecondsEach(10, [&] { rig.LookAgain(); });
+  const Labels selector{{kNodeIdLabel, NodeId(0)}};
+  return {MicrosecondsEach(1000, [&] { rig.AddAndRemove(selector); }), snapshot_us};
+}
+
+// Ten preemptible groups of three priorities fill the nodes, but for one CPU on every tenth. A gang
+// of two-CPU bundles wants an eighth of the cluster. Listing the holdings is part of the time.
+double LeastHarmUs(int nodes) {
+  Context context;
+  ClusterCache cluster(context);
+  ClusterSnapshot snapshot = EmptyCluster(nodes);
+  for (int n = 0; n < nodes; ++n) snapshot.nodes[n].available["CPU"] = n % 10 == 0;
+  cluster.Replace(snapshot);
+  std::deque<Group> groups;
+  for (int g = 0; g <= kBundlesPerNode; ++g) {
+    GroupRecord record;
+    record.id = MakeGroupId(NodeId(g).substr(0, 12), kJob, false);
+    record.sharing = g < kBundlesPerNode ? Sharing{g % 3, true} : Sharing{3};
+    Group& group = groups.emplace_back(context, record);
+    for (int n = 0; n < nodes && g < kBundlesPerNode; ++n) {
+      if (n % 10 == 0 && g == 0) continue;
+      Bundle& bundle = group.Append({{{{{"CPU", 1}}, {}}}}, 0);
+      BundleRecord placed = bundle.record;
+      placed.state = BundleState::kReady;
+      placed.node_ids = {NodeId(n)};
+      group.Publish(bundle, placed);
+    }
+  }
+  Groups none;
+  const Homes homes;
+  const Batches batches(context);
+  const Usage usage(context, none, homes, cluster);
+  const Shape shape({{{{{"CPU", 2}}, {}}}});
+  const BundlesByNode by_node;
+  const size_t count = nodes * kBundlesPerNode / 16;
+  const Demand demand{groups.back().settings(), by_node, {count, &shape}, {}};
+  return MicrosecondsEach(std::max(1000 / nodes, 2), [&] {
+    Holdings holdings(cluster);
+    for (int g = 0; g < kBundlesPerNode; ++g)
+      AddHoldings(holdings, groups[g], cluster, batches, usage, 0);
+    size_t work = 0;
+    const auto remedy = FindLeastHarm(cluster, holdings, {groups.back(), demand, {}}, work);
+    Require(remedy && remedy->losses.size() >= count, "no victims");
+  });
 }
 
 double PlanUs(int nodes, Strategy strategy) {
@@ -199,6 +274,11 @@ int main() {
   rpg::PrintPair("snapshot_us", kSmall, rpg::SnapshotUs(10), kLarge, rpg::SnapshotUs(1000));
   rpg::PrintPair("bind_and_release_us", "10_bundles", rpg::BindUs(10), "1000_bundles",
                  rpg::BindUs(1000));
+  rpg::PrintPair("least_harm_us", "1000_bundles_100_nodes", rpg::LeastHarmUs(100), kLarge,
+                 rpg::LeastHarmUs(1000));
+  const auto alone = rpg::BesideHopelessUs(0), crowded = rpg::BesideHopelessUs(1000);
+  rpg::PrintPair("add_beside_hopeless_us", "none", alone.first, "1000", crowded.first);
+  rpg::PrintPair("snapshot_beside_hopeless_us", "none", alone.second, "1000", crowded.second);
   std::printf("  \"plan_us_by_nodes\": {\n");
   for (int i = 0; i < 4; ++i) {
     const auto strategy = static_cast<rpg::Strategy>(i);

@@ -128,4 +128,9 @@ T FromPython(PyObject* from) {
   return Convert<T>::From(from);
 }
 
+template <typename T>
+PyObject* ToPython(const T& value) {
+  return Convert<T>::To(value).release().ptr();
+}
+
 }  // namespace rpg::bindings

@@ -67,6 +67,8 @@ PYBIND11_MODULE(_core, module) {
     return Convert<Entry>::To(entry);
   });
   module.def("check_batch_bytes", &CheckBatchBytes);
+  module.def("check_sharing",
+             [](py::handle sharing) { return CheckSharing(Convert<Sharing>::From(sharing)); });
   module.def("check_group", [](py::handle settings, py::handle bundles) {
     const auto checked = Convert<GroupSettings>::From(settings);
     const auto why = CheckSettings(checked);

@@ -8,6 +8,7 @@ std::string Core::Load(int64_t now_ms, const std::vector<Entry>& journal) {
   context_.now_ms = now_ms;
   if (auto why = journal_.Load(journal); !why.empty()) return why;
   lifecycle_.Recover();
+  clearings_.Recover();
   return "";
 }
 
@@ -59,6 +60,7 @@ void Core::On(const ClusterSnapshot& snapshot) {
 
 void Core::Settle() {
   // Events come first, so that no id is created between its going and the news that it is spoiled.
+  bool stirred = false;
   do {
     for (const NativeEvent& event : natives_.TakeEvents()) {
       reads_.MarkDirty(homes_.Of(event.id).group_id);
@@ -69,9 +71,12 @@ void Core::Settle() {
     lifecycle_.RemoveLostBundles();
     usage_.Advance();
     lifecycle_.EndDrains();
-    placer_.Advance();
+    stirred = !context_.stirred.empty();
+    clearings_.Advance();
+    placer_.Advance(clearings_);
     natives_.Advance();
-  } while (natives_.HasEvents());
+    stirred |= !context_.stirred.empty();
+  } while (natives_.HasEvents() || stirred);
   reads_.Advance();
   poller_.Advance(placer_.urgency());
   unknown_.Advance();

@@ -63,11 +63,14 @@ class Core {
   Placer placer_{context_, groups_, homes_, cluster_, natives_};
   Usage usage_{context_, groups_, homes_, cluster_};
   Lifecycle lifecycle_{context_, groups_, journal_, natives_, placer_, usage_};
+  Prospects prospects_{context_, groups_, cluster_, placer_, usage_, lifecycle_};
+  Yields yields_{context_, placer_, usage_, lifecycle_};
+  Clearings clearings_{context_, groups_, cluster_, placer_, prospects_, yields_};
   UnknownGroups unknown_{context_};
-  ReadHandler reads_{context_, groups_,           homes_, cluster_, poller_,
-                     natives_, placer_.batches(), usage_, unknown_};
-  ResizeHandler resizes_{context_, groups_,           receipts_, journal_,   cluster_, poller_,
-                         natives_, placer_.batches(), usage_,    lifecycle_, reads_};
+  ReadHandler reads_{context_, groups_,           homes_, cluster_,   poller_,
+                     natives_, placer_.batches(), usage_, clearings_, unknown_};
+  ResizeHandler resizes_{context_, groups_, receipts_,  journal_,   cluster_, poller_, natives_,
+                         placer_,  usage_,  lifecycle_, prospects_, yields_,  reads_};
   Router router_{context_, groups_, usage_, reads_, resizes_};
 };
 

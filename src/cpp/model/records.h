@@ -31,6 +31,28 @@ inline bool HasInherited(const BundleRecord& record) {
   return record.transfer && !record.transfer->carrier.empty();
 }
 
+// Whether it replaces a bundle that drains only once this one is READY.
+inline bool IsMove(const BundleRecord& record) {
+  return record.replaces && !record.replaces->off_node_ids.empty();
+}
+// Whether the service chose to end its work, to make room or because it was moved.
+inline bool IsOusted(const BundleRecord& record) {
+  return !TakesWork(record.state) && record.yields &&
+         record.yields->reason != DrainReason::kRequested;
+}
+
+inline Sharing SharingOf(const GroupRecord& group) { return group.sharing.value_or(Sharing{}); }
+inline int64_t PriorityOf(const GroupRecord& group) {
+  return SharingOf(group).priority.value_or(0);
+}
+inline bool IsPreemptible(const GroupRecord& group) {
+  return SharingOf(group).preemptible.value_or(false);
+}
+inline int64_t MinBundlesOf(const GroupRecord& group) {
+  return SharingOf(group).min_bundles.value_or(0);
+}
+inline double NoticeOf(const GroupRecord& group) { return SharingOf(group).notice_s.value_or(30); }
+
 // The `batch` of a bundle that has been displaced.
 constexpr uint32_t kMovedBatch = 0xFFFFFFFF;
 

@@ -42,6 +42,19 @@ Resources::Units Resources::Get(const std::string& name) const {
   return it == units_.end() ? 0 : it->second;
 }
 
+Resources Resources::Beyond(const Resources& other) const {
+  Resources excess;
+  for (const auto& [name, units] : units_) {
+    if (const Units more = units - other.Get(name); more > 0) excess.units_[name] = more;
+  }
+  return excess;
+}
+
+bool Resources::Overlaps(const Resources& other) const {
+  return std::any_of(units_.begin(), units_.end(),
+                     [&](const auto& each) { return other.Get(each.first) > 0; });
+}
+
 void Resources::Add(const Resources& other, int64_t times) {
   for (const auto& [name, units] : other.units_) {
     if ((units_[name] += units * times) == 0) units_.erase(name);

@@ -27,7 +27,12 @@ class Resources {
   Amounts ToAmounts() const;
   Units Get(const std::string& name) const;
   const std::map<std::string, Units>& units() const { return units_; }
+  bool empty() const { return units_.empty(); }
 
+  // By how much this exceeds the other, in the resources where it does.
+  Resources Beyond(const Resources& other) const;
+  // Whether both have some of one resource.
+  bool Overlaps(const Resources& other) const;
   void Add(const Resources& other, int64_t times = 1);
   bool Covers(const Resources& need) const { return TimesCovered(need, 1) == 1; }
   // How often `need` fits, counted no further than `most`.

@@ -32,6 +32,7 @@ class Selector {
   void Narrow(const std::string& key, const Condition& condition);
   void Narrow(const Selector& other);
 
+  bool empty() const { return conditions_.empty(); }
   bool Matches(const Labels& labels) const;
   // False if it contradicts itself, so that no node could ever match.
   bool Satisfiable() const;

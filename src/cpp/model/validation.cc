@@ -87,6 +87,21 @@ std::string CheckSettings(const GroupSettings& settings) {
   return "";
 }
 
+std::string CheckSharing(const Sharing& sharing) {
+  if (const int64_t priority = sharing.priority.value_or(0);
+      priority < -kMostPriority || priority > kMostPriority) {
+    return "Invalid priority " + std::to_string(priority) + ": it must be -1000000 to 1000000.";
+  }
+  if (const int64_t least = sharing.min_bundles.value_or(0);
+      least < 0 || least > static_cast<int64_t>(kMostBundles)) {
+    return "Invalid min_bundles " + std::to_string(least) + ": it must be 0 to 10000.";
+  }
+  if (!(sharing.notice_s.value_or(0) >= 0)) {
+    return "Invalid notice_s " + Number(*sharing.notice_s) + ": it must be zero or more.";
+  }
+  return "";
+}
+
 std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings) {
   if (spec.parts.empty()) return CheckPart(Part{});
   if (spec.parts.size() > kMostParts) return "it has more than 1024 parts";

@@ -17,8 +17,10 @@ constexpr size_t kMostBundleBytes = 256 << 10, kMostBatchBytes = 8 << 20;
 // Of large selectors, counting each shape once. See SharedWeight.
 constexpr size_t kMostGroupBytes = 4 << 20, kMostClusterBytes = 16 << 20;
 constexpr uint32_t kMostIndexes = 0x7FFFFFFF;
+constexpr int64_t kMostPriority = 1000000;  // Either side of zero.
 
 std::string CheckSettings(const GroupSettings& settings);
+std::string CheckSharing(const Sharing& sharing);
 std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings);
 // For a new bundle. One that an earlier release stored need pass only the check above.
 std::string CheckNewBundle(const BundleSpec& spec, const GroupSettings& settings);

@@ -104,6 +104,7 @@ struct NodeInfo {
   std::map<std::string, double> total{};
   std::map<std::string, double> available{};
   bool draining{};
+  int64_t deadline_ms{};
   static constexpr const char* kMessage = "NodeInfo";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -112,6 +113,7 @@ struct NodeInfo {
     visit("total", self.total);
     visit("available", self.available);
     visit("draining", self.draining);
+    visit("deadline_ms", self.deadline_ms);
   }
 };
 
@@ -343,16 +345,20 @@ enum class Metric {
   kResizes = 0,
   kSecondsToReady = 1,
   kBundlesRecovered = 2,
+  kPreemptions = 3,
+  kMoves = 4,
 };
 
 struct Measure {
   Metric metric{};
   double value{};
+  int64_t priority{};
   static constexpr const char* kMessage = "Measure";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("metric", self.metric);
     visit("value", self.value);
+    visit("priority", self.priority);
   }
 };
 

@@ -18,6 +18,13 @@ enum class Strategy {
   kStrictSpread = 3,
 };
 
+enum class DrainReason {
+  kRequested = 0,
+  kPreempted = 1,
+  kMoved = 2,
+  kTransferred = 3,
+};
+
 struct Part {
   std::map<std::string, double> resources{};
   std::map<std::string, std::string> label_selector{};
@@ -54,6 +61,7 @@ struct Transfer {
   std::string group_id{};
   uint32_t index{};
   std::string carrier{};
+  int64_t evicted_ms{};
   static constexpr const char* kMessage = "Transfer";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -61,6 +69,35 @@ struct Transfer {
     visit("group_id", self.group_id);
     visit("index", self.index);
     visit("carrier", self.carrier);
+    visit("evicted_ms", self.evicted_ms);
+  }
+};
+
+struct Yield {
+  DrainReason reason{};
+  std::string group_id{};
+  uint32_t index{};
+  std::optional<uint32_t> replacement{};
+  static constexpr const char* kMessage = "Yield";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("reason", self.reason);
+    visit("group_id", self.group_id);
+    visit("index", self.index);
+    visit("replacement", self.replacement);
+  }
+};
+
+struct Replacing {
+  uint32_t index{};
+  std::vector<std::string> off_node_ids{};
+  std::optional<double> drain_timeout_s{};
+  static constexpr const char* kMessage = "Replacing";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("index", self.index);
+    visit("off_node_ids", self.off_node_ids);
+    visit("drain_timeout_s", self.drain_timeout_s);
   }
 };
 
@@ -87,6 +124,10 @@ struct BundleRecord {
   uint32_t shape{};
   std::optional<Transfer> transfer{};
   int64_t added_ms{};
+  std::optional<Yield> yields{};
+  std::optional<Replacing> replaces{};
+  std::vector<std::string> aimed_at{};
+  int64_t node_deadline_ms{};
   static constexpr const char* kMessage = "BundleRecord";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -104,6 +145,36 @@ struct BundleRecord {
     visit("shape", self.shape);
     visit("transfer", self.transfer);
     visit("added_ms", self.added_ms);
+    visit("yields", self.yields);
+    visit("replaces", self.replaces);
+    visit("aimed_at", self.aimed_at);
+    visit("node_deadline_ms", self.node_deadline_ms);
+  }
+};
+
+struct Sharing {
+  std::optional<int64_t> priority{};
+  std::optional<bool> preemptible{};
+  std::optional<int64_t> min_bundles{};
+  std::optional<double> notice_s{};
+  static constexpr const char* kMessage = "Sharing";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("priority", self.priority);
+    visit("preemptible", self.preemptible);
+    visit("min_bundles", self.min_bundles);
+    visit("notice_s", self.notice_s);
+  }
+};
+
+struct Rest {
+  uint32_t setbacks{};
+  int64_t until_ms{};
+  static constexpr const char* kMessage = "Rest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("setbacks", self.setbacks);
+    visit("until_ms", self.until_ms);
   }
 };
 
@@ -145,6 +216,8 @@ struct GroupRecord {
   uint32_t next_probe{};
   BundleSpec last_spec{};
   bool closing{};
+  std::optional<Sharing> sharing{};
+  std::optional<Rest> rest{};
   static constexpr const char* kMessage = "GroupRecord";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -156,6 +229,8 @@ struct GroupRecord {
     visit("next_probe", self.next_probe);
     visit("last_spec", self.last_spec);
     visit("closing", self.closing);
+    visit("sharing", self.sharing);
+    visit("rest", self.rest);
   }
 };
 

@@ -82,6 +82,7 @@ struct CreateGroup {
   GroupSettings settings{};
   std::vector<BundleSpec> bundles{};
   Process process{};
+  std::optional<Sharing> sharing{};
   static constexpr const char* kMessage = "CreateGroupRequest";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -89,6 +90,7 @@ struct CreateGroup {
     visit("settings", self.settings);
     visit("bundles", self.bundles);
     visit("process", self.process);
+    visit("sharing", self.sharing);
   }
 };
 
@@ -167,6 +169,60 @@ struct TransferBundles {
     visit("indexes", self.indexes);
     visit("to_group_id", self.to_group_id);
     visit("drain_timeout_s", self.drain_timeout_s);
+  }
+};
+
+struct MoveBundles {
+  std::string group_id{};
+  std::string request_id{};
+  uint64_t since{};
+  std::vector<int64_t> indexes{};
+  std::optional<double> drain_timeout_s{};
+  static constexpr const char* kMessage = "MoveBundlesRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("request_id", self.request_id);
+    visit("since", self.since);
+    visit("indexes", self.indexes);
+    visit("drain_timeout_s", self.drain_timeout_s);
+  }
+};
+
+struct Configure {
+  std::string group_id{};
+  std::string request_id{};
+  std::string manager{};
+  uint64_t since{};
+  Sharing sharing{};
+  static constexpr const char* kMessage = "ConfigureRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("request_id", self.request_id);
+    visit("manager", self.manager);
+    visit("since", self.since);
+    visit("sharing", self.sharing);
+  }
+};
+
+struct Preview {
+  std::string group_id{};
+  std::optional<AddBundles> add{};
+  std::optional<Resize> resize{};
+  static constexpr const char* kMessage = "PreviewRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("add", self.add);
+    visit("resize", self.resize);
+  }
+};
+
+struct Survey {
+  static constexpr const char* kMessage = "SurveyRequest";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
   }
 };
 
@@ -262,12 +318,14 @@ struct UseBundle {
   std::string group_id{};
   uint32_t index{};
   uint64_t since{};
+  bool unless_arriving{};
   static constexpr const char* kMessage = "UseBundleRequest";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("group_id", self.group_id);
     visit("index", self.index);
     visit("since", self.since);
+    visit("unless_arriving", self.unless_arriving);
   }
 };
 
@@ -337,6 +395,52 @@ struct GroupSummary {
   }
 };
 
+enum class Ground {
+  kNotPreemptible = 0,
+  kPriority = 1,
+  kMinBundles = 2,
+  kNotEnough = 3,
+  kNotResizable = 4,
+  kOwn = 5,
+  kLeaving = 6,
+};
+
+struct RoomHolder {
+  std::string group_id{};
+  std::string name{};
+  int64_t priority{};
+  std::map<std::string, double> resources{};
+  Ground ground{};
+  static constexpr const char* kMessage = "RoomHolder";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("name", self.name);
+    visit("priority", self.priority);
+    visit("resources", self.resources);
+    visit("ground", self.ground);
+  }
+};
+
+struct Victims {
+  std::string group_id{};
+  std::string name{};
+  int64_t priority{};
+  std::vector<uint32_t> indexes{};
+  DrainReason reason{};
+  int64_t deadline_ms{};
+  static constexpr const char* kMessage = "Victims";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("name", self.name);
+    visit("priority", self.priority);
+    visit("indexes", self.indexes);
+    visit("reason", self.reason);
+    visit("deadline_ms", self.deadline_ms);
+  }
+};
+
 enum class Obstacle {
   kPlacing = 0,
   kTooLarge = 1,
@@ -346,6 +450,7 @@ enum class Obstacle {
   kBusy = 5,
   kBatch = 6,
   kTransfer = 7,
+  kClearing = 8,
 };
 
 struct Explanation {
@@ -353,6 +458,8 @@ struct Explanation {
   BundleSpec spec{};
   Obstacle obstacle{};
   std::string text{};
+  std::vector<RoomHolder> holders{};
+  std::vector<Victims> victims{};
   static constexpr const char* kMessage = "Explanation";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -360,6 +467,57 @@ struct Explanation {
     visit("spec", self.spec);
     visit("obstacle", self.obstacle);
     visit("text", self.text);
+    visit("holders", self.holders);
+    visit("victims", self.victims);
+  }
+};
+
+struct Share {
+  std::string group_id{};
+  std::map<std::string, double> resources{};
+  std::map<std::string, double> draining{};
+  static constexpr const char* kMessage = "Share";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("resources", self.resources);
+    visit("draining", self.draining);
+  }
+};
+
+struct NodeUse {
+  std::string id{};
+  std::map<std::string, double> total{};
+  std::map<std::string, double> free{};
+  bool draining{};
+  std::vector<Share> shares{};
+  static constexpr const char* kMessage = "NodeUse";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("id", self.id);
+    visit("total", self.total);
+    visit("free", self.free);
+    visit("draining", self.draining);
+    visit("shares", self.shares);
+  }
+};
+
+struct Queued {
+  std::string group_id{};
+  std::vector<uint32_t> indexes{};
+  std::map<std::string, double> resources{};
+  double waited_s{};
+  bool displaced{};
+  bool clearing{};
+  static constexpr const char* kMessage = "Queued";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("group_id", self.group_id);
+    visit("indexes", self.indexes);
+    visit("resources", self.resources);
+    visit("waited_s", self.waited_s);
+    visit("displaced", self.displaced);
+    visit("clearing", self.clearing);
   }
 };
 
@@ -396,6 +554,12 @@ struct Answer {
   uint32_t more_drain_holders{};
   WaitingWork waiting{};
   std::string group_id{};
+  std::vector<Victims> victims{};
+  uint32_t would_wait{};
+  uint32_t unexamined{};
+  std::vector<NodeUse> nodes{};
+  std::vector<Queued> queue{};
+  int64_t rests_until_ms{};
   static constexpr const char* kMessage = "Answer";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -412,6 +576,12 @@ struct Answer {
     visit("more_drain_holders", self.more_drain_holders);
     visit("waiting", self.waiting);
     visit("group_id", self.group_id);
+    visit("victims", self.victims);
+    visit("would_wait", self.would_wait);
+    visit("unexamined", self.unexamined);
+    visit("nodes", self.nodes);
+    visit("queue", self.queue);
+    visit("rests_until_ms", self.rests_until_ms);
   }
 };
 

@@ -251,7 +251,7 @@ void Client::StartActor(const std::string& group_id, int64_t index, const Amount
     const std::string actor_id = random.Hex(32);
     work_.actors[actor_id] = {actor_id, false, Aim(group_id, bound), amounts};
     if (random.Chance(0.5)) owned_actors_.push_back(actor_id);
-    if (random.Chance(0.5)) {
+    if (!actors_last_ && random.Chance(0.5)) {
       world_.After(random.Between(1, 5000), [this, actor_id] { host_.EndActor(actor_id); });
     }
     followed.created_actors.push_back({actor_id, static_cast<uint32_t>(bound), amounts, claim.id});

@@ -26,6 +26,8 @@ class Client {
   Report TakeReport(const std::string& group_id);
   void SubmitTask(const std::string& group_id, int64_t index, const Amounts& need);
   void CreateActor(const std::string& group_id, int64_t index, const Amounts& need);
+  // From now on its actors end only if they are killed.
+  void MakeActorsLast() { actors_last_ = true; }
 
   void OnPublish(const std::string& group_id);
   void BreakStream();
@@ -75,7 +77,7 @@ class Client {
   std::map<std::string, Followed> followed_;
   std::map<uint64_t, Task> tasks_;
   std::vector<std::string> owned_actors_;
-  bool connected_ = false;
+  bool connected_ = false, actors_last_ = false;
   uint64_t stream_ = 0, host_run_ = 0, last_task_ = 0;
   int64_t last_arrival_ms_ = 0;
 };

@@ -11,21 +11,13 @@ namespace {
 const BundleSpec kGpu{{{{{"GPU", 1}}, {}}}};
 constexpr int64_t kBacklogMs = 100000;
 
+}  // namespace
+
 void Pause(Stage& stage) { stage.world.RunFor(stage.world.random.Between(6000, 8000)); }
 
 std::string AddGpus(Stage& stage, double count) {
   stage.node_ids.push_back(stage.gcs.AddNode({{"GPU", count}}, {{"zone", "a"}}));
   return stage.node_ids.back();
-}
-
-std::string Ask(Stage& stage, size_t count, Strategy strategy = Strategy::kPack,
-                const char* topology = "") {
-  GroupSettings settings;
-  settings.strategy = strategy;
-  settings.topology_label = topology;
-  Create(stage, settings, std::vector<BundleSpec>(count, kGpu));
-  Pause(stage);
-  return stage.group_ids.back();
 }
 
 void QueueTasks(Stage& stage) {
@@ -41,6 +33,18 @@ bool IsReady(const Stage& stage, const std::string& group_id) {
 void Expect(Stage& stage, const std::string& group_id, const char* what) {
   stage.world.Note("contest won");
   if (!IsReady(stage, group_id)) stage.world.Fail(what);
+}
+
+namespace {
+
+std::string Ask(Stage& stage, size_t count, Strategy strategy = Strategy::kPack,
+                const char* topology = "") {
+  GroupSettings settings;
+  settings.strategy = strategy;
+  settings.topology_label = topology;
+  Create(stage, settings, std::vector<BundleSpec>(count, kGpu));
+  Pause(stage);
+  return stage.group_ids.back();
 }
 
 // Nodes on which `count` bundles just fit.
@@ -157,6 +161,7 @@ void Contest(Stage& stage) {
   stage.AddClient();
   stage.host.Start();
   Pause(stage);
+  if (stage.world.random.Chance(0.5)) return PriorityContest(stage);
   stage.world.random.Pick<void (*)(Stage&)>({AgainstTasks, AgainstTasks, AfterLosingANode,
                                              AgainstAYoungerOne, TwoThatGather, BesideACrowd,
                                              AfterARestart, ForATightFit})(stage);

@@ -17,9 +17,10 @@ struct Describer {
   std::string operator()(const Tick&) { return "tick"; }
   std::string operator()(const Request& request) {
     constexpr const char* kNames[] = {
-        "CreateGroup", "AddBundles",      "RemoveBundles", "Resize",    "RemoveGroup",
-        "GetGroup",    "ListGroups",      "WaitReady",     "UseBundle", "ClaimBundle",
-        "Explain",     "TransferBundles", "FindBundle"};
+        "CreateGroup", "AddBundles",      "RemoveBundles", "Resize",      "RemoveGroup",
+        "GetGroup",    "ListGroups",      "WaitReady",     "UseBundle",   "ClaimBundle",
+        "Explain",     "TransferBundles", "FindBundle",    "MoveBundles", "Configure",
+        "Preview",     "Survey"};
     return Op(kNames[request.body.index()], request.call);
   }
   std::string operator()(const Abandon& abandon) { return Op("abandon", abandon.call); }
@@ -62,11 +63,19 @@ struct Describer {
     std::string text = store.entry.snapshot ? "store snapshot" : "store";
     for (const Change& change : store.entry.changes) {
       text += " " + change.group.id + " " + Describe(change.group.settings.strategy) + " v" +
-              std::to_string(change.group.version);
+              std::to_string(change.group.version) + " p" +
+              std::to_string(PriorityOf(change.group));
       for (const BundleRecord& record : change.bundles) {
         text += ", " + std::to_string(record.index) + " " +
                 kStates[static_cast<int>(record.state)] + (record.used ? " used" : "") +
                 Nodes(record.node_ids);
+        if (!record.aimed_at.empty()) text += " aimed" + Nodes(record.aimed_at);
+        if (record.replaces) text += " replaces " + std::to_string(record.replaces->index);
+        if (record.yields) {
+          constexpr const char* kReasons[] = {" going", " preempted", " moved"};
+          text += kReasons[static_cast<int>(record.yields->reason)] +
+                  (" for " + record.yields->group_id.substr(0, 4));
+        }
         if (!record.transfer) continue;
         constexpr const char* kStages[] = {"arrived", "arriving", "leaving",
                                            "evicted", "lost",     "given up"};

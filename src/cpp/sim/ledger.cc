@@ -12,7 +12,13 @@ namespace {
 
 void Tally(Ledger::Table& table, const BundleRecord& record, int sign) {
   if (record.state == BundleState::kPending) table.pending[record.batch] += sign;
-  if (TakesWork(record.state)) table.working[*record.spec] += sign;
+  if (TakesWork(record.state) && !IsMove(record)) table.working[*record.spec] += sign;
+}
+
+int64_t SizeOf(const Ledger::Table& table) {
+  int64_t size = 0;
+  for (const auto& [spec, count] : table.working) size += count;
+  return size;
 }
 
 }  // namespace
@@ -56,6 +62,8 @@ Ledger::Mandate Ledger::MandateOf(const Request* request) {
   } else if ((mandate.transfer = std::get_if<TransferBundles>(&request->body))) {
     name(mandate.transfer->group_id, mandate.transfer->request_id);
     mandate.drain_s = mandate.transfer->drain_timeout_s;
+  } else if ((mandate.move = std::get_if<MoveBundles>(&request->body))) {
+    name(mandate.move->group_id, mandate.move->request_id);
   }
   return mandate;
 }
@@ -68,7 +76,15 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
   if (const auto* removal = cause ? std::get_if<RemoveGroup>(&cause->body) : nullptr) {
     if (tables_.count(removal->group_id) != 0) tables_.at(removal->group_id).removal_asked = true;
   }
-  for (const Change& change : entry.changes) Apply(change, entry.snapshot, mandate);
+  for (const Change& change : entry.changes) {
+    const std::string& id = change.group.id;
+    const int64_t size = SizeOf(tables_[id]);
+    Apply(change, entry.snapshot, mandate);
+    const bool asked = id == mandate.group_id || tables_[id].removal_asked ||
+                       (mandate.transfer != nullptr && id == mandate.transfer->to_group_id);
+    if (!asked && SizeOf(tables_[id]) != size) world_.Fail(id + " changed its size unasked");
+  }
+  for (const auto& [id, victim] : std::exchange(ousted_, {})) CheckOusting(tables_.at(id), victim);
   for (const auto& [id, heir] : std::exchange(arrivals_, {})) CheckArrival(id, heir, step_ms);
   for (const Change& change : entry.changes) {
     if (!change.bundles.empty()) CheckStrategy(tables_.at(change.group.id));
@@ -92,6 +108,13 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
   if (snapshot) {
     std::sort(records.begin(), records.end(), [](auto* a, auto* b) { return a->index < b->index; });
   }
+  for (const BundleRecord* record : records) {
+    if (!record->replaces ||
+        (snapshot && record->index < table.rows.size() && !TakesWork(record->state)))
+      continue;
+    auto& known = table.replaced[record->replaces->index];
+    if (record->index >= known.first) known = {record->index, record->replaces->drain_timeout_s};
+  }
   std::set<uint32_t> finished;
   for (const BundleRecord* record : records) {
     if (record->index >= table.rows.size()) Append(table, *record, mandate);
@@ -102,12 +125,16 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
     const BundleSpec& had = *row.record.spec;
     const bool brief = record->state == BundleState::kRemoved && LargeSelectorBytes(had) != 0;
     if (!(brief ? WithoutSelectors(had) == *record->spec : had == *record->spec) ||
-        (!TakesWork(row.record.state) && record->state < row.record.state)) {
+        (!TakesWork(row.record.state) && record->state < row.record.state &&
+         !MayComeBack(table, row.record, *record))) {
       return world_.Fail("the index of " + carrier_id + " was used again");
     }
     if (record->generation != row.record.generation) CheckRenewal(carrier_id, row.record);
     if (!TakesWork(record->state)) CheckEnd(table, row, *record, mandate);
-    if (IsAt(row.record, TransferStage::kArriving) && !IsAt(*record, TransferStage::kArriving)) {
+    table.had_arrivals |= IsAt(*record, TransferStage::kArriving) || HasInherited(*record);
+    const bool arrives = IsAt(row.record, TransferStage::kArriving) && record->transfer &&
+                         !IsAt(*record, TransferStage::kArriving);
+    if (arrives || (HasInherited(*record) && CarrierOf(id, *record) != carrier_id)) {
       arrivals_.emplace_back(id, *record);
       if (HasInherited(*record)) heirs_[CarrierOf(id, *record)] = {id, record->index};
     }
@@ -133,18 +160,31 @@ void Ledger::Append(Table& table, const BundleRecord& record, Mandate& mandate) 
     asked = transfer->to_group_id == table.group.id && position < transfer->indexes.size() &&
             record.transfer && record.transfer->group_id == transfer->group_id &&
             record.transfer->index == transfer->indexes[position];
-    table.had_arrivals = true;
+  }
+  const bool by_the_service = record.replaces && !record.replaces->drain_timeout_s;
+  if (record.replaces) {
+    const uint32_t old = record.replaces->index;
+    const MoveBundles* move = mandate.move;
+    asked = by_the_service ? IsPreemptible(table.group)
+                           : move != nullptr && position < move->indexes.size() &&
+                                 move->indexes[position] == old;
+    asked &= old < table.rows.size() &&
+             WithoutSelectors(*table.rows[old].record.spec) == WithoutSelectors(*record.spec);
+    table.replacements.insert(record.index);
   }
   if (!asked || record.index != table.rows.size()) {
     return world_.Fail(CarrierId(table.group.id, record.index) + " was added, but nobody asked");
   }
-  mandate.added.push_back(record.index);
-  mandate.resized.insert(*record.spec);
+  if (!by_the_service) {
+    mandate.added.push_back(record.index);
+    mandate.resized.insert(*record.spec);
+  }
   BundleRecord fresh = record;
   fresh.state = BundleState::kPending;
   fresh.node_ids.clear();
   if (fresh.transfer)
     fresh.transfer = {TransferStage::kArriving, record.transfer->group_id, record.transfer->index};
+  fresh.yields.reset();
   table.rows.push_back({fresh, 0});
   Tally(table, fresh, 1);
 }
@@ -153,7 +193,7 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
   if (row.record.state == BundleState::kRemoved || table.removal_asked) return;
   const std::string carrier_id = CarrierOf(table.group.id, record);
   const bool was_working = TakesWork(row.record.state);
-  bool asked = mandate.resize != nullptr && was_working;
+  bool asked = mandate.resize != nullptr && was_working && !IsOusted(record);
   if (mandate.remove != nullptr || mandate.transfer != nullptr) {
     const auto& indexes = mandate.remove ? mandate.remove->indexes : mandate.transfer->indexes;
     asked = std::find(indexes.begin(), indexes.end(), record.index) != indexes.end();
@@ -163,8 +203,9 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
                                     ? std::numeric_limits<int64_t>::max()
                                     : mandate.step_ms + std::llround(mandate.drain_s * 1000);
     row.deadline_ms = was_working ? deadline_ms : std::min(row.deadline_ms, deadline_ms);
-    mandate.resized.insert(*row.record.spec);
-  } else if (was_working) {
+    if (table.replacements.count(record.index) == 0) mandate.resized.insert(*row.record.spec);
+    table.given_up_by_owner.insert(record.index);
+  } else if (was_working && !MayEndUnasked(table, row, record, mandate.step_ms)) {
     return world_.Fail("the bundle of " + carrier_id + " was removed, but nobody asked");
   }
   if (record.state != BundleState::kRemoved || mandate.step_ms >= row.deadline_ms) return;
@@ -245,6 +286,7 @@ void Ledger::CheckStrategy(const Table& table) {
 
 void Ledger::CheckFulfilled(const Table& table, const Mandate& mandate) {
   bool fulfilled = mandate.add == nullptr || mandate.add->size() == mandate.added.size();
+  if (mandate.move != nullptr) fulfilled &= mandate.move->indexes.size() == mandate.added.size();
   if (mandate.transfer != nullptr)
     fulfilled &= mandate.transfer->indexes.size() == mandate.added.size();
   if (mandate.remove != nullptr || mandate.transfer != nullptr) {

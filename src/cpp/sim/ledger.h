@@ -21,6 +21,9 @@ class Ledger {
     std::map<BundleSpec, int64_t> working;  // How many bundles take work.
     bool removal_asked = false;
     bool had_arrivals = false;
+    // The latest replacement of each bundle that has had one, and what it said of the drain.
+    std::map<uint32_t, std::pair<uint32_t, std::optional<double>>> replaced;
+    std::set<uint32_t> replacements, given_up_by_owner;
   };
 
   Ledger(World& world, const Gcs& gcs, const Work& work) : world_(world), gcs_(gcs), work_(work) {}
@@ -48,6 +51,7 @@ class Ledger {
     const RemoveBundles* remove = nullptr;
     const Resize* resize = nullptr;
     const TransferBundles* transfer = nullptr;
+    const MoveBundles* move = nullptr;
     double drain_s = 0;
     int64_t step_ms = 0;
     std::vector<uint32_t> added;
@@ -58,6 +62,10 @@ class Ledger {
   void Apply(const Change& change, bool snapshot, Mandate& mandate);
   void Append(Table& table, const BundleRecord& record, Mandate& mandate);
   void CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandate& mandate);
+  // These are in ousting.cc. The first returns whether the service may end the bundle unasked.
+  bool MayEndUnasked(Table& table, Row& row, const BundleRecord& record, int64_t step_ms);
+  void CheckOusting(const Table& table, const BundleRecord& victim);
+  bool MayComeBack(const Table& table, const BundleRecord& before, const BundleRecord& record);
   void CheckRenewal(const std::string& old_id, const BundleRecord& before);
   void CheckNodes(const std::string& carrier_id, const BundleRecord& record);
   void CheckArrival(const std::string& group_id, const BundleRecord& heir, int64_t step_ms);
@@ -76,6 +84,8 @@ class Ledger {
   std::map<std::string, std::pair<std::string, uint32_t>> heirs_;
   // Within one entry: the bundles that have stopped waiting for a transfer.
   std::vector<std::pair<std::string, BundleRecord>> arrivals_;
+  // And those that have been moved or preempted.
+  std::vector<std::pair<std::string, BundleRecord>> ousted_;
 };
 
 }  // namespace rpg::sim

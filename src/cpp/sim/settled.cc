@@ -23,6 +23,8 @@ struct Queue {
   std::vector<std::vector<Amounts>> left_out;
   Demands asked;
   bool tight_fit_left_out = false;
+  // The highest priority that waits, and the highest that waits for CPUs alone and could ever fit.
+  int64_t highest = INT64_MIN, highest_for_cpus = INT64_MIN;
 };
 
 std::vector<Amounts> AmountsOf(const NativeSpec& spec) {
@@ -61,6 +63,43 @@ std::optional<NativeSpec> AsNative(const std::vector<const BundleSpec*>& batch,
   return spec;
 }
 
+// Whether preempting one bundle would make room for this one.
+bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
+  const Resources need = Resources::Requested(part.resources);
+  const Selector selector(part.label_selector);
+  for (const auto& [id, other] : stage.ledger.tables()) {
+    if (!IsPreemptible(other.group) || PriorityOf(other.group) >= PriorityOf(table.group)) continue;
+    const auto ready = [](auto& row) { return row.record.state == BundleState::kReady; };
+    if (std::count_if(other.rows.begin(), other.rows.end(), ready) <= MinBundlesOf(other.group))
+      continue;
+    for (const auto& row : other.rows) {
+      if (!ready(row) || row.record.yields || row.record.spec->parts.size() > 1) continue;
+      const Gcs::Raylet& raylet = stage.gcs.raylets().at(row.record.node_ids[0]);
+      Resources room = raylet.free;
+      room.Add(Resources::Requested(row.record.spec->parts[0].resources));
+      if (!raylet.draining && room.Covers(need) && selector.Matches(raylet.labels)) return true;
+    }
+  }
+  return false;
+}
+
+void NoteWhoWaits(const Stage& stage, const Table& table, Queue& queue) {
+  const int64_t priority = PriorityOf(table.group);
+  std::map<uint32_t, int> sizes;
+  for (const auto& row : table.rows)
+    sizes[row.record.batch] += row.record.state == BundleState::kPending;
+  for (const auto& [record, deadline_ms] : table.rows) {
+    if (record.state == BundleState::kRemoved || !record.node_ids.empty()) continue;
+    if (IsAt(record, TransferStage::kArriving)) continue;
+    queue.highest = std::max(queue.highest, priority);
+    const bool plain = record.spec->parts == std::vector<Part>{{{{"CPU", 1}}, {}}};
+    if (plain && sizes[record.batch] == 1 && !IsConstrained(table.group.settings) &&
+        stage.gcs.raylets().at(stage.head_id).total.Get("CPU") > 0) {
+      queue.highest_for_cpus = std::max(queue.highest_for_cpus, priority);
+    }
+  }
+}
+
 std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue) {
   const GroupSettings& settings = table.group.settings;
   const bool as_one =
@@ -70,6 +109,10 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
   std::map<int64_t, size_t> sizes, standing;
   for (const auto& [record, deadline_ms] : table.rows) {
     if (record.state == BundleState::kRemoved) continue;
+    if (!record.aimed_at.empty() || (record.yields && !record.yields->group_id.empty()) ||
+        (IsMove(record) && (!record.replaces->drain_timeout_s || !record.node_ids.empty()))) {
+      return "room is still being made with bundle " + std::to_string(record.index);
+    }
     if (IsAt(record, TransferStage::kArriving)) {
       const Table& from = stage.ledger.tables().at(record.transfer->group_id);
       const BundleRecord& source = from.rows.at(record.transfer->index).record;
@@ -120,15 +163,32 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
     if (batch.empty()) return "a batch has all its carriers, but is not READY";
     // Displaced bundles choose the group's next node or domain before newer ones may.
     if (nodes.empty() && key != kMovedBatch && batches.count(kMovedBatch) != 0) continue;
-    const auto spec = AsNative(batch, settings, open);
+    Selector allowed = open;
+    if (key >= 0 && key != kMovedBatch && IsMove(table.rows[key].record)) {
+      const auto& off = table.rows[key].record.replaces->off_node_ids;
+      allowed.Narrow(kNodeIdLabel, {true, {off.begin(), off.end()}});
+    }
+    const auto spec = AsNative(batch, settings, allowed);
     if (!spec) continue;
+    const bool outranked = PriorityOf(table.group) < queue.highest;
+    const bool in_rays_queue =
+        standing[key] > 0 || (sizes[key] > 1 && probes.count(AmountsOf(*spec)) != 0);
+    if (PriorityOf(table.group) < queue.highest_for_cpus && in_rays_queue &&
+        spec->parts[0].resources.count("CPU")) {
+      return "batch " + std::to_string(key) + " waits in Ray beside a higher priority";
+    }
+    const bool rests = table.group.rest && table.group.rest->until_ms > stage.world.now();
+    if (spec->parts.size() == 1 && settings.topology_label.empty() && !rests &&
+        HasAVictim(stage, table, spec->parts[0])) {
+      return "batch " + std::to_string(key) + " could preempt, but waits";
+    }
     // The planner can miss a tight fit of mixed shapes, which then takes a place in line.
     const auto differs = [&](const Part& part) { return !(part == spec->parts[0]); };
     const bool needs_a_place = standing[key] == 0 && probes.count(AmountsOf(*spec)) == 0 &&
                                std::any_of(spec->parts.begin(), spec->parts.end(), differs);
     if (Fit(*spec, offers)) {
       if (!needs_a_place) return "batch " + std::to_string(key) + " fits, but waits";
-      queue.tight_fit_left_out = true;
+      queue.tight_fit_left_out |= !outranked;
     }
     if (standing[key] > 0) {
       queue.gatherers += sizes[key] > 1;
@@ -136,7 +196,8 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
                sizes[key] > 1 && probe != probes.end()) {
       queue.asked.insert(probes.extract(probe));
     } else {
-      if (!may_clash && key >= 0 && key != kMovedBatch && !table.rows[key].record.transfer) {
+      if (!may_clash && !outranked && key >= 0 && key != kMovedBatch &&
+          !table.rows[key].record.transfer) {
         queue.left_out.push_back(AmountsOf(*spec));
       }
       if (IsConstrained(settings)) continue;
@@ -281,6 +342,7 @@ std::string Unsettled(const Stage& stage) {
   }
   Queue queue;
   if (auto why = CheckLeftovers(stage, queue); !why.empty()) return why;
+  for (const auto& [id, table] : tables) NoteWhoWaits(stage, table, queue);
   for (const auto& [id, table] : tables) {
     std::string why = CheckPlacement(stage, table, queue);
     if (why.empty()) why = CheckCopies(stage, table);

@@ -23,6 +23,8 @@ void Storm(Stage& stage) {
   if (!stage.large)
     stage.host.tuning = {random.Pick<size_t>({2, 4, 100}), random.Pick<int64_t>({2000, 20000}),
                          random.Pick<size_t>({1, 4})};
+  stage.shares = random.Chance(0.5);
+  if (!stage.large && random.Chance(0.2)) stage.host.tuning.looks_in_a_pass = 2;
   stage.host.Start();
   CreateGroups(stage);
 
@@ -60,7 +62,7 @@ void Calm(Stage& stage) {
 Result Simulate(uint64_t seed, const Options& options) {
   Stage stage(seed, options.large, options.trace);
   try {
-    !options.large&& stage.world.random.Chance(0.05) ? Contest(stage) : Storm(stage);
+    !options.large&& stage.world.random.Chance(0.1) ? Contest(stage) : Storm(stage);
     Calm(stage);
   } catch (const std::exception& error) {
     stage.world.Fail(std::string("an exception escaped: ") + error.what());

@@ -26,6 +26,7 @@ struct Stage {
   void AddClient() { clients.emplace_back(world, host, work); }
 
   const bool large;
+  bool shares = false;  // Whether groups have priorities.
   World world;
   Gcs gcs{world};
   Work work;

@@ -41,6 +41,15 @@ std::vector<BundleSpec> AnyBatch(Stage& stage, const GroupSettings& settings) {
   return batch;
 }
 
+Sharing AnySharing(Random& random) {
+  Sharing sharing;
+  if (random.Chance(0.7)) sharing.priority = random.Between(-1, 2);
+  if (random.Chance(0.8)) sharing.preemptible = random.Chance(0.85);
+  if (random.Chance(0.3)) sharing.min_bundles = random.Between(0, 3);
+  if (random.Chance(0.9)) sharing.notice_s = random.Pick<double>({0, 0.25, 3, 10});
+  return sharing;
+}
+
 void CreateAnyGroup(Stage& stage) {
   Random& random = stage.world.random;
   GroupSettings settings;
@@ -50,8 +59,12 @@ void CreateAnyGroup(Stage& stage) {
   if (settings.strategy == Strategy::kStrictPack && random.Chance(0.3)) {
     settings.soft_target_node_id = random.Pick(stage.node_ids);
   }
-  Create(stage, settings,
-         random.Chance(0.5) ? AnyBatch(stage, settings) : std::vector<BundleSpec>{});
+  auto bundles = random.Chance(0.5) ? AnyBatch(stage, settings) : std::vector<BundleSpec>{};
+  if (!stage.shares) return Create(stage, settings, std::move(bundles));
+  // Room is short sooner if some groups are large.
+  if (!IsStrict(settings.strategy) && random.Chance(0.4))
+    bundles.assign(random.Between(2, 6), {{{{{"CPU", 1}}, {}}}});
+  Create(stage, settings, std::move(bundles), AnySharing(random));
 }
 
 // Mostly one of the latest, and now and then one that is removed or does not exist.
@@ -71,8 +84,18 @@ void ActOn(Stage& stage, Client& client, const View& view) {
   const int64_t target = random.Chance(0.5) ? -1 : index;
   const Amounts need{{"CPU", random.Pick<double>({0.5, 1})}};
 
-  const int64_t dice = random.Between(-12, 99);
-  if (dice < 0) {
+  const int64_t dice = random.Between(stage.shares ? -26 : -12, 99);
+  if (dice < -24) {
+    client.Call(Preview{id, AddBundles{id, "", "", 0, AnyBatch(stage, view.group().settings)}});
+    client.Call(Survey{});
+  } else if (dice < -17) {
+    client.Call(Configure{id, request_id, manager, since, AnySharing(random)});
+  } else if (dice < -12) {
+    std::vector<int64_t> indexes{index};
+    if (random.Chance(0.2)) indexes.push_back(AnyIndex(random, view));
+    client.Call(MoveBundles{id, request_id, since, indexes,
+                            random.Chance(0.5) ? std::optional(drain_s) : std::nullopt});
+  } else if (dice < 0) {
     const auto ready = view.LargeEnough({}, BundleState::kReady);
     std::vector<int64_t> indexes{ready.empty() || random.Chance(0.1) ? index : random.Pick(ready)};
     if (random.Chance(0.2)) indexes.push_back(AnyIndex(random, view));
@@ -109,22 +132,24 @@ void ActOn(Stage& stage, Client& client, const View& view) {
 
 }  // namespace
 
-void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec> bundles) {
+void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec> bundles,
+            std::optional<Sharing> sharing) {
   if (!stage.gcs.up()) return;
   const std::string id = MakeGroupId(stage.world.random.Hex(12), kJob, !settings.manager.empty());
   stage.gcs.Create(id, {"", kJob, Strategy::kPack, "", {{{{kHeadMarker, kSmallestAmount}}, {}}}});
   stage.group_ids.push_back(id);
   Client& client = stage.PickClient();
-  client.Join(id, CreateGroup{id, settings, std::move(bundles), client.process()});
+  client.Join(id, CreateGroup{id, settings, std::move(bundles), client.process(), sharing});
 }
 
 void CreateGroups(Stage& stage) {
-  for (auto i = stage.world.random.Between(1, 3); i > 0; --i) CreateAnyGroup(stage);
+  for (auto i = stage.world.random.Between(1, 3) + stage.shares; i > 0; --i) CreateAnyGroup(stage);
   if (!stage.large) return;
   GroupSettings settings;
   const BundleSpec spec{{{{{"CPU", 1}}, {}}}};
   settings.strategy = stage.world.random.Pick<Strategy>({Strategy::kPack, Strategy::kSpread});
-  Create(stage, settings, std::vector<BundleSpec>(9200, spec));
+  Create(stage, settings, std::vector<BundleSpec>(9200, spec),
+         stage.shares ? std::optional(AnySharing(stage.world.random)) : std::nullopt);
   settings.strategy = Strategy::kStrictSpread;
   Create(stage, settings, std::vector<BundleSpec>(800, spec));
 }

@@ -5,9 +5,10 @@
 
 namespace rpg::sim {
 
-// Creates a few groups. On a large stage, they have 10,000 bundles between them.
 // Its id is then the last of the stage's.
-void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec> bundles);
+void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec> bundles,
+            std::optional<Sharing> sharing = {});
+// Creates a few groups. On a large stage, they have 10,000 bundles between them.
 void CreateGroups(Stage& stage);
 // One client makes one call.
 void Act(Stage& stage);

@@ -22,7 +22,8 @@ TEST(Simulation, KeepsEveryPromiseUnderFaults) {
   for (const char* rare :
        {"actor killed", "bundle displaced", "carrier given back", "fence", "drain ended early",
         "id renewed", "removed during an attempt", "shape shared", "stray removed", "beacon",
-        "bundle transferred", "transfer given up", "hand-over lost", "queue held up"}) {
+        "bundle transferred", "transfer given up", "hand-over lost", "queue held up",
+        "bundle preempted", "bundle moved", "victim spared", "victim's carrier promised"}) {
     EXPECT_GT(notes[rare], 0u) << rare;
   }
 }

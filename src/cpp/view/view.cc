@@ -12,7 +12,13 @@ void View::Put(const BundleRecord& record, std::vector<uint32_t>& lost) {
   const bool removed = record.state == BundleState::kRemoved;
   const bool evicted = !removed && IsAt(record, TransferStage::kEvicted);
   evicted ? void(evicted_.insert(record.index)) : void(evicted_.erase(record.index));
+  // A drain that makes room can be called off.
+  if (!removed) {
+    given_away_.erase(record.index);
+    ousted_.erase(record.index);
+  }
   if (IsLeaving(record)) given_away_.insert(record.index);
+  if (IsOusted(record)) ousted_.insert(record.index);
   auto it = slots_.find(record.index);
   if (it != slots_.end()) {
     const BundleRecord& before = it->second.record;

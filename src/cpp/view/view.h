@@ -70,6 +70,8 @@ class View {
   bool HasDraining() const { return draining_ > 0 || !evicted_.empty(); }
   // Whether the bundle's carrier outlives it, so that its work ends only if it is made to.
   bool GivesAway(uint32_t index) const { return given_away_.count(index) != 0; }
+  // Whether it drains, or went, because it was preempted or moved.
+  bool WasOusted(uint32_t index) const { return ousted_.count(index) != 0; }
   std::string WhyInvalid(int64_t index) const;
 
  private:
@@ -96,7 +98,7 @@ class View {
   uint64_t heard_ = 0;
   size_t draining_ = 0;
   // An evicted bundle is as good as removed, but the service waits to hear that its work has ended.
-  std::set<uint32_t> evicted_, given_away_;
+  std::set<uint32_t> evicted_, given_away_, ousted_;
   int64_t own_index_ = -1;
   Resources own_share_;
   Chooser chooser_;

@@ -20,8 +20,8 @@ from ray.exceptions import RaySystemError
 from ray_pg_resize.client import arguments, groups, session
 from ray_pg_resize.client.sizing import Difference, Shape, Sizer, SizingThread
 from ray_pg_resize.compat import process, serve
-from ray_pg_resize.protocol import ids
-from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.protocol import features, ids
+from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.serve.controller.pool import Holding, Pool
 
 logger = logging.getLogger("ray.serve")
@@ -31,6 +31,16 @@ _REST_AFTER_ERROR_S = 0.5
 
 def manager_name(controller_id: str) -> str:
     return f"Ray Serve controller {controller_id[:12]}"
+
+
+def _bundle_with(carrier: str) -> tuple[str, int]:
+    client = session.current().client
+    if ids.kind_of(carrier) != ids.CARRIER:
+        return "", 0
+    if not client.offers(features.SHARING):
+        return ids.group_of(carrier), ids.number_of(carrier)
+    found = client.call(service_pb2.FindBundleRequest(carrier_id=carrier))
+    return found.group_id, found.index
 
 
 class ControllerGroups:
@@ -78,18 +88,18 @@ class ControllerGroups:
             replicas = list(self.recovering) if found else []
         for replica_id in replicas:
             if actor_id := serve.replica_actor_id(replica_id):
-                placements[replica_id] = here.gcs.placement_of_actor(actor_id)
+                placements[replica_id] = _bundle_with(here.gcs.placement_of_actor(actor_id))
         with self.lock:
             for group in found.values():
                 name, strategy = group.settings.name, group.settings.strategy
                 pool = self.pools.setdefault(name, Pool(name, records_pb2.Strategy.Name(strategy)))
                 pool.group, self._sizers[name] = group, Sizer(group)
-            for replica_id, carrier in placements.items():
-                if ids.kind_of(carrier) == ids.CARRIER and ids.group_of(carrier) in found:
-                    pool = self.pools[found[ids.group_of(carrier)].settings.name]
+            for replica_id, (group_id, index) in placements.items():
+                if group_id in found:
+                    pool = self.pools[found[group_id].settings.name]
                     # Which kind it is can no longer be told, so its bundle is not used again.
                     stopping = self.recovering[replica_id]
-                    pool.held[replica_id] = Holding(ids.number_of(carrier), stopping, True)
+                    pool.held[replica_id] = Holding(index, stopping, True)
             self.recovering.clear()
             self.recovered = True
 

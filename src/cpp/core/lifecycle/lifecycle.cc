@@ -17,6 +17,7 @@ Group& Lifecycle::Create(const CreateGroup& request) {
   GroupRecord record;
   record.id = request.group_id;
   record.settings = request.settings;
+  record.sharing = request.sharing;
   Group& group = groups_.try_emplace(request.group_id, context_, std::move(record)).first->second;
   group.SetState(request.bundles.empty() ? GroupState::kCreated : GroupState::kPending);
   Watch(group);
@@ -112,6 +113,9 @@ void Lifecycle::Drain(Group& group, Bundle& bundle, BundleRecord record, int64_t
 void Lifecycle::Evict(Group& group, Bundle& bundle) {
   BundleRecord record = bundle.record;
   record.transfer->stage = TransferStage::kEvicted;
+  if (record.transfer->evicted_ms == 0) {
+    record.transfer->evicted_ms = std::min(record.drain_deadline_ms, context_.now_ms);
+  }
   Drain(group, bundle, std::move(record), context_.now_ms + kEvictionMs);
   usage_.actors().End(group, bundle);
 }
@@ -145,6 +149,65 @@ void Lifecycle::Transfer(Group& group, Bundle& bundle, Group& to, double drain_s
   Drain(group, bundle, std::move(record), DeadlineIn(drain_s));
 }
 
+void Lifecycle::Configure(Group& group, const Sharing& changes) {
+  const int64_t priority = group.priority();
+  group.Configure(changes);
+  if (group.priority() != priority) placer_.Rerank(group);
+  placer_.batches().wants_snapshot = true;
+}
+
+Bundle& Lifecycle::AddReplacement(Group& group, const Bundle& old, Replacing replaces) {
+  Bundle& bundle =
+      group.Append(old.shape->spec, group.record().next_index, {}, std::move(replaces));
+  placer_.Add(group, {&bundle});
+  return bundle;
+}
+
+void Lifecycle::Oust(Group& group, Bundle& bundle, Yield yields, double drain_s, const Home* heir) {
+  BundleRecord record = bundle.record;
+  const int64_t deadline_ms =
+      TakesWork(record.state) ? DeadlineIn(drain_s) : record.drain_deadline_ms;
+  record.yields = std::move(yields);
+  if (heir != nullptr) {
+    Group& to = groups_.at(heir->group_id);
+    placer_.carriers().MakeHeir(to, *to.Find(heir->index), {group.id(), record.index});
+    record.transfer = {TransferStage::kLeaving, heir->group_id, heir->index,
+                       record.transfer ? record.transfer->carrier : ""};
+  } else if (!TakesWork(record.state)) {
+    return group.Note(bundle, std::move(record));
+  }
+  Drain(group, bundle, std::move(record), deadline_ms);
+}
+
+void Lifecycle::Excuse(Group& group, Bundle& bundle, bool stays) {
+  const auto [to, heir] = PeerOf(group, bundle);
+  BundleRecord record = bundle.record;
+  const bool was_leaving = IsAt(record, TransferStage::kLeaving);
+  if (IsLeaving(record) && heir != nullptr) placer_.carriers().Disinherit(*to, *heir);
+  if (was_leaving) record.transfer->stage = TransferStage::kArrived;
+  if (was_leaving && !HasInherited(record)) record.transfer.reset();
+  record.yields = {record.yields->reason};
+  if (TakesWork(record.state) || stays) record.yields.reset();
+  if (!TakesWork(record.state) && stays) {
+    drain_deadlines_.erase({std::exchange(record.drain_deadline_ms, 0), group.id(), record.index});
+    record.state = BundleState::kReady;
+  }
+  if (was_leaving || record.state != bundle.record.state)
+    return group.Publish(bundle, std::move(record));
+  group.Note(bundle, std::move(record));
+}
+
+// The owner wants it gone, so its drain is never called off.
+void Lifecycle::MarkRequested(Group& group, Bundle& bundle) {
+  if (!bundle.record.yields) return;
+  BundleRecord record = bundle.record;
+  if (TakesWork(record.state)) record.yields->reason = DrainReason::kRequested;
+  if (const auto replacement = std::exchange(record.yields->replacement, {})) {
+    context_.stirred.emplace(group.id(), *replacement);
+  }
+  group.Note(bundle, std::move(record));
+}
+
 std::vector<uint32_t> Lifecycle::Shrink(Group& group, const std::vector<uint32_t>& indexes,
                                         double drain_s) {
   const int64_t deadline = DeadlineIn(drain_s);
@@ -153,6 +216,7 @@ std::vector<uint32_t> Lifecycle::Shrink(Group& group, const std::vector<uint32_t
   for (uint32_t index : indexes) {
     Bundle* bundle = group.FindLive(index);
     if (bundle == nullptr || IsAt(bundle->record, TransferStage::kEvicted)) continue;
+    MarkRequested(group, *bundle);
     const BundleRecord& record = bundle->record;
     if (drain_s == 0 || (record.state == BundleState::kPending && !record.used)) {
       Expire(group, *bundle);
@@ -169,7 +233,9 @@ std::vector<uint32_t> Lifecycle::Shrink(Group& group, const std::vector<uint32_t
 void Lifecycle::Remove(Group& group) {
   if (group.removed()) return;
   for (auto& [index, bundle] : group.bundles()) {
-    if (bundle.record.state != BundleState::kRemoved) Expire(group, bundle);
+    if (bundle.record.state == BundleState::kRemoved) continue;
+    if (!group.record().closing) MarkRequested(group, bundle);
+    Expire(group, bundle);
   }
   if (group.LiveCount() > 0) {
     closing_.insert(group.id());

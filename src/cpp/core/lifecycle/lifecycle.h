@@ -32,6 +32,16 @@ class Lifecycle {
   std::vector<uint32_t> Shrink(Group& group, const std::vector<uint32_t>& indexes, double drain_s);
   // Drains a READY bundle, and adds a bundle to `to` that then inherits its carrier.
   void Transfer(Group& group, Bundle& bundle, Group& to, double drain_s);
+  void Configure(Group& group, const Sharing& changes);
+  // Adds a bundle of the same shape, as a batch of its own.
+  Bundle& AddReplacement(Group& group, const Bundle& old, Replacing replaces);
+  // Drains the bundle for that reason, unless it drains already. An `heir` then gets its carrier.
+  void Oust(Group& group, Bundle& bundle, Yield yields, double drain_s, const Home* heir);
+  // The bundle's room is for nobody any more. With `stays`, its drain is called off too.
+  void Excuse(Group& group, Bundle& bundle, bool stays);
+  // The other end of the bundle's transfer, unless that is over.
+  std::pair<Group*, Bundle*> PeerOf(const Group& group, const Bundle& bundle);
+  int64_t DeadlineIn(double drain_s) const;
   // Removes the bundles that will get no other carrier.
   void RemoveLostBundles();
   // Removes the draining bundles that are idle, or whose time is up.
@@ -49,10 +59,8 @@ class Lifecycle {
   void Watch(const Group& group);
   void Recover(Group& group);
   void RecoverTransfers(Group& group);
-  int64_t DeadlineIn(double drain_s) const;
   void Drain(Group& group, Bundle& bundle, BundleRecord record, int64_t deadline_ms);
-  // The other end of the bundle's transfer, unless that is over.
-  std::pair<Group*, Bundle*> PeerOf(const Group& group, const Bundle& bundle);
+  void MarkRequested(Group& group, Bundle& bundle);
   // The bundle's time is up. Its work ends with its carrier, unless another bundle is to have that.
   void Expire(Group& group, Bundle& bundle);
   void Evict(Group& group, Bundle& bundle);

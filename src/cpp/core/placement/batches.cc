@@ -47,16 +47,33 @@ std::vector<Bundle*> Batches::Unplaced(const Batch& batch, Group& group) const {
 Demand Batches::DemandOf(const Group& group, const std::vector<Bundle*>& bundles) const {
   Demand demand{group.settings(), Of(group).by_node, {}, {}};
   for (const Bundle* bundle : bundles) demand.bundles.push_back(bundle->shape.get());
+  if (bundles.size() == 1 && IsMove(bundles[0]->record)) {
+    const auto& off = bundles[0]->record.replaces->off_node_ids;
+    demand.off = {off.begin(), off.end()};
+  }
   return demand;
 }
 
 uint64_t Batches::Start(const Group& group, bool ahead) {
-  const uint64_t serial = ++last_serial_ + (ahead ? 0 : kFirstOrdinary);
+  const uint64_t serial = StartOf(group.priority()) + (ahead ? 0 : kOrdinary) + ++last_serial_;
   Batch& batch = batches_[serial];
   batch.group_id = group.id();
   batch.started_ms = context_.now_ms;
   batch.changed_op = context_.last_op;
   return serial;
+}
+
+uint64_t Batches::Rerank(const Group& group, uint64_t serial) {
+  const uint64_t renamed = StartOf(group.priority()) + serial % kPerPriority;
+  GroupPlacement& placement = groups_[group.id()];
+  auto entry = batches_.extract(serial);
+  for (uint32_t index : entry.mapped().members) placement.assignments.at(index).batch = renamed;
+  if (placement.moving_batch == serial) placement.moving_batch = renamed;
+  entry.key() = renamed;
+  batches_.insert(std::move(entry));
+  undecided.erase(serial);
+  dirty.insert(renamed);
+  return renamed;
 }
 
 uint64_t Batches::ForDisplaced(const Group& group) {
@@ -70,6 +87,7 @@ void Batches::Join(const Group& group, const Bundle& bundle, uint64_t serial) {
   Batch& batch = batches_.at(assignment.batch = serial);
   batch.members.insert(bundle.record.index);
   batch.probe_nodes.clear();
+  batch.reach.layout = 0;
   ++batch.carriers[static_cast<int>(assignment.carrier)];
   dirty.insert(serial);
 }
@@ -82,6 +100,7 @@ void Batches::Leave(const Group& group, const Bundle& bundle) {
   Batch& batch = batches_.at(serial);
   batch.members.erase(bundle.record.index);
   batch.probe_nodes.clear();
+  batch.reach.layout = 0;
   --batch.carriers[static_cast<int>(assignment.carrier)];
   if (batch.members.empty() && placement.moving_batch == serial) placement.moving_batch = 0;
   dirty.insert(serial);

@@ -7,6 +7,8 @@
 
 #include "core/placement/back_offs.h"
 #include "core/placement/planner.h"
+#include "core/state/homes.h"
+#include "model/validation.h"
 
 namespace rpg {
 
@@ -20,7 +22,7 @@ enum class Carrier {
   kLanded,   // Ray has placed it on nodes that the group's strategy may not allow.
   kHeld,
   kLeaving,
-  kAwaited,  // Another bundle has it until that has drained.
+  kAwaited,  // Other bundles have it, or its room, until they have drained.
 };
 
 // What is known of a carrier that waits.
@@ -48,6 +50,27 @@ struct GroupPlacement {
   uint64_t moving_batch = 0;
 
   bool Unsure() const { return unknown_carriers > 0 || !landed.empty(); }
+};
+
+// The making of room for a batch. The victims' and members' records are what is stored of it.
+struct Clearing {
+  std::vector<Home> victims;
+  size_t members = 0;  // How many the batch had when it was planned.
+  // Until it has begun, the victims are only marked. A broken one must be planned again.
+  bool begun = false, broken = false;
+  bool harmless = false;  // It has no victims of its own.
+  int64_t planned_ms = 0, short_since_ms = kNever;
+  std::set<uint32_t> tried;  // The members that have gone for their room.
+  Footprint wanted, coming;  // Its part in the Openings.
+};
+
+// What a batch asks for, against all that the nodes would have if they were empty.
+struct Reach {
+  uint64_t layout = 0;  // The cluster's, when this was worked out.
+  std::vector<std::shared_ptr<const Shape>> shapes;
+  bool hopeless = false;
+  Resources missing;
+  bool stranger = false;  // No node has the labels that one of the shapes asks for.
 };
 
 // Bundles that are placed together or not at all.
@@ -78,6 +101,13 @@ struct Batch {
   // Its members without carriers have nothing in Ray's queue that stands for them.
   bool unshown = false;
 
+  // It has been found to lack room, and it is known whether any can be made.
+  bool weighed = false;
+  int64_t undecided_since_ms = kNever;
+  Reach reach;
+  std::optional<Clearing> clearing;
+  bool left_a_clearing = false;  // For room that had come free.
+
   size_t Count(Carrier carrier) const { return carriers[static_cast<int>(carrier)]; }
 };
 
@@ -88,7 +118,8 @@ class Batches {
   // For a group or bundle that has never been placed or waited, these are empty.
   const GroupPlacement& Of(const Group& group) const;
   const Assignment& Of(const Group& group, const Bundle& bundle) const;
-  // By serial: those that have lost their room, and then the others, oldest first.
+  // By serial: the highest priority first, and within one, those that have lost their room and then
+  // the oldest.
   std::map<uint64_t, Batch>& all() { return batches_; }
   const std::map<uint64_t, Batch>& all() const { return batches_; }
   std::vector<Bundle*> Members(const Batch& batch, Group& group, Carrier carrier) const;
@@ -104,9 +135,16 @@ class Batches {
   const std::set<std::pair<std::string, uint32_t>>& at_front() const { return at_front_; }
   // Whether a new service has yet to learn of some carrier, in any group.
   bool AnyUnknown() const { return unknown_carriers_ > 0; }
-  static bool GoesAhead(uint64_t serial) { return serial < kFirstOrdinary; }
+  static bool GoesAhead(uint64_t serial) { return (serial & kOrdinary) == 0; }
+  static int64_t PriorityOf(uint64_t serial) {
+    return kMostPriority - static_cast<int64_t>(serial / kPerPriority);
+  }
+  // Lower than any serial of that priority.
+  static uint64_t StartOf(int64_t priority) { return (kMostPriority - priority) * kPerPriority; }
 
   uint64_t Start(const Group& group, bool ahead = false);
+  // Gives the batch its group's new priority, at the same age. Returns its new serial.
+  uint64_t Rerank(const Group& group, uint64_t serial);
   // The batch for a displaced bundle: its own, unless the group must move as one.
   uint64_t ForDisplaced(const Group& group);
   void Join(const Group& group, const Bundle& bundle, uint64_t serial);
@@ -121,11 +159,13 @@ class Batches {
 
   // The batches that something has happened to since they were last advanced.
   std::set<uint64_t> dirty;
+  // Those that may yet turn out to have room, or victims. Lower priorities wait for them.
+  std::set<uint64_t> undecided;
   // Whether one of them cannot go on without a newer snapshot.
   bool wants_snapshot = false;
 
  private:
-  static constexpr uint64_t kFirstOrdinary = uint64_t{1} << 62;
+  static constexpr uint64_t kOrdinary = uint64_t{1} << 42, kPerPriority = 2 * kOrdinary;
 
   Context& context_;
   std::unordered_map<std::string, GroupPlacement> groups_;

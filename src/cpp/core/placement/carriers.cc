@@ -47,7 +47,10 @@ void Carriers::Requeue(Groups& groups) {
   std::map<std::tuple<int64_t, std::string, uint32_t>, std::vector<Bundle*>> waiting;
   for (auto& [id, group] : groups) {
     for (auto& [index, bundle] : group.bundles()) {
-      if (batches_.Of(group, bundle).carrier != Carrier::kUnknown) continue;
+      const Carrier carrier = batches_.Of(group, bundle).carrier;
+      const bool awaits_in_a_batch =
+          carrier == Carrier::kAwaited && !bundle.record.aimed_at.empty();
+      if (carrier != Carrier::kUnknown && !awaits_in_a_batch) continue;
       waiting[{bundle.record.added_ms, id, bundle.record.batch}].push_back(&bundle);
     }
   }
@@ -105,6 +108,7 @@ bool Carriers::GiveBack(Batch& batch, Group& group) {
 void Carriers::Remove(Group& group, Bundle& bundle) {
   BundleRecord record = bundle.record;
   record.state = BundleState::kRemoved;
+  record.aimed_at.clear();
   group.Publish(bundle, std::move(record));
   batches_.Leave(group, bundle);
   Release(group, bundle);
@@ -121,6 +125,7 @@ void Carriers::Displace(Group& group, Bundle& bundle) {
   record.state = BundleState::kRescheduling;
   record.node_ids.clear();
   record.node_draining = false;
+  record.node_deadline_ms = 0;
   record.used = true;
   record.batch = kMovedBatch;
   group.Publish(bundle, std::move(record));
@@ -152,9 +157,12 @@ void Carriers::Await(Group& group, Bundle& heir, const std::vector<std::string>&
 
 void Carriers::Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir) {
   BundleRecord record = heir.record;
-  record.state = BundleState::kReady;
-  record.node_ids = bundle.record.node_ids;
-  record.node_draining = bundle.record.node_draining;
+  if (batches_.Of(to, heir).batch == 0) {
+    record.state = BundleState::kReady;
+    record.node_ids = bundle.record.node_ids;
+    record.node_draining = bundle.record.node_draining;
+    record.node_deadline_ms = bundle.record.node_deadline_ms;
+  }
   record.transfer->stage = TransferStage::kArrived;
   record.transfer->carrier = CarrierOf(group, bundle);
   to.Publish(heir, std::move(record));
@@ -169,11 +177,32 @@ void Carriers::Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir) {
 }
 
 void Carriers::PlaceAnew(Group& group, Bundle& heir, TransferStage why) {
+  if (batches_.Of(group, heir).batch != 0) return Disinherit(group, heir);
   BundleRecord record = heir.record;
   record.transfer->stage = why;
   group.Publish(heir, std::move(record));
   batches_.SetCarrier(group, heir, Carrier::kNone);
   batches_.Join(group, heir, batches_.Start(group, /*ahead=*/true));
+}
+
+void Carriers::MakeHeir(Group& group, Bundle& bundle, const Home& source) {
+  BundleRecord record = bundle.record;
+  if (HasInherited(record)) homes_.Forget(record.transfer->carrier);  // It gave that one back.
+  record.transfer = {TransferStage::kArriving, source.group_id, source.index, ""};
+  group.Publish(bundle, std::move(record));
+}
+
+void Carriers::Disinherit(Group& group, Bundle& heir) {
+  BundleRecord record = heir.record;
+  record.transfer.reset();
+  group.Publish(heir, std::move(record));
+  batches_.dirty.insert(batches_.Of(group, heir).batch);
+}
+
+void Carriers::Plan(Group& group, Bundle& bundle, std::vector<std::string> node_ids) {
+  cluster_.Plan(CarrierOf(group, bundle), FootprintOf(*bundle.shape, node_ids));
+  batches_.Assign(group, bundle, std::move(node_ids));
+  batches_.SetCarrier(group, bundle, Carrier::kPlanned);
 }
 
 void Carriers::On(Group& group, Bundle& bundle, const NativeEvent& event) {

@@ -33,9 +33,14 @@ class Carriers {
 
   // The heir counts as being on those nodes until it inherits a carrier, or is placed anew.
   void Await(Group& group, Bundle& heir, const std::vector<std::string>& node_ids);
-  // Marks the bundle REMOVED and the heir READY. Ray hears nothing of it.
+  // Marks the bundle REMOVED and the heir READY, or leaves that to its batch. Ray hears nothing.
   void Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir);
   void PlaceAnew(Group& group, Bundle& heir, TransferStage why);
+  // These take a bundle that awaits room in a batch, and start and end its being an heir.
+  void MakeHeir(Group& group, Bundle& bundle, const Home& source);
+  void Disinherit(Group& group, Bundle& heir);
+  // Sets room aside for a bundle that has no carrier. The placer then creates one.
+  void Plan(Group& group, Bundle& bundle, std::vector<std::string> node_ids);
 
   // The carriers of removed bundles that Ray never had. The caller treats each as gone.
   std::vector<std::string> TakeNeverCreated() { return std::exchange(never_created_, {}); }

@@ -123,9 +123,18 @@ Reason Together(const Bundle& bundle, const Group& group, const ClusterCache& cl
     const Bundle& member = group.At(index);
     if (batches.Of(group, member).node_ids.empty()) demand.bundles.push_back(member.shape.get());
   }
+  if (IsMove(bundle.record)) {
+    const auto& off = bundle.record.replaces->off_node_ids;
+    demand.off = {off.begin(), off.end()};
+  }
   if (demand.bundles.empty() || HasRoomComing(batches, batches.Of(group, bundle)) ||
       MakePlan(cluster, demand)) {
     return {Obstacle::kPlacing, "there is room, and Ray is reserving it."};
+  }
+  if (!demand.off.empty()) {
+    return {Obstacle::kBusy,
+            "it replaces a bundle that is being moved, and only the nodes that it is to leave "
+            "have room. It is placed when other work ends or a node is added."};
   }
   if (members.size() == 1) {
     return {Obstacle::kStrategy, "its parts do not all fit under " +
@@ -156,13 +165,17 @@ std::vector<Explanation> ExplainWaiting(const Group& group, const ClusterCache& 
   for (const auto& [index, bundle] : group.bundles()) {
     const Assignment& assignment = batches.Of(group, bundle);
     const Shape* shape = bundle.shape.get();
-    if (assignment.carrier == Carrier::kAwaited) {
+    if (assignment.carrier == Carrier::kAwaited && assignment.batch == 0) {
       note(index, shape,
            {Obstacle::kTransfer,
             "it is being transferred, and is ready once it has drained in the placement group " +
                 bundle.record.transfer->group_id + ". That group's explain() says what holds it."});
     }
     if (assignment.batch == 0) continue;
+    if (batches.all().at(assignment.batch).clearing) {
+      note(index, shape, {Obstacle::kClearing, "room is being made for it."});
+      continue;
+    }
     if (alone.count(shape) == 0) alone[shape] = Alone(*shape, group, cluster, batches);
     // Room that is set aside for it looks taken.
     const bool has_room = !assignment.node_ids.empty() || HasRoomComing(batches, assignment);

@@ -33,6 +33,13 @@ void Line::Leave(const std::string& id) {
   --taken_[QuotaOf(place.mapped())];
 }
 
+void Line::Rerank(uint64_t serial, uint64_t renamed) {
+  if (batches_.erase(serial) == 0) return;
+  for (auto& [id, place] : places_) {
+    if (place.serial == serial) batches_.insert(place.serial = renamed);
+  }
+}
+
 std::vector<uint64_t> Line::BatchesAfter(uint64_t serial) const {
   std::vector<uint64_t> serials;
   std::unique_copy(batches_.upper_bound(serial), batches_.end(), std::back_inserter(serials));

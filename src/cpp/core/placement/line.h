@@ -26,6 +26,8 @@ class Line {
   void Enter(const std::string& id, const Place& place);
   // Takes any id.
   void Leave(const std::string& id);
+  void Rerank(uint64_t serial, uint64_t renamed);
+  const std::map<std::string, Place>& places() const { return places_; }
   bool Has(const std::string& id) const { return places_.count(id) != 0; }
   // Those with a place, in order. Some may have ended.
   std::vector<uint64_t> BatchesAfter(uint64_t serial) const;

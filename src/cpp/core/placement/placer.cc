@@ -9,13 +9,32 @@ namespace {
 
 // How long a planned batch waits for room that should be on its way back.
 constexpr int64_t kRoomPatienceMs = 3000;
+// How long lower priorities wait to learn what a batch needs.
+constexpr int64_t kLongestUndecidedMs = 3000;
+constexpr size_t kMostReconsidered = 16;
 
 }  // namespace
 
 void Placer::Add(Group& group, const std::vector<Bundle*>& bundles) {
   const uint64_t serial = batches_.Start(group);
   for (Bundle* bundle : bundles) batches_.Join(group, *bundle, serial);
-  if (cluster_.TakeReleased()) ReconsiderTheLine();
+  if (std::exchange(releases_seen_by_line_, cluster_.releases()) != cluster_.releases()) {
+    ReconsiderTheLine();
+  }
+}
+
+void Placer::Rerank(const Group& group) {
+  std::vector<uint64_t> serials;
+  for (const auto& [serial, batch] : batches_.all()) {
+    if (batch.group_id == group.id()) serials.push_back(serial);
+  }
+  for (uint64_t serial : serials) {
+    const uint64_t renamed = batches_.Rerank(group, serial);
+    line_.Rerank(serial, renamed);
+    probes_.Rerank(batches_.all().at(renamed), renamed);
+    waiting_.Rerank(serial, renamed);
+  }
+  reconsidered_until_ = 0;
 }
 
 void Placer::Recover(Group& group) {
@@ -63,42 +82,94 @@ void Placer::ReconsiderTheLine() {
   for (uint64_t serial : line_.BatchesAfter(0)) batches_.dirty.insert(serial);
 }
 
+// The same for those that outrank a batch which is about to be advanced, in line or not. Beyond the
+// first few they wait for the next snapshot, so that a crowd does not slow every add.
+void Placer::ReconsiderHigherPriorities() {
+  if (std::exchange(releases_seen_, cluster_.releases()) != cluster_.releases()) {
+    reconsidered_until_ = 0;
+  }
+  if (batches_.dirty.empty()) return;
+  const uint64_t end = Batches::StartOf(Batches::PriorityOf(*batches_.dirty.rbegin()));
+  auto& all = batches_.all();
+  size_t left = kMostReconsidered;
+  for (auto it = all.lower_bound(reconsidered_until_); it != all.end() && it->first < end; ++it) {
+    if (precedence_.KnownHopeless(it->second)) continue;
+    batches_.dirty.insert(it->first);
+    if (--left == 0) break;
+  }
+  reconsidered_until_ = std::max(reconsidered_until_, end);
+}
+
 void Placer::MarkDrainingNodes() {
   for (const Node& node : cluster_.nodes()) {
     if (!node.draining) continue;
     for (auto& [id, group] : groups_) {
       if (batches_.Of(group).by_node.count(node.id) == 0) continue;
       for (auto& [index, bundle] : group.bundles()) {
-        BundleRecord record = bundle.record;
-        if (record.node_draining || record.state == BundleState::kRemoved) continue;
-        record.node_draining = std::count(record.node_ids.begin(), record.node_ids.end(), node.id);
-        if (record.node_draining) group.Publish(bundle, std::move(record));
+        const BundleRecord& known = bundle.record;
+        // Ray can be told of another deadline, and a bundle of several parts has the earliest.
+        const bool sooner = node.deadline_ms != 0 && (known.node_deadline_ms == 0 ||
+                                                      node.deadline_ms < known.node_deadline_ms);
+        const bool changed =
+            known.node_ids.size() == 1 && node.deadline_ms != known.node_deadline_ms;
+        if ((known.node_draining && !sooner && !changed) || known.state == BundleState::kRemoved ||
+            std::count(known.node_ids.begin(), known.node_ids.end(), node.id) == 0) {
+          continue;
+        }
+        BundleRecord record = known;
+        record.node_draining = true;
+        record.node_deadline_ms = node.deadline_ms;
+        group.Publish(bundle, std::move(record));
       }
     }
   }
 }
 
-void Placer::Advance() {
+void Placer::Advance(RoomMaker& room_maker) {
   for (const auto& id : carriers_.TakeNeverCreated()) On({NativeEvent::kGone, id, {}});
   if (std::exchange(held_up_, false)) waiting_.StepAside();
+  ReconsiderHigherPriorities();
   while (!batches_.dirty.empty()) {
     const uint64_t serial = batches_.dirty.extract(batches_.dirty.begin()).value();
     auto it = batches_.all().find(serial);
     if (it == batches_.all().end()) continue;
     Batch& batch = it->second;
-    if (!batch.members.empty()) Advance(serial, batch, groups_.at(batch.group_id));
+    Group& group = groups_.at(batch.group_id);
+    batches_.undecided.erase(serial);
+    if (!batch.members.empty()) Advance(serial, batch, group, room_maker);
+    if (batches_.undecided.count(serial) == 0) batch.undecided_since_ms = kNever;
     if (!batch.members.empty()) continue;
+    if (batch.clearing) room_maker.Forget(batch, group);
+    batches_.undecided.erase(serial);
     probes_.Forget(batch);
     waiting_.Forget(serial, batch);
     batches_.all().erase(it);
   }
+  room_maker.EndPass(all_advanced_);
+  precedence_.EndPass();
   if (std::exchange(all_advanced_, false)) beacons_.Update();
   no_room_.clear();
   in_the_way_.clear();
   waiting_.EndPass();
 }
 
-void Placer::Advance(uint64_t serial, Batch& batch, Group& group) {
+bool Placer::Undecided(uint64_t serial, Batch& batch) {
+  batch.undecided_since_ms = std::min(batch.undecided_since_ms, context_.now_ms);
+  batches_.undecided.insert(serial);
+  return context_.now_ms - batch.undecided_since_ms < kLongestUndecidedMs;
+}
+
+bool Placer::BehindTheUndecided(uint64_t serial) {
+  const uint64_t end = Batches::StartOf(Batches::PriorityOf(serial));
+  for (auto it = batches_.undecided.begin(); it != batches_.undecided.end() && *it < end; ++it) {
+    Batch& higher = batches_.all().at(*it);
+    if (context_.now_ms - higher.undecided_since_ms >= kLongestUndecidedMs) continue;
+    if (!cluster_.NewerThan(0) || !precedence_.Hopeless(higher)) return true;
+  }
+  return false;
+}
+
+void Placer::Advance(uint64_t serial, Batch& batch, Group& group, RoomMaker& room_maker) {
   waiting_.DropPromise(batch);
   if (batches_.Of(group).unknown_carriers == 0) {
     for (Bundle* bundle : batches_.Members(batch, group, Carrier::kLanded)) {
@@ -106,13 +177,21 @@ void Placer::Advance(uint64_t serial, Batch& batch, Group& group) {
     }
   }
   if (!batch.probe_holds.empty()) return HandOver(serial, batch);
-  if (batches_.Of(group).Unsure()) return;
-  waiting_.Review(serial, batch, group);
-  if (batch.Count(Carrier::kLeaving) > 0) return;
-  const bool lacks_room = batch.Count(Carrier::kNone) + batch.Count(Carrier::kWaiting) > 0;
-  if (lacks_room && !AssignNodes(serial, batch, group)) return;
-  batch.handing_over |= !batch.probe_id.empty();
-  probes_.Drop(batch);
+  if (batches_.Of(group).Unsure()) return void(Undecided(serial, batch));
+  if (batch.clearing) {
+    room_maker.Tend(serial, batch, group);
+    if (!batch.clearing) no_room_.clear();
+  }
+  if (const auto& clearing = batch.clearing) {
+    awaits_room_ |= !clearing->begun || clearing->short_since_ms != kNever;
+  } else {
+    waiting_.Review(serial, batch, group);
+    if (batch.Count(Carrier::kLeaving) > 0) return void(Undecided(serial, batch));
+    const bool lacks_room = batch.Count(Carrier::kNone) + batch.Count(Carrier::kWaiting) > 0;
+    if (lacks_room && !AssignNodes(serial, batch, group, room_maker)) return;
+    batch.handing_over |= !batch.probe_id.empty();
+    probes_.Drop(batch);
+  }
   if (batch.Count(Carrier::kPlanned) > 0) return CreateCarriers(serial, batch, group);
   if (batch.Count(Carrier::kHeld) == batch.members.size()) Finish(batch, group);
 }
@@ -178,9 +257,13 @@ void Placer::HandOver(uint64_t serial, Batch& batch) {
   batches_.dirty.insert(serial);
 }
 
-bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group) {
+bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker& room_maker) {
   if (batches_.YieldsToMove(group, serial)) {
     waiting_.Leave(batch, group);
+    return false;
+  }
+  if (BehindTheUndecided(serial)) {
+    awaits_room_ = true;
     return false;
   }
   const std::vector<Bundle*> bundles = batches_.Unplaced(batch, group);
@@ -189,17 +272,20 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group) {
   demand.excluded = batch.back_offs.Excluded(cluster_, context_.now_ms);
 
   std::optional<Plan> plan;
-  if (no_room_.count(demand.bundles) == 0) plan = MakePlan(cluster_, demand);
-  if (!plan && demand.excluded.empty()) no_room_.insert(demand.bundles);
+  if (!precedence_.KnownHopeless(batch) && no_room_.count(demand.bundles) == 0) {
+    plan = MakePlan(cluster_, demand);
+    if (!plan && demand.IsPlain()) no_room_.insert(demand.bundles);
+  }
   const bool trusted = plan && plan->ideal && !batch.lost_room;
   if (!trusted && !cluster_.NewerThan(batch.changed_op)) {
     batches_.wants_snapshot = true;
+    Undecided(serial, batch);
     return false;
   }
   // The probe's nodes are kept until tried, since a plan may rest on room that is not there.
   if (!plan) plan = probes_.Follow(batch, demand);
   if (!plan) {
-    if (waiting_.Wait(serial, batch, group, demand)) no_room_.clear();
+    OnNoRoom(serial, batch, group, demand, room_maker);
     return false;
   }
   batch.unshown = false;
@@ -213,14 +299,24 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group) {
     return false;
   }
   for (size_t i = 0; i < bundles.size(); ++i) {
-    Bundle& bundle = *bundles[i];
-    cluster_.Plan(CarrierOf(group, bundle), FootprintOf(*bundle.shape, plan->node_ids[i]));
-    batches_.Assign(group, bundle, std::move(plan->node_ids[i]));
-    batches_.SetCarrier(group, bundle, Carrier::kPlanned);
+    carriers_.Plan(group, *bundles[i], std::move(plan->node_ids[i]));
   }
   batches_.dirty.erase(serial);
   batch.room_deadline_ms = batch.promised_since_ms = kNever;
   return true;
+}
+
+void Placer::OnNoRoom(uint64_t serial, Batch& batch, Group& group, const Demand& demand,
+                      RoomMaker& room_maker) {
+  const bool room_is_coming = waiting_.ReclaimFromGatherer(serial, demand);
+  if (!room_is_coming && !precedence_.Hopeless(batch) &&
+      !room_maker.Weigh(serial, batch, group, demand) && !batch.weighed &&
+      Undecided(serial, batch)) {
+    awaits_room_ = true;
+    return;
+  }
+  batch.weighed = true;
+  if (!batch.clearing && waiting_.Wait(serial, batch, group, demand)) no_room_.clear();
 }
 
 bool Placer::HasPatience(Batch& batch) {
@@ -261,13 +357,15 @@ void Placer::Finish(Batch& batch, Group& group) {
   for (Bundle* bundle : batches_.Members(batch, group, Carrier::kHeld)) {
     BundleRecord record = bundle->record;
     if (record.state == BundleState::kPending) {
-      context_.effects.push_back(
-          Measure{Metric::kSecondsToReady, (context_.now_ms - batch.started_ms) / 1000.0});
+      context_.effects.push_back(Measure{Metric::kSecondsToReady,
+                                         (context_.now_ms - batch.started_ms) / 1000.0,
+                                         group.priority()});
     } else if (record.state == BundleState::kRescheduling) {
       context_.effects.push_back(Measure{Metric::kBundlesRecovered, 1});
     }
     if (record.state != BundleState::kDraining) record.state = BundleState::kReady;
     record.node_ids = batches_.Of(group, *bundle).node_ids;
+    record.aimed_at.clear();
     group.Publish(*bundle, std::move(record));
     batches_.Leave(group, *bundle);
   }

@@ -15,8 +15,10 @@ const std::string kGpu = "GPU";
 // Assigns pieces to some nodes under one strategy.
 class Packing {
  public:
-  Packing(const Nodes& nodes, const BundlesByNode& by_node, const Pieces& pieces)
+  Packing(const Nodes& nodes, const BundlesByNode& by_node, const Pieces& pieces,
+          Resources Node::* room)
       : nodes_(nodes),
+        start_(room),
         has_nodes_(!by_node.empty()),
         by_node_(nodes.size()),
         result_(pieces.size()) {
@@ -52,7 +54,7 @@ class Packing {
 
   const Resources& RoomOn(size_t n) const {
     auto it = room_.find(n);
-    return it == room_.end() ? nodes_[n]->room_soon : it->second;
+    return it == room_.end() ? nodes_[n]->*start_ : it->second;
   }
 
   size_t Capacity(size_t n, const Piece& piece, size_t most) const {
@@ -131,7 +133,7 @@ class Packing {
         const size_t capacity = std::get<4>(offers.top()), n = std::get<5>(offers.top());
         offers.pop();
         ideal_ &= (by_node_[n]++ == 0) == spread;
-        room_.try_emplace(n, nodes_[n]->room_soon).first->second.Add(kind.piece->resources, -1);
+        room_.try_emplace(n, nodes_[n]->*start_).first->second.Add(kind.piece->resources, -1);
         result_[position] = nodes_[n];
         if (capacity > 1) offers.push(offer(n, capacity - 1));
       }
@@ -194,6 +196,7 @@ class Packing {
   static constexpr size_t kPlenty = 1 << 20, kNobody = static_cast<size_t>(-1);
 
   const Nodes& nodes_;
+  Resources Node::* start_;
   bool has_nodes_;
   std::vector<int> by_node_;
   std::vector<Kind> kinds_;
@@ -205,7 +208,7 @@ class Packing {
 std::optional<Plan> PlanWhole(const Nodes& nodes, const Demand& demand) {
   Pieces pieces;
   for (const Shape* shape : demand.bundles) pieces.push_back(&shape->whole());
-  Packing packing(nodes, demand.by_node, pieces);
+  Packing packing(nodes, demand.by_node, pieces, demand.room);
   if (!packing.Solve(demand.settings.strategy, demand.settings.soft_target_node_id)) {
     return std::nullopt;
   }
@@ -216,10 +219,10 @@ std::optional<Plan> PlanWhole(const Nodes& nodes, const Demand& demand) {
   return plan;
 }
 
-std::optional<Plan> PlanParts(const Nodes& nodes, const Shape& shape) {
+std::optional<Plan> PlanParts(const Nodes& nodes, const Shape& shape, Resources Node::* room) {
   Pieces pieces;
   for (const Piece& part : shape.parts) pieces.push_back(&part);
-  Packing packing(nodes, {}, pieces);
+  Packing packing(nodes, {}, pieces, room);
   if (!packing.Solve(shape.spec.strategy, "")) return std::nullopt;
   Plan plan{{{}}, packing.ideal()};
   for (const Node* node : packing.result()) plan.node_ids[0].push_back(node->id);
@@ -233,7 +236,7 @@ std::optional<Plan> PlanOn(const Nodes& nodes, const Demand& demand) {
     auto plan = PlanWhole(nodes, demand);
     if (plan || shape.spec.strategy == Strategy::kStrictPack) return plan;
   }
-  return PlanParts(nodes, shape);
+  return PlanParts(nodes, shape, demand.room);
 }
 
 // The nodes worth looking at. A batch that is tied to some need not pay for the cluster's size.
@@ -270,6 +273,11 @@ std::optional<Selector> OwnDomain(const ClusterCache& cluster, const std::string
 }
 
 }  // namespace
+
+bool AnyPartSuits(const Shape& shape, const Node& node, const Resources& room) {
+  return std::any_of(shape.parts.begin(), shape.parts.end(),
+                     [&](const Piece& part) { return Suits(part, node, room); });
+}
 
 Footprint FootprintOf(const Shape& shape, const std::vector<std::string>& node_ids) {
   Footprint footprint;
@@ -308,7 +316,7 @@ std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand) 
   std::string favourite_domain;
   for (const Node* candidate : Candidates(cluster, demand)) {
     const Node& node = *candidate;
-    if (node.draining || demand.excluded.count(node.id) || !open->Matches(node.labels)) continue;
+    if (!demand.Allows(node) || !open->Matches(node.labels)) continue;
     if (!label.empty() && node.labels.count(label) == 0) continue;
     const std::string domain = label.empty() ? "" : node.labels.at(label);
     domains[domain].push_back(&node);

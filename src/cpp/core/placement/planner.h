@@ -25,7 +25,15 @@ struct Demand {
   std::vector<const Shape*> bundles;
   // Nodes to leave out, because Ray keeps refusing what the snapshot promises there.
   std::set<std::string> excluded;
+  // Nodes that a moved bundle is leaving. Ray is told of these too.
+  std::set<std::string> off{};
+  Resources Node::* room = &Node::room_soon;
 
+  bool Allows(const Node& node) const {
+    return !node.draining && excluded.count(node.id) == 0 && off.count(node.id) == 0;
+  }
+  // Whether the group's other demands for these shapes get the same answer.
+  bool IsPlain() const { return excluded.empty() && off.empty(); }
   bool HasSeveralParts() const { return bundles.size() == 1 && bundles[0]->parts.size() > 1; }
 };
 
@@ -37,6 +45,11 @@ struct Plan {
 };
 
 std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand);
+
+inline bool Suits(const Piece& piece, const Node& node, const Resources& room) {
+  return room.Covers(piece.resources) && piece.selector.Matches(node.labels);
+}
+bool AnyPartSuits(const Shape& shape, const Node& node, const Resources& room);
 
 // What parts take on the nodes that they are given.
 Footprint FootprintOf(const Shape& shape, const std::vector<std::string>& node_ids);

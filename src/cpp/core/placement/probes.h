@@ -24,6 +24,9 @@ class Probes {
   bool Start(const Line::Place& place, Batch& batch, Group& group, const Demand& demand);
   void DropIfStale(Batch& batch, const Demand& demand);
   void Drop(Batch& batch);
+  void Rerank(const Batch& batch, uint64_t renamed) {
+    if (!batch.probe_id.empty()) serials_.at(batch.probe_id) = renamed;
+  }
   // The batch is about to end.
   void Forget(Batch& batch);
   // Ignores a probe that no batch has.

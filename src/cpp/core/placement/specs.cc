@@ -22,7 +22,12 @@ NativeSpec MakeCarrier(const Group& group, const Bundle& bundle,
   if (!IsConstrained(group.settings()) && shape.parts.size() == 1 && HasModestSelectors(shape)) {
     carrier.strategy = Strategy::kStrictPack;
     carrier.soft_target_node_id = node_ids[0];
-    carrier.parts.push_back({shape.spec.parts[0].resources, shape.parts[0].selector.Written()});
+    Selector selector = shape.parts[0].selector;
+    if (IsMove(bundle.record)) {
+      const auto& off = bundle.record.replaces->off_node_ids;
+      selector.Narrow(kNodeIdLabel, {true, {off.begin(), off.end()}});
+    }
+    carrier.parts.push_back({shape.spec.parts[0].resources, selector.Written()});
     return carrier;
   }
   carrier.strategy = shape.spec.strategy;
@@ -33,8 +38,9 @@ NativeSpec MakeCarrier(const Group& group, const Bundle& bundle,
 }
 
 std::optional<NativeSpec> MakeWaiting(const ClusterCache& cluster, const Demand& demand) {
-  const auto open = OpenNodes(cluster, demand.settings, demand.by_node);
+  auto open = OpenNodes(cluster, demand.settings, demand.by_node);
   if (!open) return std::nullopt;
+  if (!demand.off.empty()) open->Narrow(kNodeIdLabel, {true, demand.off});
   NativeSpec spec;
   spec.job_id = demand.settings.job_id;
   spec.strategy =
@@ -63,8 +69,8 @@ std::optional<NativeSpec> MakeWaiting(const ClusterCache& cluster, const Demand&
 size_t WaitingBytes(const Demand& demand, size_t more_nodes) {
   constexpr size_t kBytesForANode = 57;
   const size_t node_bytes =
-      kBytesForANode *
-      (more_nodes + (IsStrict(demand.settings.strategy) ? demand.by_node.size() : 0));
+      kBytesForANode * (more_nodes + demand.off.size() +
+                        (IsStrict(demand.settings.strategy) ? demand.by_node.size() : 0));
   size_t bytes = 0;
   for (const Shape* shape : demand.bundles) {
     bytes += SelectorBytes(shape->spec) + node_bytes * shape->parts.size();

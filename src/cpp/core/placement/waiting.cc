@@ -10,15 +10,6 @@ namespace {
 // The GCS tries a parked group again within two seconds.
 constexpr int64_t kPromiseMs = 3000;
 
-bool Suits(const Piece& piece, const Node& node, const Resources& room) {
-  return room.Covers(piece.resources) && piece.selector.Matches(node.labels);
-}
-
-bool AnyPartSuits(const Shape& shape, const Node& node, const Resources& room) {
-  return std::any_of(shape.parts.begin(), shape.parts.end(),
-                     [&](const Piece& part) { return Suits(part, node, room); });
-}
-
 // A gatherer's carriers that belong together all go to the next node that joins. If two join at
 // once, those on the second are removed.
 bool MayWaitTogether(const Group& group) {
@@ -81,10 +72,9 @@ void Waiting::EndTurn() {
   passed_over_.clear();
 }
 
-// An older batch that would fit but for what the gatherer holds goes first.
-void Waiting::ReclaimFromGatherer(uint64_t serial, const Demand& demand) {
+bool Waiting::ReclaimFromGatherer(uint64_t serial, const Demand& demand) {
   if (gatherer_ <= serial || !learnt_.not_kept_out_by_gatherer.insert(demand.bundles).second)
-    return;
+    return false;
   const Batch& gatherer = batches_.all().at(gatherer_);
   Group& group = groups_.at(gatherer.group_id);
   Footprint held;
@@ -92,7 +82,9 @@ void Waiting::ReclaimFromGatherer(uint64_t serial, const Demand& demand) {
     if (bundle->record.used) continue;
     AddTo(held, FootprintOf(*bundle->shape, batches_.Of(group, *bundle).node_ids));
   }
-  if (!held.empty() && FitsWith(held, demand)) EndTurn();
+  if (held.empty() || !FitsWith(held, demand)) return false;
+  EndTurn();
+  return true;
 }
 
 bool Waiting::FitsWith(const Footprint& more_room, const Demand& demand) {
@@ -115,9 +107,9 @@ bool Waiting::WaitsAsCarriers(uint64_t serial, const Batch& batch, const Group& 
 }
 
 std::optional<NativeSpec> Waiting::WaitingCarrier(uint64_t serial, const Group& group,
-                                                  const Bundle& bundle) const {
+                                                  Bundle& bundle) const {
   const BundlesByNode& by_node = batches_.Of(group).by_node;
-  auto spec = MakeWaiting(cluster_, {group.settings(), by_node, {bundle.shape.get()}, {}});
+  auto spec = MakeWaiting(cluster_, batches_.DemandOf(group, {&bundle}));
   if (!spec) return std::nullopt;
   spec->name = NativeName(group, "bundle", bundle.record.index);
   if (!Gathers(serial)) return spec;
@@ -134,6 +126,7 @@ std::optional<NativeSpec> Waiting::WaitingCarrier(uint64_t serial, const Group& 
 void Waiting::Review(uint64_t serial, Batch& batch, Group& group) {
   if (Gathers(serial) && (context_.now_ms >= turn_ends_ms_ || !batch.lost_hand_over)) EndTurn();
   if (batch.Count(Carrier::kWaiting) == 0) return;
+  if (precedence_.StandsAside(serial, batch)) return WithdrawCarriers(batch, group);
   TakeTurn(serial, batch, group);
   const bool may_wait = WaitsAsCarriers(serial, batch, group);
   const auto& waiting = batches_.Of(group).waiting;
@@ -150,9 +143,14 @@ void Waiting::Review(uint64_t serial, Batch& batch, Group& group) {
 
 bool Waiting::Wait(uint64_t serial, Batch& batch, Group& group, const Demand& demand) {
   batch.promised_since_ms = kNever;
-  ReclaimFromGatherer(serial, demand);
-  TakeTurn(serial, batch, group);
+  const bool stands_aside = precedence_.StandsAside(serial, batch);
+  stands_aside ? Forget(serial, batch) : TakeTurn(serial, batch, group);
   if (!Gathers(serial) && carriers_.GiveBack(batch, group)) return true;
+  if (stands_aside) {
+    Leave(batch, group);
+    batch.unshown = true;
+    return false;
+  }
   const auto older = batches_.all().find(batch.made_way_for);
   if (older != batches_.all().end() && !older->second.probe_holds.empty()) return false;
   // Older carriers may be in Ray's queue already, and must get their places first.
@@ -310,6 +308,19 @@ bool Waiting::ClearGroup(uint64_t serial, Group& group, bool has_room) {
   });
 }
 
+bool Waiting::ClearOpenings() {
+  bool clear = true;
+  for (const auto& [id, place] : line_.places()) {
+    const auto it = batches_.all().find(place.serial);
+    if (it == batches_.all().end() || !natives_.MayTakeRoom(id)) continue;
+    Batch& rival = it->second;
+    if (!rival.probe_holds.empty() || !precedence_.CouldTakeAnOpening(rival)) continue;
+    Leave(rival, groups_.at(rival.group_id));
+    clear = false;
+  }
+  return clear;
+}
+
 bool Waiting::ClearForDisplaced(Group& group) {
   if (group.settings().strategy != Strategy::kStrictSpread) return true;
   const GroupPlacement& placement = batches_.Of(group);
@@ -369,7 +380,8 @@ bool Waiting::ClearWay(uint64_t serial, Batch& batch, const Footprint& room) {
     };
     for (Bundle* bundle : batches_.Members(rival, group, Carrier::kWaiting)) {
       // Withdrawing one that work waits for could end that work.
-      if (bundle->record.used || !rival.promised.empty() || !competes(bundle)) continue;
+      const bool equal = Batches::PriorityOf(younger) == Batches::PriorityOf(serial);
+      if ((bundle->record.used && equal) || !rival.promised.empty() || !competes(bundle)) continue;
       batch.rivals.push_back(CarrierOf(group, *bundle));
       rival.made_way_for = serial;
       carriers_.Withdraw(group, *bundle);

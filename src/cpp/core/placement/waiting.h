@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/placement/carriers.h"
+#include "core/placement/precedence.h"
 #include "core/placement/probes.h"
 
 namespace rpg {
@@ -20,7 +21,7 @@ inline bool MayLeadTheWay(const Bundle& bundle) {
 class Waiting {
  public:
   Waiting(Context& context, Groups& groups, ClusterCache& cluster, NativeGroups& natives,
-          Batches& batches, Carriers& carriers, Line& line, Probes& probes)
+          Batches& batches, Carriers& carriers, Line& line, Probes& probes, Precedence& precedence)
       : context_(context),
         groups_(groups),
         cluster_(cluster),
@@ -28,10 +29,13 @@ class Waiting {
         batches_(batches),
         carriers_(carriers),
         line_(line),
-        probes_(probes) {}
+        probes_(probes),
+        precedence_(precedence) {}
 
   // Withdraws the batch's carriers that may not wait, or could go where they must not.
   void Review(uint64_t serial, Batch& batch, Group& group);
+  // Ends the turn of a younger gatherer that holds what the batch lacks. Returns whether it did.
+  bool ReclaimFromGatherer(uint64_t serial, const Demand& demand);
   // There is no room for the batch. Returns whether it has given any back.
   bool Wait(uint64_t serial, Batch& batch, Group& group, const Demand& demand);
   // There is room for carriers that wait, and Ray should find it at its next attempt.
@@ -39,13 +43,18 @@ class Waiting {
   void DropPromise(Batch& batch);
   // Takes all that the batch has out of Ray's queue.
   void Leave(Batch& batch, Group& group);
-  // The batch has ended.
+  // The batch has ended, or waits no more.
   void Forget(uint64_t serial, Batch& batch);
+  void Rerank(uint64_t serial, uint64_t renamed) {
+    if (Gathers(serial)) gatherer_ = renamed;
+  }
 
   // These withdraw what is in a batch's way, and return whether it has gone: the carriers that Ray
   // could place against the group's strategy, and younger batches that could take that room.
   bool ClearGroup(uint64_t serial, Group& group, bool has_room);
   bool ClearWay(uint64_t serial, Batch& batch, const Footprint& room);
+  // The same for all that could take the room which is being made.
+  bool ClearOpenings();
   // Under STRICT_SPREAD, Ray can put a displaced carrier beside a sibling that waited with work.
   // The sibling must be the one to stay, so this withdraws it, and returns whether its fate is
   // known.
@@ -61,11 +70,10 @@ class Waiting {
  private:
   bool WaitsAsCarriers(uint64_t serial, const Batch& batch, const Group& group) const;
   std::optional<NativeSpec> WaitingCarrier(uint64_t serial, const Group& group,
-                                           const Bundle& bundle) const;
+                                           Bundle& bundle) const;
   void TakeTurn(uint64_t serial, Batch& batch, const Group& group);
   void PassOverFullNodes(const Batch& batch, const Group& group);
   void EndTurn();
-  void ReclaimFromGatherer(uint64_t serial, const Demand& demand);
   bool FitsWith(const Footprint& more_room, const Demand& demand);
   void StandCarriers(uint64_t serial, Batch& batch, Group& group);
   bool WouldTakePlannedRoom(const Demand& demand);
@@ -81,6 +89,7 @@ class Waiting {
   Carriers& carriers_;
   Line& line_;
   Probes& probes_;
+  Precedence& precedence_;
   uint64_t gatherer_ = 0;
   int64_t turn_ends_ms_ = kNever;
   std::set<std::string> passed_over_;  // The nodes that the gatherer's carriers leave out.

@@ -17,15 +17,25 @@ constexpr int64_t kUsualLagMs = 200;
 void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
   snapshot_op_ = snapshot.op;
   reserved_ = {snapshot.reserved.begin(), snapshot.reserved.end()};
-  nodes_.clear();
+  const std::vector<Node> before = std::exchange(nodes_, {});
   for (const auto& seen : snapshot.nodes) {
     if (!IsHex(seen.id, 56)) continue;  // It could not be stored as a bundle's node.
     const Resources available = Resources::Reported(seen.available);
-    nodes_.push_back({seen.id, seen.labels, seen.draining, Resources::Reported(seen.total),
-                      available, available});
+    nodes_.push_back({seen.id,
+                      seen.labels,
+                      seen.draining,
+                      Resources::Reported(seen.total),
+                      available,
+                      available,
+                      {},
+                      seen.deadline_ms});
     nodes_.back().labels[kNodeIdLabel] = seen.id;
   }
   std::sort(nodes_.begin(), nodes_.end(), [](const Node& a, const Node& b) { return a.id < b.id; });
+  const auto same = [](const Node& a, const Node& b) {
+    return a.draining == b.draining && a.total == b.total && a.labels == b.labels;
+  };
+  layout_ += !std::equal(nodes_.begin(), nodes_.end(), before.begin(), before.end(), same);
   positions_.clear();
   for (size_t i = 0; i < nodes_.size(); ++i) positions_[nodes_[i].id] = i;
 
@@ -153,7 +163,7 @@ void ClusterCache::Release(const std::string& id, Footprint footprint) {
   Cancel(id);
   if (auto earlier = releases_.extract(id)) ApplyRelease(earlier.mapped(), -1);
   ApplyRelease(releases_[id] = std::move(release), 1);
-  released_ = true;
+  ++release_count_;
 }
 
 void ClusterCache::Gone(const std::string& id) {

@@ -21,6 +21,7 @@ struct Node {
   bool draining = false;
   Resources total, room_now, room_soon;
   Resources planned{};  // What `room_soon` leaves out for groups that Ray has yet to place.
+  int64_t deadline_ms = 0;
 };
 
 // What a native group takes, by node id.
@@ -38,6 +39,8 @@ class ClusterCache {
   // Whether the snapshot was asked for after `op`.
   bool NewerThan(uint64_t op) const { return snapshot_op_ > op; }
   const std::vector<Node>& nodes() const { return nodes_; }
+  // Changes whenever the nodes do, other than in how much of them is free. It is never zero.
+  uint64_t layout() const { return layout_; }
   const Node* Find(const std::string& node_id) const;
   const std::unordered_set<std::string>& reserved() const { return reserved_; }
   bool HasRoom(const Footprint& footprint, Resources Node::* room) const;
@@ -58,8 +61,8 @@ class ClusterCache {
   void Landed(const std::string& id, Footprint footprint);
   // For trying a plan on room that is not free. The caller takes it back with the other sign.
   void Suppose(const Footprint& footprint, int sign) { Shift(footprint, &Node::room_soon, sign); }
-  // Whether room has been given back since this was last asked.
-  bool TakeReleased() { return std::exchange(released_, false); }
+  // How often room has been given back.
+  uint64_t releases() const { return release_count_; }
 
  private:
   struct Correction {
@@ -79,8 +82,8 @@ class ClusterCache {
   void Shift(const Footprint& footprint, Resources Node::* room, int sign);
 
   Context& context_;
-  uint64_t snapshot_op_ = 0;
-  bool released_ = false;
+  uint64_t snapshot_op_ = 0, layout_ = 1;
+  uint64_t release_count_ = 0;
   std::vector<Node> nodes_;
   std::unordered_map<std::string, size_t> positions_;
   std::unordered_set<std::string> reserved_;

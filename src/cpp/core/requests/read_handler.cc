@@ -4,6 +4,7 @@
 
 #include "core/placement/explain.h"
 #include "core/requests/checks.h"
+#include "core/sharing/reports.h"
 #include "model/ids.h"
 #include "model/text.h"
 
@@ -91,7 +92,7 @@ bool ReadHandler::Serve(const Held& held, Group& group, const GetGroup& request)
   return true;
 }
 
-void ReadHandler::Handle(uint64_t call, const ListGroups&) {
+Answer ReadHandler::Listing() const {
   Answer answer;
   for (const auto& [id, group] : groups_) {
     GroupSummary& summary = answer.groups.emplace_back(GroupSummary{group.PublicRecord(), {}});
@@ -100,6 +101,14 @@ void ReadHandler::Handle(uint64_t call, const ListGroups&) {
       summary.bundles_by_state.push_back(group.Count(static_cast<BundleState>(state)));
     }
   }
+  return answer;
+}
+
+void ReadHandler::Handle(uint64_t call, const ListGroups&) { context_.Answer(call, Listing()); }
+
+void ReadHandler::Handle(uint64_t call, const Survey&) {
+  Answer answer = Listing();
+  SurveyCluster(answer, groups_, cluster_, batches_, context_.now_ms);
   context_.Answer(call, std::move(answer));
 }
 
@@ -163,11 +172,16 @@ bool ReadHandler::Serve(const Held& held, Group& group, const UseBundle& request
   // Work sent to a carrier that is being given back would die with it, or wait on a spoiled id.
   // In one that is still another bundle's, it would pass for that bundle's work.
   const Carrier carrier = batches_.Of(group, *bundle).carrier;
+  const bool arriving = IsAt(bundle->record, TransferStage::kArriving);
   const bool unsure = carrier == Carrier::kLeaving || carrier == Carrier::kUnknown ||
-                      carrier == Carrier::kLanded || carrier == Carrier::kAwaited;
-  if (unsure && !bundle->record.used) return false;
-  group.MarkUsed(*bundle);
+                      carrier == Carrier::kLanded || arriving ||
+                      clearings_.MayYetInherit(group, *bundle);
+  if (!(arriving && request.unless_arriving)) {
+    if (unsure && !bundle->record.used) return false;
+    group.MarkUsed(*bundle);
+  }
   Answer answer;
+  answer.ready = request.unless_arriving && !arriving;
   if (request.since != 0) answer.update = group.UpdateSince(request.since);
   context_.Answer(held.call, std::move(answer));
   return true;
@@ -212,6 +226,10 @@ bool ReadHandler::Serve(const Held& held, Group& group, const Explain&) {
   if (!cluster_.NewerThan(held.since_op)) return false;
   Answer answer;
   answer.explanations = ExplainWaiting(group, cluster_, batches_);
+  NameNames(answer.explanations, group, groups_, cluster_, batches_);
+  if (const auto& rest = group.record().rest; rest && rest->until_ms > context_.now_ms) {
+    answer.rests_until_ms = rest->until_ms;
+  }
   answer.waiting = usage_.submitters().Waiting(group);
   constexpr size_t kMostHoldersNamed = 10;
   auto& holders = answer.drain_holders = usage_.DrainHolders(group);

@@ -5,6 +5,7 @@
 #include "core/ray/cluster_poller.h"
 #include "core/ray/native_groups.h"
 #include "core/requests/unknown_groups.h"
+#include "core/sharing/clearings.h"
 #include "core/usage/usage.h"
 
 namespace rpg {
@@ -13,7 +14,7 @@ class ReadHandler {
  public:
   ReadHandler(Context& context, Groups& groups, const Homes& homes, const ClusterCache& cluster,
               ClusterPoller& poller, const NativeGroups& natives, const Batches& batches,
-              Usage& usage, UnknownGroups& unknown)
+              Usage& usage, const Clearings& clearings, UnknownGroups& unknown)
       : context_(context),
         groups_(groups),
         homes_(homes),
@@ -22,6 +23,7 @@ class ReadHandler {
         natives_(natives),
         batches_(batches),
         usage_(usage),
+        clearings_(clearings),
         unknown_(unknown) {}
 
   void Handle(uint64_t call, const GetGroup& request);
@@ -31,6 +33,7 @@ class ReadHandler {
   void Handle(uint64_t call, const ClaimBundle& request);
   void Handle(uint64_t call, const Explain& request);
   void Handle(uint64_t call, const FindBundle& request);
+  void Handle(uint64_t call, const Survey& request);
   // Answers once the removed group's name is free.
   void AwaitRemoval(uint64_t call, const RemoveGroup& request);
   // Takes up the reads that came before the group did.
@@ -51,6 +54,7 @@ class ReadHandler {
     uint64_t since_op = 0;
   };
 
+  Answer Listing() const;
   void Hold(const std::string& group_id, Held held);
   void ServeHeld(const std::string& group_id);
   // Each returns false to be tried again later.
@@ -68,6 +72,7 @@ class ReadHandler {
   const NativeGroups& natives_;
   const Batches& batches_;
   Usage& usage_;
+  const Clearings& clearings_;
   UnknownGroups& unknown_;
   std::map<std::string, std::vector<Held>> held_;
   std::set<std::string> dirty_;

@@ -6,6 +6,7 @@
 #include "core/requests/checks.h"
 #include "core/requests/limits.h"
 #include "core/requests/transfers.h"
+#include "core/sharing/reports.h"
 #include "model/ids.h"
 #include "model/text.h"
 #include "model/validation.h"
@@ -22,17 +23,22 @@ std::vector<const BundleSpec*> PointersTo(const std::vector<BundleSpec>& specs) 
 }  // namespace
 
 template <typename Resizing>
-Group* ResizeHandler::Admit(uint64_t call, const Resizing& request, const std::string& manager) {
+bool ResizeHandler::AdmitRequest(uint64_t call, const Resizing& request) {
   if (request.request_id.empty() || request.request_id.size() > 128) {
     context_.Refuse(call, Refusal::kInvalidArgument,
                     "Invalid request_id: it must have 1 to 128 bytes, and be the same in a retry.");
-    return nullptr;
+    return false;
   }
   if (const Receipt* receipt = receipts_.Find(request.group_id, request.request_id)) {
     Repeat(call, FindGroup(groups_, request.group_id), *receipt, request.since);
-    return nullptr;
+    return false;
   }
-  return AdmitGroup(call, request.group_id, manager);
+  return true;
+}
+
+template <typename Resizing>
+Group* ResizeHandler::Admit(uint64_t call, const Resizing& request, const std::string& manager) {
+  return AdmitRequest(call, request) ? AdmitGroup(call, request.group_id, manager) : nullptr;
 }
 
 Group* ResizeHandler::AdmitGroup(uint64_t call, const std::string& group_id,
@@ -72,6 +78,52 @@ bool ResizeHandler::AdmitDrain(uint64_t call, double timeout_s) {
   return false;
 }
 
+bool ResizeHandler::AdmitBatch(uint64_t call, const Group& group,
+                               const std::vector<BundleSpec>& specs) {
+  const std::string why = CheckBundles(specs, group.settings());
+  if (!why.empty()) context_.Refuse(call, Refusal::kInvalidArgument, why);
+  return why.empty() && AdmitGrowth(call, &group, PointersTo(specs));
+}
+
+std::optional<Difference> ResizeHandler::AdmitCount(uint64_t call, const Group& group,
+                                                    const Resize& request) {
+  Difference difference;
+  if (auto why = FindDifference(difference, group, request, batches_, usage_); !why.empty()) {
+    context_.Refuse(call, Refusal::kInvalidArgument, why);
+    return std::nullopt;
+  }
+  if (difference.missing > 0 && !AdmitGrowth(call, &group, {&difference.spec}, difference.missing))
+    return std::nullopt;
+  return difference;
+}
+
+std::optional<std::vector<Bundle*>> ResizeHandler::AdmitReady(uint64_t call, Group& group,
+                                                              const std::vector<int64_t>& indexes,
+                                                              const std::string& cannot) {
+  std::vector<Bundle*> bundles;
+  std::set<int64_t> named;
+  for (int64_t index : indexes) {
+    Bundle* bundle = group.FindLive(index);
+    const auto refuse = [&](Refusal refusal, const char* why) {
+      context_.Refuse(call, refusal, cannot + ": bundle " + std::to_string(index) + why);
+      return std::nullopt;
+    };
+    if (bundle == nullptr || !TakesWork(bundle->record.state)) {
+      RefuseIndex(context_, call, group, index);
+      return std::nullopt;
+    }
+    if (bundle->record.state != BundleState::kReady) {
+      return refuse(Refusal::kInvalidIndex, " is not READY, so it has no room to give.");
+    }
+    if (bundle->record.yields || IsMove(bundle->record)) {
+      return refuse(Refusal::kInvalidIndex, " is being moved or preempted already.");
+    }
+    if (!named.insert(index).second) return refuse(Refusal::kInvalidArgument, " is named twice.");
+    bundles.push_back(bundle);
+  }
+  return bundles;
+}
+
 void ResizeHandler::Repeat(uint64_t call, const Group* group, const Receipt& receipt,
                            uint64_t since) {
   Answer answer;
@@ -101,6 +153,7 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
   Group* group = FindGroup(groups_, id);
   if (group == nullptr) {
     std::string why = CheckSettings(request.settings);
+    if (why.empty()) why = CheckSharing(request.sharing.value_or(Sharing{}));
     if (why.empty()) why = CheckBundles(request.bundles, request.settings);
     if (why.empty() &&
         (KindOf(id) != IdKind::kAnchor || IsManaged(id) == request.settings.manager.empty())) {
@@ -113,6 +166,7 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
     }
     if (!AdmitGrowth(call, nullptr, PointersTo(request.bundles))) return natives_.Retire(id);
     group = &lifecycle_.Create(request);
+    prospects_.Notice(*group);
     poller_.NoteActivity();
   }
   usage_.submitters().Join(*group, request.process);
@@ -124,11 +178,7 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
 
 void ResizeHandler::Handle(uint64_t call, const AddBundles& request) {
   Group* group = Admit(call, request, request.manager);
-  if (group == nullptr) return;
-  if (auto why = CheckBundles(request.bundles, group->settings()); !why.empty()) {
-    return context_.Refuse(call, Refusal::kInvalidArgument, why);
-  }
-  if (!AdmitGrowth(call, group, PointersTo(request.bundles))) return;
+  if (group == nullptr || !AdmitBatch(call, *group, request.bundles)) return;
   Receipt receipt;
   receipt.request_id = request.request_id;
   receipt.first_added = group->record().next_index;
@@ -151,77 +201,83 @@ void ResizeHandler::Handle(uint64_t call, const RemoveBundles& request) {
   Acknowledge(call, *group, std::move(receipt), request.since);
 }
 
-// Pending bundles go first, then idle ones, and last those that a transfer is bringing. Among
-// equals: those that lost their node, are about to, or are on the nodes that are soonest emptied.
-std::vector<uint32_t> ResizeHandler::ChooseSurplus(const Group& group,
-                                                   const std::set<uint32_t>& indexes,
-                                                   size_t count) const {
-  using Rank = std::tuple<bool, bool, bool, bool, bool, int, std::string_view, int64_t>;
-  std::vector<Rank> ranks;
-  for (uint32_t index : indexes) {
-    const Bundle& bundle = group.At(index);
-    const bool placed = bundle.record.state == BundleState::kReady;
-    const std::string_view node_id = placed ? std::string_view(bundle.record.node_ids[0]) : "";
-    ranks.emplace_back(IsAt(bundle.record, TransferStage::kArriving),
-                       bundle.record.state != BundleState::kPending, usage_.HasWork(group, bundle),
-                       placed, !bundle.record.node_draining,
-                       placed ? batches_.Of(group).by_node.at(bundle.record.node_ids[0]) : 0,
-                       node_id, -int64_t{index});
-  }
-  std::partial_sort(ranks.begin(), ranks.begin() + count, ranks.end());
-  std::vector<uint32_t> surplus;
-  for (size_t i = 0; i < count; ++i) surplus.push_back(-std::get<7>(ranks[i]));
-  std::sort(surplus.begin(), surplus.end());
-  return surplus;
-}
-
 void ResizeHandler::Handle(uint64_t call, const Resize& request) {
   // Whatever becomes of the request, the caller will not tell of these actors again.
   usage_.submitters().On(request.report);
   Group* group = Admit(call, request, request.manager);
   if (group == nullptr || !AdmitDrain(call, request.drain_timeout_s)) return;
-  const auto refuse = [&](std::string why) {
-    context_.Refuse(call, Refusal::kInvalidArgument, std::move(why));
-  };
-  if (request.count < 0 || request.count > static_cast<int64_t>(kMostBundles)) {
-    return refuse("Invalid count " + std::to_string(request.count) + ": it must be 0 to 10000.");
-  }
+  const auto difference = AdmitCount(call, *group, request);
+  if (!difference) return;
   Receipt receipt;
   receipt.request_id = request.request_id;
   receipt.first_added = group->record().next_index;
+  receipt.added_count = difference->missing;
+  for (size_t i = 0; i < difference->missing; ++i) lifecycle_.AddBatch(*group, {difference->spec});
+  if (!difference->surplus.empty()) {
+    receipt.removed = lifecycle_.Shrink(*group, difference->surplus, request.drain_timeout_s);
+  }
+  Acknowledge(call, *group, std::move(receipt), request.since);
+}
 
-  const auto& by_spec = group->by_spec();
-  BundleSpec spec{{request.bundle}};
-  if (request.bundle.resources.empty()) {
-    if (by_spec.empty() && request.count == 0) {
-      return Acknowledge(call, *group, std::move(receipt), request.since);
-    }
-    spec = by_spec.empty() ? group->record().last_spec : by_spec.begin()->first;
-    if (by_spec.size() > 1 || spec.parts.empty()) {
-      return refuse(std::string("Cannot tell which bundles to count: the group has ") +
-                    (by_spec.empty() ? "none" : "several shapes") +
-                    ". Name the shape, as in resize(4, {'CPU': 1}).");
-    }
-    if (!request.bundle.label_selector.empty()) {
-      spec.parts[0].label_selector = request.bundle.label_selector;
-    }
+void ResizeHandler::Handle(uint64_t call, const Preview& request) {
+  const Group* group = AdmitGroup(call, request.group_id, "");
+  if (group == nullptr) return;
+  if (request.add.has_value() == request.resize.has_value()) {
+    return context_.Refuse(call, Refusal::kInvalidArgument, "Invalid preview: set add or resize.");
   }
-  // A shape that an earlier release stored can be counted, however large it is.
-  const auto check = group->HasShape(Normalized(spec)) ? CheckBundle : CheckNewBundle;
-  if (auto why = check(spec, group->settings()); !why.empty()) {
-    return refuse("Invalid bundle: " + why + ".");
+  Answer answer;
+  std::vector<BundleSpec> specs;
+  size_t times = 1;
+  if (request.add) {
+    if (!AdmitBatch(call, *group, specs = request.add->bundles)) return;
+  } else {
+    auto difference = AdmitCount(call, *group, *request.resize);
+    if (!difference) return;
+    specs = {std::move(difference->spec)};
+    times = difference->missing;
+    answer.removed = std::move(difference->surplus);
   }
-  const auto alike = by_spec.find(Normalized(spec));
-  const size_t have = alike == by_spec.end() ? 0 : alike->second.size();
-  const auto want = static_cast<size_t>(request.count);
-  if (want > have) {
-    if (!AdmitGrowth(call, group, {&spec}, want - have)) return;
-    receipt.added_count = want - have;
-    for (size_t i = have; i < want; ++i) lifecycle_.AddBatch(*group, {spec});
-  } else if (want < have) {
-    receipt.removed = lifecycle_.Shrink(*group, ChooseSurplus(*group, alike->second, have - want),
-                                        request.drain_timeout_s);
+  for (uint32_t i = 0; i < specs.size() * times; ++i)
+    answer.added.push_back(group->record().next_index + i);
+  if (!answer.added.empty()) Foresee(answer, *group, specs, times, cluster_, placer_, prospects_);
+  context_.Answer(call, std::move(answer));
+}
+
+void ResizeHandler::Handle(uint64_t call, const Configure& request) {
+  if (!AdmitRequest(call, request)) return;
+  Group* group = FindLiveGroup(context_, groups_, call, request.group_id);
+  if (group == nullptr || !AdmitManager(call, *group, request.manager)) return;
+  if (auto why = CheckSharing(request.sharing); !why.empty()) {
+    return context_.Refuse(call, Refusal::kInvalidArgument, why);
   }
+  lifecycle_.Configure(*group, request.sharing);
+  prospects_.Notice(*group);
+  Acknowledge(call, *group, {request.request_id}, request.since);
+}
+
+void ResizeHandler::Handle(uint64_t call, const MoveBundles& request) {
+  Group* group = Admit(call, request, "");
+  if (group == nullptr) return;
+  const double drain_s = request.drain_timeout_s.value_or(NoticeOf(group->record()));
+  if (!AdmitDrain(call, drain_s)) return;
+  const auto bundles = AdmitReady(call, *group, request.indexes, "Cannot move");
+  if (!bundles) return;
+  std::set<std::string> off;
+  std::vector<const BundleSpec*> specs;
+  for (const Bundle* bundle : *bundles) {
+    off.insert(bundle->record.node_ids[0]);
+    specs.push_back(&bundle->shape->spec);
+  }
+  if (auto why = CheckMoves(*group, *bundles, off); !why.empty()) {
+    return context_.Refuse(call, Refusal::kInvalidArgument, "Cannot move: " + why + ".");
+  }
+  if (!AdmitGrowth(call, group, specs)) return;
+  Receipt receipt;
+  receipt.request_id = request.request_id;
+  receipt.first_added = group->record().next_index;
+  receipt.added_count = bundles->size();
+  for (Bundle* bundle : *bundles)
+    yields_.MoveByHand(*group, *bundle, {off.begin(), off.end()}, drain_s);
   Acknowledge(call, *group, std::move(receipt), request.since);
 }
 
@@ -240,34 +296,23 @@ void ResizeHandler::Handle(uint64_t call, const TransferBundles& request) {
   if (group == nullptr || !AdmitDrain(call, request.drain_timeout_s)) return;
   Group* to = AdmitGroup(call, request.to_group_id, "");
   if (to == nullptr) return;
-  const auto refuse = [&](Refusal refusal, const std::string& why) {
-    context_.Refuse(call, refusal,
-                    "Cannot transfer to the placement group " + to->id() + ": " + why + ".");
+  const std::string cannot = "Cannot transfer to the placement group " + to->id();
+  const auto refuse = [&](const std::string& why) {
+    context_.Refuse(call, Refusal::kInvalidArgument, cannot + ": " + why + ".");
   };
-  if (to == group) return refuse(Refusal::kInvalidArgument, "the bundles are in it already");
-  std::vector<Bundle*> bundles;
-  std::set<int64_t> named;
+  if (to == group) return refuse("the bundles are in it already");
+  const auto ready = AdmitReady(call, *group, request.indexes, cannot);
+  if (!ready) return;
+  const std::vector<Bundle*>& bundles = *ready;
   for (int64_t index : request.indexes) {
-    Bundle* bundle = group->FindLive(index);
-    if (bundle == nullptr || !TakesWork(bundle->record.state)) {
-      return RefuseIndex(context_, call, *group, index);
-    }
-    const std::string which = "bundle " + std::to_string(index);
-    if (bundle->record.state != BundleState::kReady) {
-      return refuse(Refusal::kInvalidIndex, which + " is not READY, so it has no room to give");
-    }
-    if (!named.insert(index).second)
-      return refuse(Refusal::kInvalidArgument, which + " is named twice");
     if (std::isfinite(request.drain_timeout_s) && !usage_.submitters().CanEvict(*group, index)) {
-      return refuse(Refusal::kInvalidArgument,
-                    which +
-                        " has tasks from a process whose release of ray-pg-resize could not "
-                        "end them at the deadline. Let them finish, with drain_timeout_s=math.inf");
+      return refuse("bundle " + std::to_string(index) +
+                    " has tasks from a process whose release of ray-pg-resize could not end them "
+                    "at the deadline. Let them finish, with drain_timeout_s=math.inf");
     }
-    bundles.push_back(bundle);
   }
   if (auto why = CheckArrivals(cluster_, batches_, *to, bundles); !why.empty()) {
-    return refuse(Refusal::kInvalidArgument, why);
+    return refuse(why);
   }
   std::vector<const BundleSpec*> specs;
   for (const Bundle* bundle : bundles) specs.push_back(&bundle->shape->spec);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/lifecycle/lifecycle.h"
+#include "core/requests/counts.h"
 #include "core/requests/read_handler.h"
 
 namespace rpg {
@@ -10,8 +11,9 @@ namespace rpg {
 class ResizeHandler {
  public:
   ResizeHandler(Context& context, Groups& groups, Receipts& receipts, const Journal& journal,
-                const ClusterCache& cluster, ClusterPoller& poller, NativeGroups& natives,
-                const Batches& batches, Usage& usage, Lifecycle& lifecycle, ReadHandler& reads)
+                ClusterCache& cluster, ClusterPoller& poller, NativeGroups& natives, Placer& placer,
+                Usage& usage, Lifecycle& lifecycle, Prospects& prospects, Yields& yields,
+                ReadHandler& reads)
       : context_(context),
         groups_(groups),
         receipts_(receipts),
@@ -19,9 +21,12 @@ class ResizeHandler {
         cluster_(cluster),
         poller_(poller),
         natives_(natives),
-        batches_(batches),
+        placer_(placer),
+        batches_(placer.batches()),
         usage_(usage),
         lifecycle_(lifecycle),
+        prospects_(prospects),
+        yields_(yields),
         reads_(reads) {}
 
   void Handle(uint64_t call, const CreateGroup& request);
@@ -30,10 +35,18 @@ class ResizeHandler {
   void Handle(uint64_t call, const Resize& request);
   void Handle(uint64_t call, const RemoveGroup& request);
   void Handle(uint64_t call, const TransferBundles& request);
+  void Handle(uint64_t call, const MoveBundles& request);
+  void Handle(uint64_t call, const Configure& request);
+  // Checks a request as the others do, and only says what would come of it.
+  void Handle(uint64_t call, const Preview& request);
+  bool CanJudge(const Preview&) const { return cluster_.NewerThan(0) && prospects_.Informed(); }
   // Whether it is known where the bundles of the group to transfer to are.
   bool CanJudge(const TransferBundles& request) const;
 
  private:
+  // Whether the call is new. If not, it has been refused or answered as a retry.
+  template <typename Resizing>
+  bool AdmitRequest(uint64_t call, const Resizing& request);
   // The group to change. Null if the call has been refused, or answered as a retry.
   template <typename Resizing>
   Group* Admit(uint64_t call, const Resizing& request, const std::string& manager);
@@ -43,8 +56,12 @@ class ResizeHandler {
   bool AdmitGrowth(uint64_t call, const Group* group, const std::vector<const BundleSpec*>& specs,
                    size_t times = 1);
   bool AdmitDrain(uint64_t call, double timeout_s);
-  std::vector<uint32_t> ChooseSurplus(const Group& group, const std::set<uint32_t>& indexes,
-                                      size_t count) const;
+  bool AdmitBatch(uint64_t call, const Group& group, const std::vector<BundleSpec>& specs);
+  std::optional<Difference> AdmitCount(uint64_t call, const Group& group, const Resize& request);
+  // The READY bundles that are named, each once. Nothing if the call has been refused.
+  std::optional<std::vector<Bundle*>> AdmitReady(uint64_t call, Group& group,
+                                                 const std::vector<int64_t>& indexes,
+                                                 const std::string& cannot);
   void Acknowledge(uint64_t call, Group& group, Receipt receipt, uint64_t since);
   void Repeat(uint64_t call, const Group* group, const Receipt& receipt, uint64_t since);
 
@@ -52,12 +69,15 @@ class ResizeHandler {
   Groups& groups_;
   Receipts& receipts_;
   const Journal& journal_;
-  const ClusterCache& cluster_;
+  ClusterCache& cluster_;
   ClusterPoller& poller_;
   NativeGroups& natives_;
+  Placer& placer_;
   const Batches& batches_;
   Usage& usage_;
   Lifecycle& lifecycle_;
+  Prospects& prospects_;
+  Yields& yields_;
   ReadHandler& reads_;
 };
 

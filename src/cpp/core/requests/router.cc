@@ -14,6 +14,10 @@ bool Router::MustWait(const Request& request) const {
   if (auto* transfer = std::get_if<TransferBundles>(&request.body))
     return !resizes_.CanJudge(*transfer);
   const std::string* id = nullptr;
+  if (auto* preview = std::get_if<Preview>(&request.body)) {
+    if (!resizes_.CanJudge(*preview)) return true;
+    id = &preview->group_id;
+  }
   if (auto* resize = std::get_if<Resize>(&request.body)) id = &resize->group_id;
   if (auto* claim = std::get_if<ClaimBundle>(&request.body)) id = &claim->group_id;
   if (auto* read = std::get_if<GetGroup>(&request.body)) {
@@ -28,7 +32,8 @@ void Router::On(const Request& request) {
   std::visit(
       [&](const auto& body) {
         if constexpr (kIsOneOf<std::decay_t<decltype(body)>, CreateGroup, AddBundles, RemoveBundles,
-                               Resize, RemoveGroup, TransferBundles>) {
+                               Resize, RemoveGroup, TransferBundles, MoveBundles, Configure,
+                               Preview>) {
           resizes_.Handle(request.call, body);
         } else {
           reads_.Handle(request.call, body);

@@ -17,6 +17,29 @@ std::string Breach(const GroupSettings& settings, bool same_domain) {
 
 }  // namespace
 
+std::string CheckMoves(const Group& group, const std::vector<Bundle*>& bundles,
+                       const std::set<std::string>& node_ids) {
+  // Each replacement is stored with all the nodes, and its carrier's selector names them.
+  constexpr size_t kMostNodes = 64, kMostBundlesTimesNodes = 100000;
+  if (group.settings().strategy == Strategy::kStrictPack) {
+    return "STRICT_PACK keeps the group on one node, so its bundles are never moved";
+  }
+  if (node_ids.size() > kMostNodes || node_ids.size() * bundles.size() > kMostBundlesTimesNodes) {
+    return "one call moves bundles off at most 64 nodes, and the bundles times the nodes may be at "
+           "most 100000";
+  }
+  std::set<const Shape*> checked;
+  for (const Bundle* bundle : bundles) {
+    if (!checked.insert(bundle->shape.get()).second) continue;
+    Selector selector = bundle->shape->whole().selector;
+    selector.Narrow(kNodeIdLabel, {true, node_ids});
+    if (selector.Satisfiable()) continue;
+    return "the label selector of bundle " + std::to_string(bundle->record.index) +
+           " allows no other node";
+  }
+  return "";
+}
+
 std::string CheckArrivals(const ClusterCache& cluster, const Batches& batches, const Group& to,
                           const std::vector<Bundle*>& bundles) {
   if (!to.CanInherit()) {

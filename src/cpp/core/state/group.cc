@@ -58,6 +58,8 @@ void Group::Tally(const Bundle& bundle, int sign) {
   if (record.state == BundleState::kDraining) {
     sign > 0 ? void(draining_.insert(record.index)) : void(draining_.erase(record.index));
   } else {
+    if (IsMove(record))
+      sign > 0 ? void(moves_.insert(record.index)) : void(moves_.erase(record.index));
     auto it = by_spec_.try_emplace(*record.spec).first;
     sign > 0 ? void(it->second.insert(record.index)) : void(it->second.erase(record.index));
     if (it->second.empty()) by_spec_.erase(it);
@@ -103,13 +105,15 @@ void Group::Log(const Bundle& bundle) {
   if (const auto& brief = bundle.shape->brief) log_.back().spec = {brief, &brief->spec};
 }
 
-Bundle& Group::Append(const BundleSpec& spec, uint32_t batch, std::optional<Transfer> transfer) {
+Bundle& Group::Append(const BundleSpec& spec, uint32_t batch, std::optional<Transfer> transfer,
+                      std::optional<Replacing> replaces) {
   BundleRecord record;
   record.index = record_.next_index++;
   record.spec = std::make_shared<const BundleSpec>(Normalized(spec));
   record.batch = batch;
   record.added_ms = context_.now_ms;
   record.transfer = std::move(transfer);
+  record.replaces = std::move(replaces);
   Bundle& bundle = Put(std::move(record));
   Publish(bundle, bundle.record);
   return bundle;
@@ -122,6 +126,30 @@ void Group::Publish(Bundle& bundle, BundleRecord record) {
   Log(bundle);
   Touch(true);
   context_.unpublished.insert(id());
+  if (bundle.record.yields || IsMove(bundle.record)) {
+    context_.stirred.emplace(id(), bundle.record.index);
+  }
+}
+
+void Group::Note(Bundle& bundle, BundleRecord record) {
+  Put(std::move(record));
+  change_.bundles.push_back(bundle.record);
+  Touch(true);
+}
+
+void Group::Configure(const Sharing& changes) {
+  Sharing sharing = SharingOf(record_);
+  if (changes.priority) sharing.priority = changes.priority;
+  if (changes.preemptible) sharing.preemptible = changes.preemptible;
+  if (changes.min_bundles) sharing.min_bundles = changes.min_bundles;
+  if (changes.notice_s) sharing.notice_s = changes.notice_s;
+  record_.sharing = sharing;
+  SetState(record_.state);
+}
+
+void Group::SetRest(std::optional<Rest> rest) {
+  record_.rest = rest;
+  Touch(true);
 }
 
 void Group::SetState(GroupState state) {
@@ -136,9 +164,7 @@ void Group::MarkClosing() {
 }
 
 void Group::MarkUsed(Bundle& bundle) {
-  if (std::exchange(bundle.record.used, true)) return;
-  change_.bundles.push_back(bundle.record);
-  Touch(true);
+  if (!std::exchange(bundle.record.used, true)) Note(bundle, bundle.record);
 }
 
 void Group::MarkReleased(Bundle& bundle) {

@@ -25,6 +25,7 @@ class Group {
   GroupRecord PublicRecord() const;
   const std::string& id() const { return record_.id; }
   const GroupSettings& settings() const { return record_.settings; }
+  int64_t priority() const { return PriorityOf(record_); }
   bool removed() const { return record_.state == GroupState::kRemoved; }
 
   // The live bundles, and the latest removed ones.
@@ -43,6 +44,8 @@ class Group {
   std::vector<uint32_t> WorkingIndexes() const;
   const std::map<BundleSpec, std::set<uint32_t>>& by_spec() const { return by_spec_; }
   const std::set<uint32_t>& draining() const { return draining_; }
+  // The replacements whose old bundles have yet to drain.
+  const std::set<uint32_t>& moves() const { return moves_; }
   const std::set<uint32_t>& probes() const { return probes_; }
   // The processes that may submit work, by worker id.
   const std::map<std::string, Process>& submitters() const { return submitters_; }
@@ -55,9 +58,14 @@ class Group {
   // Whether it is removed and nothing of it is left in Ray but, perhaps, the anchor.
   bool Finished() const;
 
-  Bundle& Append(const BundleSpec& spec, uint32_t batch, std::optional<Transfer> transfer = {});
+  Bundle& Append(const BundleSpec& spec, uint32_t batch, std::optional<Transfer> transfer = {},
+                 std::optional<Replacing> replaces = {});
   // Replaces a bundle's record, as an event with the next version.
   void Publish(Bundle& bundle, BundleRecord record);
+  // The same for a change that no view needs, which is only stored.
+  void Note(Bundle& bundle, BundleRecord record);
+  void Configure(const Sharing& changes);
+  void SetRest(std::optional<Rest> rest);
   void SetState(GroupState state);
   void MarkClosing();
   void MarkUsed(Bundle& bundle);
@@ -93,7 +101,7 @@ class Group {
   std::map<const BundleSpec*, std::pair<std::shared_ptr<const Shape>, size_t>, BySpec> shapes_;
   size_t own_weight_ = 0, shapes_weight_ = 0, last_spec_weight_ = 0;
   bool last_spec_stored_ = false;
-  std::set<uint32_t> draining_, probes_;
+  std::set<uint32_t> draining_, moves_, probes_;
   std::deque<uint32_t> released_;
   std::map<std::string, Process> submitters_;
   std::deque<BundleRecord> log_;  // Without large selectors, which it would keep alive.

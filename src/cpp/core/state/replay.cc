@@ -1,5 +1,7 @@
 #include "core/state/replay.h"
 
+#include <algorithm>
+
 #include "model/ids.h"
 #include "model/text.h"
 #include "model/validation.h"
@@ -15,6 +17,7 @@ auto Promises(const GroupSettings& settings) {
 std::string CheckGroup(const GroupRecord& group, const Group* before) {
   if (KindOf(group.id) != IdKind::kAnchor) return "its id is malformed";
   if (auto why = CheckSettings(group.settings); !why.empty()) return why;
+  if (auto why = CheckSharing(SharingOf(group)); !why.empty()) return why;
   if (!IsHex(group.settings.job_id, 8)) return "its job id is malformed";
   if (group.state < GroupState::kPending || group.state > GroupState::kRemoved) {
     return "its state is unknown";
@@ -45,6 +48,20 @@ bool IsSound(const Transfer& transfer, const BundleRecord& record) {
          (record.state == BundleState::kPending && !HasInherited(record));
 }
 
+bool AreNodeIds(const std::vector<std::string>& node_ids) {
+  return std::all_of(node_ids.begin(), node_ids.end(), [](auto& id) { return IsHex(id, 56); });
+}
+
+bool SharesSoundly(const BundleRecord& record) {
+  const auto& [yields, replaces] = std::tie(record.yields, record.replaces);
+  return (record.aimed_at.empty() || record.aimed_at.size() == record.spec->parts.size()) &&
+         AreNodeIds(record.aimed_at) &&
+         (!yields ||
+          (yields->reason >= DrainReason::kRequested && yields->reason <= DrainReason::kMoved)) &&
+         (!replaces ||
+          (AreNodeIds(replaces->off_node_ids) && replaces->drain_timeout_s.value_or(0) >= 0));
+}
+
 std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
                         const BundleRecord* before) {
   if (record.index >= group.next_index) return "the group never had that index";
@@ -61,9 +78,8 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
       (TakesWork(record.state) && placed != (record.state == BundleState::kReady))) {
     return "its nodes do not match its state";
   }
-  for (const auto& node_id : record.node_ids) {
-    if (!IsHex(node_id, 56)) return "a node id is malformed";
-  }
+  if (!AreNodeIds(record.node_ids)) return "a node id is malformed";
+  if (!SharesSoundly(record)) return "its part in making room is malformed";
   if (before == nullptr) return "";
   const bool same_spec = removed ? WithoutSelectors(*before->spec) == WithoutSelectors(*record.spec)
                                  : *before->spec == *record.spec;

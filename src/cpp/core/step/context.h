@@ -20,6 +20,8 @@ struct Tuning {
   int64_t gathering_ms = 120000;
   // How many probes may ask for the same. See Probes.
   size_t equal_probes = 4;
+  // How many nodes are looked at for victims in one pass over the batches, about.
+  size_t looks_in_a_pass = 4000;
 };
 
 struct Context {
@@ -30,6 +32,8 @@ struct Context {
   std::vector<Effect> effects;
   // Groups with changes that are not yet stored, and with news for subscribers.
   std::set<std::string> unstored, unpublished;
+  // Bundles that yield or move and have had an event, by group id and index.
+  std::set<std::pair<std::string, uint32_t>> stirred;
   // Whether this step stores before its effects. A service that has been replaced finds out when
   // it stores, so this is also set before anything is destroyed.
   bool must_store = false;

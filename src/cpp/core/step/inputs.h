@@ -13,7 +13,8 @@ namespace rpg {
 struct Request {
   uint64_t call = 0;
   std::variant<CreateGroup, AddBundles, RemoveBundles, Resize, RemoveGroup, GetGroup, ListGroups,
-               WaitReady, UseBundle, ClaimBundle, Explain, TransferBundles, FindBundle>
+               WaitReady, UseBundle, ClaimBundle, Explain, TransferBundles, FindBundle, MoveBundles,
+               Configure, Preview, Survey>
       body;
 };
 

@@ -1,0 +1,113 @@
+"""The options that several commands have, and what they do."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import ray_pg_resize as rpg
+from ray_pg_resize.cli import connection, parsing, render
+from ray_pg_resize.cli.parsing import Parsed
+from ray_pg_resize.cli.progress import await_bundles
+from ray_pg_resize.text import printable, ranges
+
+if TYPE_CHECKING:
+    from ray_pg_resize.protos import service_pb2
+
+Command = Callable[..., None]
+
+
+def on_cluster(command: Command) -> Command:
+    """Adds the options that Ray's own commands have, connects, and makes errors one line."""
+
+    @click.option(
+        "--address", envvar="RAY_ADDRESS", help="The GCS. By default, the local cluster's."
+    )
+    @click.option("--namespace", help="Look only in this namespace.")
+    @click.option(
+        "--format",
+        type=click.Choice(["table", "json", "yaml"], case_sensitive=False),
+        default="table",
+    )
+    @functools.wraps(command)
+    def run(address: str | None, namespace: str | None, **options: Any) -> None:
+        connection.connect(address)
+        from ray.exceptions import RayError
+
+        from ray_pg_resize.compat import UnsupportedRayError
+
+        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+        try:
+            if "group" in options:
+                command(connection.find_group(options.pop("group"), namespace), **options)
+            else:
+                command(namespace, **options)
+        except (RayError, ValueError, TypeError, UnsupportedRayError) as error:
+            raise click.ClickException(printable(str(error))) from None
+
+    return run
+
+
+def waits(command: Command) -> Command:
+    wait = click.option("--wait", is_flag=True, help="Show progress until the change is complete.")
+    timeout = click.option(
+        "--timeout",
+        type=Parsed(parsing.duration),
+        default="inf",
+        help="Fail if --wait takes longer.",
+    )
+    return wait(timeout(command))
+
+
+def shrinks(command: Command) -> Command:
+    drain = click.option(
+        "--drain",
+        type=Parsed(parsing.duration),
+        help="Let work finish for up to this long, such as 90s or inf.",
+    )
+    return drain(
+        click.option("--yes", "-y", is_flag=True, help="Kill work without asking.")(command)
+    )
+
+
+selects = click.option(
+    "--selector", type=Parsed(parsing.selector), help="Node labels, such as 'zone=in(a,b)'."
+)
+
+
+def handle(summary: service_pb2.GroupSummary) -> rpg.ResizablePlacementGroup:
+    return rpg.ResizablePlacementGroup.from_hex(summary.group.id)
+
+
+def agreed_drain(at_risk: str, drain: float | None, yes: bool) -> float:
+    """Asks before work is killed. ``at_risk`` says which, and is empty if all is idle."""
+    if yes or drain == math.inf:
+        return drain or 0
+    if not at_risk:
+        return math.inf  # Work may start this very moment, and nobody has agreed to kill it.
+    when = f"what has not finished in {drain:g} s" if drain else "it"
+    try:
+        click.confirm(f"{at_risk} Kill {when}?", abort=True, err=True)
+    except click.Abort:
+        raise click.ClickException("Nothing was removed. Use --drain inf, or --yes.") from None
+    return drain or 0
+
+
+def conclude(
+    pg: rpg.ResizablePlacementGroup, change: rpg.Resized, format: str, wait: bool, timeout: float
+) -> None:
+    if format != "table":
+        render.dump(change._asdict(), format)
+    elif change.added or change.removed:
+        for verb, indexes in (("Adding", change.added), ("Removing", change.removed)):
+            if indexes:
+                click.echo(f"{verb} bundle{'s' * (len(indexes) > 1)} {ranges(indexes)}.")
+    else:
+        click.echo("Nothing to change.")
+    if wait:
+        await_bundles(pg, change, timeout)

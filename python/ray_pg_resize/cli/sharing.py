@@ -1,0 +1,182 @@
+"""The commands and options for sharing a cluster by priority."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich.live import Live
+
+import ray_pg_resize as rpg
+from ray_pg_resize.cli import connection, overview, parsing, render
+from ray_pg_resize.cli.options import agreed_drain, handle, on_cluster, waits
+from ray_pg_resize.cli.parsing import Parsed
+from ray_pg_resize.cli.progress import await_bundles
+from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.text import bundles_named, group_named, printable, ranges
+
+if TYPE_CHECKING:
+    from ray_pg_resize.protos import service_pb2
+
+previews = click.option(
+    "--dry-run", is_flag=True, help="Only say who would be moved or preempted. Change nothing."
+)
+
+
+def _preview(summary: service_pb2.GroupSummary, format: str, **request: Any) -> None:
+    from ray_pg_resize.client import explain, groups
+
+    answer = groups.preview(summary.group.id, **request)
+    if format != "table":
+        data = {
+            "added": list(answer.added),
+            "removed": list(answer.removed),
+            "victims": list(map(explain.victims_data, answer.victims)),
+            "would_wait": answer.would_wait,
+            "unexamined": answer.unexamined,
+        }
+        return render.dump(data, format)
+    changes = ("add", answer.added), ("remove", answer.removed)
+    lines = [f"Would {verb} {bundles_named(indexes)}." for verb, indexes in changes if indexes]
+    for each in answer.victims:
+        verb = "move" if each.reason == records_pb2.MOVED else "preempt"
+        group = group_named(each.name, each.group_id, each.priority)
+        lines.append(f"Would {verb} {bundles_named(each.indexes)} of {group}.")
+    if answer.added and not answer.victims:
+        lines.append("Nobody would be moved or preempted.")
+    if answer.would_wait:
+        lines.append(f"No room can be made for {answer.would_wait} of them, which would wait.")
+    if answer.unexamined:
+        lines.append(f"The last {answer.unexamined} were too many to look at.")
+    click.echo("\n".join(map(printable, lines)) or "Nothing to change.")
+
+
+def preview_add(
+    summary: service_pb2.GroupSummary,
+    bundles: Sequence[Mapping[str, float]],
+    selectors: Sequence[Mapping[str, str]],
+    format: str,
+) -> None:
+    from ray_pg_resize.client import arguments
+
+    _preview(summary, format, add={"bundles": arguments.bundle_specs(bundles, selectors)})
+
+
+def preview_resize(
+    summary: service_pb2.GroupSummary,
+    count: int,
+    bundle: Mapping[str, float] | None,
+    selector: Mapping[str, str] | None,
+    format: str,
+) -> None:
+    from ray_pg_resize.client import arguments
+
+    _preview(summary, format, resize=arguments.count_of(count, bundle, selector))
+
+
+@click.command("set")
+@click.argument("group")
+@click.option("--priority", type=int, help="Higher ones get room first.")
+@click.option(
+    "--preemptible/--no-preemptible",
+    default=None,
+    help="Whether it gives way to higher priorities.",
+)
+@click.option("--min-bundles", type=int, help="How many READY bundles preemption leaves it.")
+@click.option(
+    "--notice",
+    "--notice-s",
+    "notice_s",
+    type=Parsed(parsing.duration),
+    help="How long a preempted or moved bundle may drain.",
+)
+@on_cluster
+def set_sharing(summary: service_pb2.GroupSummary, format: str, **settings: Any) -> None:
+    """Change how a group shares the cluster, while it runs."""
+    if all(value is None for value in settings.values()):
+        raise click.UsageError("Give --priority, --preemptible, --min-bundles or --notice.")
+    handle(summary).configure(**settings)
+    summary = connection.find_group(summary.group.id, None)
+    if format != "table":
+        return render.dump(render.group_data(summary), format)
+    click.echo(f"It now has {render.sharing_note(summary.group)}.")
+
+
+@click.command()
+@click.argument("group")
+@click.argument("indexes", metavar="[INDEX]...", type=Parsed(parsing.indexes), nargs=-1)
+@click.option("--node", help="Only the READY bundles on this node, by id or address.")
+@click.option(
+    "--drain",
+    type=Parsed(parsing.duration),
+    help="Let work finish for up to this long. By default, the group's notice.",
+)
+@click.option("--yes", "-y", is_flag=True, help="Kill work without asking.")
+@waits
+@on_cluster
+def move(
+    summary: service_pb2.GroupSummary,
+    indexes: tuple[list[int], ...],
+    node: str | None,
+    drain: float | None,
+    yes: bool,
+    format: str,
+    wait: bool,
+    timeout: float,
+) -> None:
+    """Move bundles off their nodes. Each drains once its replacement is ready."""
+    if not indexes and node is None:
+        raise click.UsageError("Say which bundles: by index, or with --node.")
+    pg, named = handle(summary), {index for each in indexes for index in each}
+    if node is not None:
+        there = {b.index for b in pg.bundles(node_id=connection.find_node(node), state="READY")}
+        named = there & named if indexes else there
+    busy = ranges(sorted({each.index for each in pg.bundles(idle=False)} & named))
+    drain = pg.sharing["notice_s"] if drain is None else drain
+    drain = agreed_drain(busy and f"There is work in bundle {busy}.", drain, yes)
+    old = sorted(named)
+    change = rpg.Resized(pg.move_bundles(old, drain_timeout_s=drain), old)
+    if format != "table":
+        render.dump(change._asdict(), format)
+    else:
+        moving = f"Moving {bundles_named(old)}, to be {ranges(change.added)}."
+        click.echo(moving if old else "Nothing to change.")
+    if wait:
+        await_bundles(pg, change, timeout)
+
+
+def _survey() -> service_pb2.Answer:
+    from ray_pg_resize.client import groups
+
+    deadline = time.monotonic() + 5
+    # A service that has only just started has yet to read the nodes.
+    while not (answer := groups.survey()).nodes and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return answer
+
+
+@click.command()
+@click.option(
+    "--timeout", type=Parsed(parsing.duration), default="inf", help="Stop after this long."
+)
+@on_cluster
+def top(namespace: str | None, timeout: float, format: str) -> None:
+    """Draw who holds each node's devices, and the queue. It stays live on a terminal."""
+    if namespace is not None:
+        raise click.UsageError("top shows the whole cluster, so it takes no --namespace.")
+    connection.summaries(None)  # It says so if the service has been stopped.
+    console, deadline = render.console(), time.monotonic() + timeout
+    if format != "table":
+        return render.dump(overview.data(_survey()), format)
+    marks = overview.Marks()
+    if not console.is_terminal:
+        return console.print(overview.picture(_survey(), marks))
+    with contextlib.suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
+        while True:
+            live.update(overview.picture(_survey(), marks), refresh=True)
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(0.5)

@@ -1,0 +1,142 @@
+#include "core/placement/precedence.h"
+
+#include <algorithm>
+
+namespace rpg {
+namespace {
+
+// Nobody knows what node comes next. It is taken to have at most 8 times what the largest has, and
+// besides that 64 times what a waiting bundle asks for, or 64 whole units.
+constexpr int kTimesTheLargest = 8, kTimesTheBundle = 64;
+constexpr Resources::Units kWholeUnit = 10000;
+
+bool AnyPartMatches(const Shape& shape, const Node& node) {
+  return std::any_of(shape.parts.begin(), shape.parts.end(),
+                     [&](const Piece& part) { return part.selector.Matches(node.labels); });
+}
+
+}  // namespace
+
+Reach Precedence::WorkOut(const Group& group, const std::vector<const Shape*>& bundles) const {
+  Reach reach;
+  std::map<const Shape*, size_t> counts;
+  for (const Shape* shape : bundles) ++counts[shape];
+  Resources need, supply;
+  std::vector<bool> counted(cluster_.nodes().size());
+  const BundlesByNode none;
+  for (const auto& [shape, count] : counts) {
+    need.Add(shape->whole().resources, count);
+    bool known = shape->whole().selector.empty();
+    for (size_t n = 0; n < counted.size(); ++n) {
+      const Node& node = cluster_.nodes()[n];
+      known = known || AnyPartMatches(*shape, node);
+      if (counted[n] || node.draining || !AnyPartSuits(*shape, node, node.total)) continue;
+      counted[n] = true;
+      supply.Add(node.total);
+    }
+    reach.stranger |= !known;
+    // The planner misses no fit of equal bundles.
+    if (reach.hopeless || shape->parts.size() > 1) continue;
+    const Demand alone{group.settings(), none, {count, shape}, {}, {}, &Node::total};
+    reach.hopeless = !MakePlan(cluster_, alone);
+  }
+  reach.missing = need.Beyond(supply);
+  reach.hopeless |= !reach.missing.empty();
+  return reach;
+}
+
+const Reach& Precedence::ReachOf(Batch& batch) {
+  if (batch.reach.layout == cluster_.layout()) return batch.reach;
+  const Group& group = groups_.at(batch.group_id);
+  std::vector<const Shape*> bundles;
+  for (uint32_t index : batch.members) bundles.push_back(group.At(index).shape.get());
+  const auto [it, is_new] = learnt_.reaches.try_emplace(bundles);
+  if (is_new) {
+    it->second = WorkOut(group, bundles);
+    it->second.layout = cluster_.layout();
+    std::set<const Shape*> seen;
+    for (uint32_t index : batch.members) {
+      const auto& shape = group.At(index).shape;
+      if (seen.insert(shape.get()).second) it->second.shapes.push_back(shape);
+    }
+  }
+  return batch.reach = it->second;
+}
+
+// Whether the room that the shape would take could be room that the rival needs.
+bool Precedence::Competes(const Rival& rival, const Shape& shape) {
+  const Piece &own = shape.whole(), &other = rival.shape->whole();
+  if (!own.resources.Overlaps(other.resources)) return false;
+  if (!learnt_.largest) {
+    Resources& largest = learnt_.largest.emplace();
+    for (const Node& node : cluster_.nodes()) largest.Add(node.total.Beyond(largest));
+  }
+  for (const auto& [name, missing] : rival.missing.units()) {
+    const Resources::Units asked = own.resources.Get(name);
+    const Resources::Units brought = asked == 0 ? 0 : std::max(asked, kWholeUnit);
+    if (missing > kTimesTheLargest * learnt_.largest->Get(name) + kTimesTheBundle * brought) {
+      return false;
+    }
+  }
+  if (rival.stranger) return own.selector.Written() == other.selector.Written();
+  if (own.selector.empty() || other.selector.empty()) return true;
+  if (shape.parts.size() > 1 || rival.shape->parts.size() > 1) return true;
+  Selector both = own.selector;
+  both.Narrow(other.selector);
+  return both.Satisfiable();
+}
+
+bool Precedence::Outranked(int64_t priority, const Shape& shape) {
+  const uint64_t end = Batches::StartOf(priority);
+  auto& all = batches_.all();
+  for (auto it = all.lower_bound(learnt_.rivals_until); it != all.end() && it->first < end; ++it) {
+    Batch& batch = it->second;
+    const size_t with_room = batch.Count(Carrier::kPlanned) + batch.Count(Carrier::kCreating) +
+                             batch.Count(Carrier::kLanded) + batch.Count(Carrier::kHeld);
+    if (!batch.weighed || with_room == batch.members.size()) continue;
+    const Reach& reach = ReachOf(batch);
+    for (const auto& each : reach.shapes) {
+      learnt_.rivals.try_emplace({each, reach.missing, reach.stranger},
+                                 Batches::PriorityOf(it->first));
+    }
+  }
+  learnt_.rivals_until = std::max(learnt_.rivals_until, end);
+  const auto [it, is_new] = learnt_.outranked.try_emplace(&shape);
+  if (!is_new) return it->second;
+  return it->second =
+             std::any_of(learnt_.rivals.begin(), learnt_.rivals.end(), [&](const auto& each) {
+               return each.second > priority && Competes(each.first, shape);
+             });
+}
+
+bool Precedence::CouldTakeAnOpening(Batch& batch) {
+  if (openings_.by_node().empty()) return false;
+  if (std::exchange(learnt_.openings_version, openings_.version()) != openings_.version()) {
+    learnt_.near_an_opening.clear();
+  }
+  for (const auto& shape : ReachOf(batch).shapes) {
+    const auto [it, is_new] = learnt_.near_an_opening.try_emplace(shape.get());
+    for (const auto& [node_id, opening] : openings_.by_node()) {
+      if (!is_new || it->second) break;
+      const Node* node = cluster_.Find(node_id);
+      if (node == nullptr || !shape->whole().resources.Overlaps(opening.wanted)) continue;
+      Resources room = node->room_soon;
+      room.Add(node->planned);
+      room.Add(opening.coming);
+      it->second = AnyPartSuits(*shape, *node, room);
+    }
+    if (it->second) return true;
+  }
+  return false;
+}
+
+bool Precedence::StandsAside(uint64_t serial, Batch& batch) {
+  if (CouldTakeAnOpening(batch)) return true;
+  const int64_t priority = Batches::PriorityOf(serial);
+  if (Batches::PriorityOf(batches_.all().begin()->first) == priority) return false;
+  const auto& shapes = ReachOf(batch).shapes;
+  return std::any_of(shapes.begin(), shapes.end(),
+                     [&](const auto& shape) { return Outranked(priority, *shape); });
+}
+
+}  // namespace rpg

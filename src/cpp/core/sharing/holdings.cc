@@ -1,0 +1,76 @@
+#include "core/sharing/holdings.h"
+
+#include <algorithm>
+
+namespace rpg {
+
+void Holdings::Add(const ClusterCache& cluster, Bundle& bundle, bool busy) {
+  const auto& node_ids = bundle.record.node_ids;
+  const auto known = [&](const std::string& node_id) { return cluster.Find(node_id) != nullptr; };
+  if (node_ids.empty() || !std::all_of(node_ids.begin(), node_ids.end(), known)) return;
+  for (const auto& node_id : node_ids) {
+    std::vector<size_t>& there = by_node[cluster.Find(node_id) - cluster.nodes().data()];
+    if (there.empty() || there.back() != all.size()) there.push_back(all.size());
+  }
+  all.push_back({holders.size() - 1, &bundle, busy, !TakesWork(bundle.record.state)});
+}
+
+void Holdings::Take(size_t holding, bool moved) {
+  all[holding].taken = true;
+  if (all[holding].going) return;
+  Holder& holder = holders[all[holding].holder];
+  ++holder.owed;
+  holder.spare -= !moved;
+}
+
+int64_t SpareOf(const Group& group) {
+  int64_t staying = 0;
+  for (const auto& [index, bundle] : group.bundles()) {
+    const BundleRecord& record = bundle.record;
+    // The two ends of a move count as one.
+    staying += record.state == BundleState::kReady && !IsMove(record) &&
+               !(record.yields && record.yields->reason == DrainReason::kPreempted);
+  }
+  return staying - MinBundlesOf(group.record());
+}
+
+void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
+                 const Batches& batches, const Usage& usage, int64_t notice_ends_ms) {
+  const GroupPlacement& placement = batches.Of(group);
+  // Ray could put a sibling where a replacement is to go.
+  const bool unsettled =
+      placement.Unsure() || !placement.waiting.empty() || !placement.leaving.empty();
+  const bool movable = group.settings().strategy != Strategy::kStrictPack &&
+                       !(IsConstrained(group.settings()) && unsettled);
+  holdings.holders.push_back(
+      {&group, &placement.by_node, group.priority(), SpareOf(group), 0, movable});
+  int64_t& owed = holdings.holders.back().owed;
+  for (auto& [index, bundle] : group.bundles()) {
+    const BundleRecord& record = bundle.record;
+    if (record.node_draining) continue;
+    if (record.state == BundleState::kDraining) {
+      const bool for_nobody =
+          !IsLeaving(record) && (!record.yields || record.yields->group_id.empty());
+      if (for_nobody && record.drain_deadline_ms <= notice_ends_ms)
+        holdings.Add(cluster, bundle, true);
+    } else if (record.state == BundleState::kPending) {
+      owed += record.replaces && !IsMove(record);
+    } else if (record.state == BundleState::kReady && record.yields) {
+      ++owed;
+    } else if (record.state == BundleState::kReady && !IsMove(record)) {
+      holdings.Add(cluster, bundle, usage.HasWork(group, bundle));
+    }
+  }
+}
+
+bool CanServe(const Shape& made_for, const Shape& heir) {
+  const auto serves = [](const Part& made, const Part& wanted) {
+    return made.resources == wanted.resources &&
+           (wanted.label_selector.empty() || made.label_selector == wanted.label_selector);
+  };
+  const auto &made = made_for.spec.parts, &wanted = heir.spec.parts;
+  return made_for.spec.strategy == heir.spec.strategy &&
+         std::equal(made.begin(), made.end(), wanted.begin(), wanted.end(), serves);
+}
+
+}  // namespace rpg

@@ -1,0 +1,47 @@
+// The bundles that could give up their room, node by node, as of one moment.
+#pragma once
+
+#include "core/placement/batches.h"
+#include "core/usage/usage.h"
+
+namespace rpg {
+
+// A preemptible group.
+struct Holder {
+  Group* group = nullptr;
+  const BundlesByNode* by_node = nullptr;
+  int64_t priority = 0;
+  // How many more of its bundles may be preempted, and how many it has given up and not yet got
+  // back.
+  int64_t spare = 0, owed = 0;
+  bool movable = false;
+};
+
+struct Holding {
+  size_t holder = 0;
+  Bundle* bundle = nullptr;
+  bool busy = false;
+  bool going = false;  // It drains already, and will be gone within its group's notice.
+  bool taken = false;
+};
+
+struct Holdings {
+  explicit Holdings(const ClusterCache& cluster) : by_node(cluster.nodes().size()) {}
+
+  // It belongs to the last holder. One that is on a node which the snapshot lacks is left out.
+  void Add(const ClusterCache& cluster, Bundle& bundle, bool busy);
+  void Take(size_t holding, bool moved);
+
+  std::vector<Holder> holders;
+  std::vector<Holding> all;
+  std::vector<std::vector<size_t>> by_node;  // In the order of the snapshot's nodes.
+};
+
+void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
+                 const Batches& batches, const Usage& usage, int64_t notice_ends_ms);
+// How many of the group's bundles may be preempted.
+int64_t SpareOf(const Group& group);
+// Whether a carrier that was made for one shape will do for the other, wherever Ray puts it.
+bool CanServe(const Shape& made_for, const Shape& heir);
+
+}  // namespace rpg

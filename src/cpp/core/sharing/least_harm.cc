@@ -1,0 +1,271 @@
+#include "core/sharing/least_harm.h"
+
+#include <algorithm>
+#include <queue>
+
+namespace rpg {
+namespace {
+
+constexpr size_t kMostWork = 100000;
+
+// How many bundles suffer at each level, the worst first, for each piece that this gains.
+using Harm = std::vector<std::pair<Level, double>>;
+
+Harm HarmOf(const std::vector<Loss>& losses, size_t gain = 1) {
+  Harm harm;
+  for (const Loss& loss : losses) {
+    if (harm.empty() || !(harm.back().first == loss.level)) harm.emplace_back(loss.level, 0);
+    ++harm.back().second;
+  }
+  for (auto& [level, count] : harm) count /= static_cast<double>(gain);
+  return harm;
+}
+
+// Equal pieces, and their positions among all the parts of the batch.
+struct Kind {
+  const Piece* piece;
+  std::vector<size_t> positions;
+};
+
+// The batch as pieces under one strategy.
+struct Puzzle {
+  explicit Puzzle(const Demand& demand) {
+    const Shape& first = *demand.bundles[0];
+    in_parts = demand.HasSeveralParts() && first.spec.strategy != Strategy::kStrictPack;
+    strategy = in_parts ? first.spec.strategy : demand.settings.strategy;
+    std::vector<const Piece*> pieces;
+    for (const Shape* shape : demand.bundles) {
+      all.resources.Add(shape->whole().resources);
+      if (!in_parts) pieces.push_back(&shape->whole());
+    }
+    for (size_t i = 0; in_parts && i < first.parts.size(); ++i) pieces.push_back(&first.parts[i]);
+    std::map<const Piece*, size_t> kind_of;
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const auto [it, is_new] = kind_of.emplace(pieces[i], kinds.size());
+      if (is_new) kinds.push_back({pieces[i], {}});
+      kinds[it->second].positions.push_back(i);
+    }
+    count = pieces.size();
+    if (strategy == Strategy::kStrictPack) {
+      for (const Kind& kind : kinds) all.selector.Narrow(kind.piece->selector);
+      kinds = {{&all, {0}}};
+    }
+    // The hardest first: those with a selector, and then the largest.
+    const auto hardness = [this](const Kind& kind) {
+      double size = 0;
+      for (const auto& [name, units] : kind.piece->resources.units()) {
+        size += static_cast<double>(units) / static_cast<double>(all.resources.Get(name));
+      }
+      return std::pair(!kind.piece->selector.empty(), size);
+    };
+    std::stable_sort(kinds.begin(), kinds.end(),
+                     [&](const Kind& a, const Kind& b) { return hardness(a) > hardness(b); });
+  }
+  Puzzle(const Puzzle&) = delete;
+
+  bool in_parts;
+  Strategy strategy;
+  Piece all;
+  size_t count;
+  std::vector<Kind> kinds;
+};
+
+// One go at the puzzle on some nodes.
+class Attempt {
+ public:
+  Attempt(const ClusterCache& cluster, const Holdings& holdings, const Plea& plea,
+          const Puzzle& puzzle, const std::vector<size_t>& nodes, bool may_move)
+      : cluster_(cluster),
+        holdings_(holdings),
+        demand_(plea.demand),
+        puzzle_(puzzle),
+        nodes_(nodes),
+        site_(cluster, holdings, plea, may_move),
+        chosen_(puzzle.count) {}
+
+  // The `given` losses count as suffered already.
+  std::optional<Remedy> Run(bool backwards, const std::vector<Loss>& given, size_t most_work) {
+    for (const Loss& loss : given) site_.Inflict(loss);
+    const size_t kinds = puzzle_.kinds.size();
+    for (size_t i = 0; i < kinds; ++i) {
+      if (!Place(puzzle_.kinds[backwards ? kinds - 1 - i : i], most_work)) return std::nullopt;
+    }
+    if (puzzle_.strategy == Strategy::kStrictPack)
+      chosen_.assign(chosen_.size(), size_t{chosen_[0]});
+    Remedy remedy{{}, site_.Needed(puzzle_.all.resources)};
+    auto next = chosen_.begin();
+    for (const Shape* shape : demand_.bundles) {
+      auto& node_ids = remedy.plan.node_ids.emplace_back();
+      while (node_ids.size() < shape->parts.size()) {
+        node_ids.push_back(cluster_.nodes()[puzzle_.in_parts ? *next++ : *next].id);
+      }
+      next += !puzzle_.in_parts;
+    }
+    return remedy;
+  }
+  size_t work() const { return site_.work(); }
+
+ private:
+  struct Offer {
+    Harm harm;
+    double bulk = 0;
+    int64_t owed = 0;
+    bool unlike = false;
+    int64_t spare = 0, crowd = 0;
+    size_t node = 0, gain = 1;
+    std::vector<Loss> losses{};
+
+    auto Cost() const { return std::tie(harm, bulk); }
+    // The best is the largest, as a heap has it.
+    bool operator<(const Offer& other) const {
+      return std::tie(harm, bulk, owed, unlike, other.spare, crowd, node) >
+             std::tie(other.harm, other.bulk, other.owed, other.unlike, spare, other.crowd,
+                      other.node);
+    }
+  };
+
+  std::optional<Offer> OfferOf(size_t node, const Piece& piece, size_t count) {
+    Resources need;
+    need.Add(piece.resources, count);
+    auto losses = site_.Cheapest(node, need);
+    if (!losses) return std::nullopt;
+    Offer offer{HarmOf(*losses, count)};
+    for (const Loss& loss : *losses) {
+      offer.bulk += site_.Bulk(loss.holding, need);
+      offer.unlike |= !site_.IsAlike(loss.holding);
+    }
+    if (!losses->empty()) {
+      const size_t holder = holdings_.all[losses->front().holding].holder;
+      offer.owed = site_.Owed(holder);
+      offer.spare = holdings_.holders[holder].spare - offer.owed;
+    }
+    const auto own = demand_.by_node.find(cluster_.nodes()[node].id);
+    offer.crowd = placed_[node] + (own == demand_.by_node.end() ? 0 : own->second);
+    if (puzzle_.strategy == Strategy::kPack) offer.crowd = -offer.crowd;
+    offer.node = node;
+    offer.gain = count;
+    offer.losses = std::move(*losses);
+    return offer;
+  }
+
+  std::optional<Offer> BestOn(size_t node, const Piece& piece, size_t left) {
+    const bool apart = puzzle_.strategy == Strategy::kStrictSpread;
+    if (apart && placed_[node] > 0) return std::nullopt;
+    std::optional<Offer> best = OfferOf(node, piece, 1);
+    if (!best || best->losses.empty() || apart || !site_.HasLarger(node, piece.resources))
+      return best;
+    // One large victim may make room for several.
+    const size_t most = cluster_.nodes()[node].total.TimesCovered(piece.resources, left);
+    for (size_t count = 1; count < most;) {
+      count = std::min(count < 4 ? count + 1 : 2 * count, most);
+      auto offer = OfferOf(node, piece, count);
+      if (!offer) break;
+      if (offer->harm < best->harm) best = std::move(offer);
+    }
+    return best;
+  }
+
+  // Offers go stale as others are taken, and are made anew only when they come to the top.
+  bool Place(const Kind& kind, size_t most_work) {
+    const Piece& piece = *kind.piece;
+    size_t left = kind.positions.size();
+    std::priority_queue<Offer> offers;
+    for (size_t node : nodes_) {
+      if (!Suits(piece, cluster_.nodes()[node], cluster_.nodes()[node].total)) continue;
+      if (auto offer = BestOn(node, piece, left)) offers.push(std::move(*offer));
+    }
+    // The holders that have no bundle on offer at the present cost.
+    std::vector<bool> out_of_reach(holdings_.holders.size());
+    for (Harm last_harm; left > 0 && !offers.empty() && site_.work() < most_work;) {
+      std::optional<Offer> offer = BestOn(offers.top().node, piece, left);
+      offers.pop();
+      if (!offer) continue;
+      if (std::exchange(last_harm, offer->harm) != offer->harm)
+        out_of_reach.assign(out_of_reach.size(), false);
+      const bool is_best = offers.empty() || !(*offer < offers.top());
+      const bool as_cheap = is_best || offer->Cost() <= offers.top().Cost();
+      if (as_cheap && IsFair(*offer, out_of_reach, is_best) &&
+          (is_best || !offer->losses.empty())) {
+        for (const Loss& loss : offer->losses) site_.Inflict(loss);
+        site_.Occupy(offer->node, piece.resources, offer->gain);
+        placed_[offer->node] += offer->gain;
+        for (size_t i = 0; i < offer->gain; ++i) chosen_[kind.positions[--left]] = offer->node;
+        // What is left over there may make the next piece cheaper.
+        if (left > 0) offer = BestOn(offer->node, piece, left);
+      }
+      if (offer) offers.push(std::move(*offer));
+    }
+    return left == 0;
+  }
+
+  // Whether no group that could give instead has given less. That is so of the best offer.
+  bool IsFair(const Offer& offer, std::vector<bool>& out_of_reach, bool is_best) const {
+    for (size_t holder = 0; holder < out_of_reach.size() && !offer.losses.empty(); ++holder) {
+      if (out_of_reach[holder] || site_.Owed(holder) >= offer.owed) continue;
+      if (!is_best) return false;
+      out_of_reach[holder] = true;
+    }
+    return true;
+  }
+
+  const ClusterCache& cluster_;
+  const Holdings& holdings_;
+  const Demand& demand_;
+  const Puzzle& puzzle_;
+  const std::vector<size_t>& nodes_;
+  Site site_;
+  std::vector<size_t> chosen_;
+  std::unordered_map<size_t, int64_t> placed_;
+};
+
+// The nodes that the batch may use, by topology domain.
+std::map<std::string, std::vector<size_t>> Domains(const ClusterCache& cluster,
+                                                   const Demand& demand) {
+  std::map<std::string, std::vector<size_t>> domains;
+  const std::string& label = demand.settings.topology_label;
+  const auto open = OpenNodes(cluster, demand.settings, demand.by_node);
+  for (size_t n = 0; open && n < cluster.nodes().size(); ++n) {
+    const Node& node = cluster.nodes()[n];
+    if (!demand.Allows(node) || !open->Matches(node.labels)) continue;
+    if (label.empty() || node.labels.count(label) != 0) {
+      domains[label.empty() ? "" : node.labels.at(label)].push_back(n);
+    }
+  }
+  return domains;
+}
+
+}  // namespace
+
+std::optional<Remedy> FindLeastHarm(const ClusterCache& cluster, const Holdings& holdings,
+                                    const Plea& plea, size_t& work) {
+  const Puzzle puzzle(plea.demand);
+  const size_t most_work = work + kMostWork;
+  const bool is_one_piece = puzzle.kinds.size() == 1 && puzzle.kinds[0].positions.size() == 1;
+  std::optional<Remedy> best;
+  for (const auto& [domain, nodes] : Domains(cluster, plea.demand)) {
+    const auto run = [&, &nodes = nodes](bool may_move, bool backwards,
+                                         const std::vector<Loss>& given) {
+      if (work >= most_work) return std::optional<Remedy>();
+      Attempt attempt(cluster, holdings, plea, puzzle, nodes, may_move && !plea.only_alike);
+      std::optional<Remedy> remedy = attempt.Run(backwards, given, most_work - work);
+      work += 1 + attempt.work();
+      if (remedy && (!best || HarmOf(remedy->losses) < HarmOf(best->losses))) best = remedy;
+      return remedy;
+    };
+    for (bool backwards : {false, true}) {
+      if (backwards && puzzle.kinds.size() == 1) break;
+      const std::optional<Remedy> remedy = run(true, backwards, {});
+      if (is_one_piece) break;
+      // A move may have taken room that a later piece needed.
+      if (!remedy) run(false, backwards, {});
+      if (!remedy || HarmOf(remedy->losses).size() < 2) continue;
+      // The worst losses cannot be helped, and may free enough to spare milder ones.
+      std::vector<Loss> worst = remedy->losses;
+      while (!(worst.back().level == worst.front().level)) worst.pop_back();
+      run(true, backwards, worst);
+    }
+  }
+  return best;
+}
+
+}  // namespace rpg

@@ -1,0 +1,20 @@
+// Finds the bundles to move and preempt so that a whole batch fits. It is a pure function.
+//
+// The best choice is NP-hard. This takes, again and again, the node that has room for the least
+// harm a bundle, and costs O(holdings) for each distinct shape in the batch.
+#pragma once
+
+#include "core/sharing/site.h"
+
+namespace rpg {
+
+struct Remedy {
+  Plan plan;
+  std::vector<Loss> losses;  // The worst first.
+};
+
+// It adds about the number of nodes that it looked at to `work`, and gives up past 100,000.
+std::optional<Remedy> FindLeastHarm(const ClusterCache& cluster, const Holdings& holdings,
+                                    const Plea& plea, size_t& work);
+
+}  // namespace rpg

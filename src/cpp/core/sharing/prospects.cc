@@ -1,0 +1,116 @@
+#include "core/sharing/prospects.h"
+
+#include <algorithm>
+
+namespace rpg {
+namespace {
+
+// Its replacements need indexes.
+bool Yielding(const Group* group) {
+  return group != nullptr && !group->removed() && !group->record().closing &&
+         IsPreemptible(group->record()) && group->record().next_index < kMostIndexes - kMostBundles;
+}
+
+}  // namespace
+
+std::vector<int64_t> MatchHeirs(
+    const std::vector<std::pair<const Shape*, const std::vector<std::string>*>>& heirs,
+    const std::vector<const Bundle*>& victims) {
+  std::map<std::vector<std::string>, std::vector<size_t>> by_nodes;
+  for (size_t i = 0; i < victims.size(); ++i) by_nodes[victims[i]->record.node_ids].push_back(i);
+  std::vector<int64_t> matches(heirs.size(), -1);
+  for (size_t i = 0; i < heirs.size(); ++i) {
+    std::vector<size_t>& there = by_nodes[*heirs[i].second];
+    const auto found = std::find_if(there.begin(), there.end(), [&](size_t victim) {
+      return CanServe(*victims[victim]->shape, *heirs[i].first);
+    });
+    if (found == there.end()) continue;
+    matches[i] = *found;
+    there.erase(found);
+  }
+  return matches;
+}
+
+void Prospects::Notice(const Group& group) {
+  if (Yielding(&group)) preemptible_.insert(group.id());
+}
+
+bool Prospects::AnyFor(int64_t priority) const {
+  return std::any_of(preemptible_.begin(), preemptible_.end(), [&](const std::string& id) {
+    const Group* group = FindGroup(groups_, id);
+    return Yielding(group) && group->priority() <= priority;
+  });
+}
+
+bool Prospects::Informed() const {
+  return std::all_of(preemptible_.begin(), preemptible_.end(), [&](const std::string& id) {
+    const Group* group = FindGroup(groups_, id);
+    return !Yielding(group) || usage_.Informed(*group);
+  });
+}
+
+bool Prospects::Rests(const Group& group) const {
+  return group.record().rest && context_.now_ms < group.record().rest->until_ms;
+}
+
+bool Prospects::MightDo(const Group& group, const Demand& demand) {
+  const auto [it, is_new] = most_.try_emplace(group.priority());
+  Resources& most = it->second;
+  if (is_new) {
+    for (const Node& node : cluster_.nodes()) most.Add(node.room_soon.Beyond({}));
+    for (const auto& [node_id, more] : placer_.openings().Surplus()) most.Add(more);
+    for (const auto& id : preemptible_) {
+      const Group* other = FindGroup(groups_, id);
+      if (!Yielding(other) || other->priority() > group.priority()) continue;
+      for (uint32_t index : other->draining()) most.Add(other->At(index).shape->whole().resources);
+      if (other->priority() == group.priority()) continue;
+      const int64_t spare =
+          std::max<int64_t>(other->Count(BundleState::kReady) - MinBundlesOf(other->record()), 0);
+      for (const auto& [spec, indexes] : other->by_spec()) {
+        most.Add(other->At(*indexes.begin()).shape->whole().resources,
+                 std::min<int64_t>(indexes.size(), spare));
+      }
+    }
+  }
+  Resources need;
+  for (const Shape* shape : demand.bundles) need.Add(shape->whole().resources);
+  return most.Covers(need);
+}
+
+Holdings& Prospects::holdings() {
+  if (holdings_) return *holdings_;
+  holdings_.emplace(cluster_);
+  for (auto it = preemptible_.begin(); it != preemptible_.end();) {
+    Group* group = FindGroup(groups_, *it);
+    it = Yielding(group) ? std::next(it) : preemptible_.erase(it);
+    if (!Yielding(group)) continue;
+    AddHoldings(*holdings_, *group, cluster_, placer_.batches(), usage_,
+                lifecycle_.DeadlineIn(NoticeOf(group->record())));
+  }
+  return *holdings_;
+}
+
+void Prospects::Forget() {
+  holdings_.reset();
+  most_.clear();
+}
+
+std::optional<Remedy> Prospects::Find(const Group& group, const Demand& demand,
+                                      const Footprint& later, bool may_inherit) {
+  const bool rests = Rests(group);
+  if (rests && !may_inherit) return std::nullopt;
+  auto remedy = FindLeastHarm(cluster_, holdings(), {group, demand, later, rests}, work);
+  if (!remedy || !rests) return remedy;
+  std::vector<std::pair<const Shape*, const std::vector<std::string>*>> heirs;
+  std::vector<const Bundle*> victims;
+  for (size_t i = 0; i < demand.bundles.size(); ++i)
+    heirs.emplace_back(demand.bundles[i], &remedy->plan.node_ids[i]);
+  for (const Loss& loss : remedy->losses) {
+    const Holding& held = holdings_->all[loss.holding];
+    if (holdings_->holders[held.holder].group->CanInherit()) victims.push_back(held.bundle);
+  }
+  const std::vector<int64_t> matches = MatchHeirs(heirs, victims);
+  return std::count(matches.begin(), matches.end(), -1) == 0 ? remedy : std::nullopt;
+}
+
+}  // namespace rpg

@@ -1,0 +1,57 @@
+// Knows the preemptible groups, and looks among their bundles for room for a batch.
+#pragma once
+
+#include "core/lifecycle/lifecycle.h"
+#include "core/placement/openings.h"
+#include "core/sharing/least_harm.h"
+
+namespace rpg {
+
+class Prospects {
+ public:
+  Prospects(Context& context, Groups& groups, const ClusterCache& cluster, Placer& placer,
+            const Usage& usage, const Lifecycle& lifecycle)
+      : context_(context),
+        groups_(groups),
+        cluster_(cluster),
+        placer_(placer),
+        usage_(usage),
+        lifecycle_(lifecycle) {}
+
+  // The group has been created, loaded or configured.
+  void Notice(const Group& group);
+  // Whether any group could give way to one of that priority.
+  bool AnyFor(int64_t priority) const;
+  // Whether it is known which of their bundles are idle.
+  bool Informed() const;
+  // False if even all of them together would free too little. It is quick.
+  bool MightDo(const Group& group, const Demand& demand);
+  // `later` is as in a Plea.
+  std::optional<Remedy> Find(const Group& group, const Demand& demand, const Footprint& later,
+                             bool may_inherit);
+  bool Rests(const Group& group) const;
+
+  // They are kept until Forget, which must follow any change that they are not told of.
+  Holdings& holdings();
+  void Forget();
+  // Since it was last reset.
+  size_t work = 0;
+
+ private:
+  Context& context_;
+  Groups& groups_;
+  const ClusterCache& cluster_;
+  Placer& placer_;
+  const Usage& usage_;
+  const Lifecycle& lifecycle_;
+  std::set<std::string> preemptible_;  // Some may be no more.
+  std::optional<Holdings> holdings_;
+  std::map<int64_t, Resources> most_;  // What a group of that priority could get.
+};
+
+// For each bundle of the plan, the position of a victim whose carrier it could take over, or -1.
+std::vector<int64_t> MatchHeirs(
+    const std::vector<std::pair<const Shape*, const std::vector<std::string>*>>& heirs,
+    const std::vector<const Bundle*>& victims);
+
+}  // namespace rpg

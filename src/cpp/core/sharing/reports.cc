@@ -1,0 +1,236 @@
+#include "core/sharing/reports.h"
+
+#include <algorithm>
+
+namespace rpg {
+namespace {
+
+constexpr size_t kMostNamed = 10, kMostForeseenWork = 100000;
+
+// Those of one group that go for one reason are listed together.
+class VictimList {
+ public:
+  void Add(const Group& group, const BundleRecord& record, DrainReason reason) {
+    Victims& alike = lists_[{group.id(), reason}];
+    if (alike.indexes.empty())
+      alike = {group.id(), group.settings().name, group.priority(), {}, reason};
+    alike.indexes.push_back(record.index);
+    if (TakesWork(record.state)) return;
+    const bool evicted = IsAt(record, TransferStage::kEvicted);
+    alike.deadline_ms = std::max(alike.deadline_ms,
+                                 evicted ? record.transfer->evicted_ms : record.drain_deadline_ms);
+  }
+
+  std::vector<Victims> Take() {
+    std::vector<Victims> all;
+    for (auto& [key, alike] : lists_) {
+      std::sort(alike.indexes.begin(), alike.indexes.end());
+      all.push_back(std::move(alike));
+    }
+    return all;
+  }
+
+ private:
+  std::map<std::pair<std::string, DrainReason>, Victims> lists_;
+};
+
+// Calls `visit` with each part of the group that has room, its node's id, and its bundle.
+template <typename Visit>
+void EachHeld(const Group& group, const Batches& batches, Visit visit) {
+  for (const auto& [index, assignment] : batches.Of(group).assignments) {
+    if (assignment.carrier != Carrier::kHeld) continue;
+    const Bundle& bundle = group.At(index);
+    for (size_t i = 0; i < assignment.node_ids.size(); ++i) {
+      visit(bundle.shape->parts[i].resources, assignment.node_ids[i], bundle);
+    }
+  }
+}
+
+Ground GroundOf(const Group& holder, const Group& group, bool all_leave) {
+  if (all_leave) return Ground::kLeaving;
+  if (&holder == &group) return Ground::kOwn;
+  if (!IsPreemptible(holder.record())) return Ground::kNotPreemptible;
+  if (holder.priority() >= group.priority()) return Ground::kPriority;
+  return SpareOf(holder) <= 0 ? Ground::kMinBundles : Ground::kNotEnough;
+}
+
+std::vector<RoomHolder> HoldersFor(const Bundle& waiting, const Group& group, const Groups& groups,
+                                   const ClusterCache& cluster, const Batches& batches) {
+  const Resources& need = waiting.shape->whole().resources;
+  const auto open = OpenNodes(cluster, group.settings(), batches.Of(group).by_node);
+  std::set<std::string> nodes;
+  Resources taken;
+  for (const Node& node : cluster.nodes()) {
+    if (node.draining || !open || !open->Matches(node.labels) ||
+        !AnyPartSuits(*waiting.shape, node, node.total))
+      continue;
+    nodes.insert(node.id);
+    taken.Add(node.total.Beyond(node.room_now));
+  }
+  std::vector<std::pair<double, RoomHolder>> ranked;
+  const auto note = [&](RoomHolder holder, const Resources& held) {
+    double bundles = 0;
+    for (const auto& [name, amount] : held.ToAmounts()) {
+      if (need.Get(name) == 0) continue;
+      holder.resources[name] = amount;
+      bundles = std::max(bundles,
+                         static_cast<double>(held.Get(name)) / static_cast<double>(need.Get(name)));
+    }
+    if (bundles > 0) ranked.emplace_back(bundles, std::move(holder));
+  };
+  for (const auto& [id, holder] : groups) {
+    Resources held;
+    bool all_leave = true;
+    EachHeld(holder, batches,
+             [&](const Resources& part, const std::string& node_id, const Bundle& bundle) {
+               if (nodes.count(node_id) == 0 || !part.Overlaps(need)) return;
+               held.Add(part);
+               all_leave &= !TakesWork(bundle.record.state) || bundle.record.yields;
+             });
+    if (held.empty()) continue;
+    taken.Add(held, -1);
+    note({id, holder.settings().name, holder.priority(), {}, GroundOf(holder, group, all_leave)},
+         held);
+  }
+  note({"", "", 0, {}, Ground::kNotResizable}, taken.Beyond({}));
+  std::stable_sort(ranked.begin(), ranked.end(),
+                   [](auto& a, auto& b) { return a.first > b.first; });
+  std::vector<RoomHolder> holders;
+  for (size_t i = 0; i < std::min(ranked.size(), kMostNamed); ++i)
+    holders.push_back(std::move(ranked[i].second));
+  return holders;
+}
+
+std::vector<Victims> VictimsFor(const Explanation& explanation, const Group& group,
+                                const Groups& groups, const Batches& batches) {
+  std::set<uint64_t> serials;
+  for (uint32_t index : explanation.indexes)
+    serials.insert(batches.Of(group, group.At(index)).batch);
+  VictimList list;
+  for (uint64_t serial : serials) {
+    for (const Home& home : batches.all().at(serial).clearing->victims) {
+      const auto of = groups.find(home.group_id);
+      if (of == groups.end() || of->second.bundles().count(home.index) == 0) continue;
+      const BundleRecord& record = of->second.At(home.index).record;
+      if (record.state != BundleState::kRemoved && record.yields)
+        list.Add(of->second, record, record.yields->reason);
+    }
+  }
+  return list.Take();
+}
+
+}  // namespace
+
+void NameNames(std::vector<Explanation>& explanations, const Group& group, const Groups& groups,
+               const ClusterCache& cluster, const Batches& batches) {
+  size_t named = 0;
+  for (Explanation& each : explanations) {
+    if (each.obstacle == Obstacle::kClearing) {
+      each.victims = VictimsFor(each, group, groups, batches);
+    } else if ((each.obstacle == Obstacle::kBusy || each.obstacle == Obstacle::kBatch) &&
+               named++ < kMostNamed) {
+      each.holders = HoldersFor(group.At(each.indexes[0]), group, groups, cluster, batches);
+    }
+  }
+}
+
+void SurveyCluster(Answer& answer, const Groups& groups, const ClusterCache& cluster,
+                   const Batches& batches, int64_t now_ms) {
+  for (const Node& node : cluster.nodes()) {
+    answer.nodes.push_back(
+        {node.id, node.total.ToAmounts(), node.room_now.Beyond({}).ToAmounts(), node.draining});
+  }
+  for (const auto& [id, group] : groups) {
+    std::map<std::string, std::pair<Resources, Resources>> shares;
+    EachHeld(group, batches,
+             [&](const Resources& part, const std::string& node_id, const Bundle& bundle) {
+               shares[node_id].first.Add(part);
+               if (!TakesWork(bundle.record.state)) shares[node_id].second.Add(part);
+             });
+    for (const auto& [node_id, share] : shares) {
+      const Node* node = cluster.Find(node_id);
+      if (node == nullptr) continue;
+      answer.nodes[node - cluster.nodes().data()].shares.push_back(
+          {id, share.first.ToAmounts(), share.second.ToAmounts()});
+    }
+  }
+  const Shape* lone = nullptr;  // The shape of the last batch, if it had one bundle.
+  Resources sum;
+  for (const auto& [serial, batch] : batches.all()) {
+    if (batch.members.empty()) continue;
+    const Group& group = groups.at(batch.group_id);
+    const Shape* shape =
+        batch.members.size() == 1 ? group.At(*batch.members.begin()).shape.get() : nullptr;
+    const Queued next{group.id(),
+                      {},
+                      {},
+                      (now_ms - batch.started_ms) / 1000.0,
+                      Batches::GoesAhead(serial),
+                      batch.clearing.has_value()};
+    if (std::exchange(lone, shape) != shape || shape == nullptr ||
+        answer.queue.back().displaced != next.displaced ||
+        answer.queue.back().clearing != next.clearing) {
+      answer.queue.push_back(next);
+      sum = {};
+    }
+    for (uint32_t index : batch.members) {
+      answer.queue.back().indexes.push_back(index);
+      sum.Add(group.At(index).shape->whole().resources);
+    }
+    answer.queue.back().resources = sum.ToAmounts();
+  }
+}
+
+void Foresee(Answer& answer, const Group& group, const std::vector<BundleSpec>& specs, size_t times,
+             ClusterCache& cluster, Placer& placer, Prospects& prospects) {
+  std::map<BundleSpec, Shape> shapes;
+  BundlesByNode by_node = placer.batches().Of(group).by_node;
+  Demand demand{group.settings(), by_node, {}, {}};
+  for (const BundleSpec& given : specs) {
+    const BundleSpec spec = Normalized(given);
+    demand.bundles.push_back(&shapes.try_emplace(spec, spec).first->second);
+  }
+  Footprint later = placer.openings().Surplus(), taken_now;
+  const auto take_now = [&](const Footprint& footprint) {
+    cluster.Suppose(footprint, -1);
+    AddTo(taken_now, footprint);
+  };
+  VictimList list;
+  size_t done = 0;
+  for (bool any_free = true; done < times && !specs.empty() && prospects.work < kMostForeseenWork;
+       ++done) {
+    std::optional<Plan> plan = any_free ? MakePlan(cluster, demand) : std::nullopt;
+    any_free = plan.has_value();
+    prospects.work += 1 + cluster.nodes().size() / 50;
+    std::optional<Remedy> remedy =
+        plan ? Remedy{*plan, {}} : prospects.Find(group, demand, later, group.CanInherit());
+    if (!remedy) {
+      answer.would_wait = (times - std::exchange(done, times)) * specs.size();
+      break;
+    }
+    for (size_t i = 0; i < specs.size(); ++i) {
+      for (const auto& node_id : remedy->plan.node_ids[i]) ++by_node[node_id];
+      const Footprint footprint = FootprintOf(*demand.bundles[i], remedy->plan.node_ids[i]);
+      if (any_free) take_now(footprint);
+      for (const auto& [node_id, need] : footprint) later[node_id].Add(need, any_free ? 0 : -1);
+    }
+    for (const Loss& loss : remedy->losses) {
+      Holdings& holdings = prospects.holdings();
+      const Bundle& bundle = *holdings.all[loss.holding].bundle;
+      const bool moved = loss.level.fate == Level::kMoved;
+      holdings.Take(loss.holding, moved);
+      AddTo(later, FootprintOf(*bundle.shape, bundle.record.node_ids));
+      if (moved) take_now(FootprintOf(*bundle.shape, {cluster.nodes()[loss.to].id}));
+      if (loss.level.fate == Level::kGoesAnyway) continue;
+      list.Add(*holdings.holders[holdings.all[loss.holding].holder].group, bundle.record,
+               moved ? DrainReason::kMoved : DrainReason::kPreempted);
+    }
+  }
+  answer.unexamined = (times - done) * specs.size();
+  answer.victims = list.Take();
+  cluster.Suppose(taken_now, 1);
+  prospects.Forget();
+  prospects.work = 0;
+}
+
+}  // namespace rpg

@@ -1,0 +1,18 @@
+// Tells people who holds the room, who gives it up, and who waits. Nothing here changes a table.
+#pragma once
+
+#include "core/sharing/prospects.h"
+
+namespace rpg {
+
+// Adds the holders and the victims.
+void NameNames(std::vector<Explanation>& explanations, const Group& group, const Groups& groups,
+               const ClusterCache& cluster, const Batches& batches);
+// Fills in the nodes and the queue.
+void SurveyCluster(Answer& answer, const Groups& groups, const ClusterCache& cluster,
+                   const Batches& batches, int64_t now_ms);
+// Says what would come of adding that batch to the group, `times` in a row.
+void Foresee(Answer& answer, const Group& group, const std::vector<BundleSpec>& specs, size_t times,
+             ClusterCache& cluster, Placer& placer, Prospects& prospects);
+
+}  // namespace rpg

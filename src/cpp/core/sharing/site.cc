@@ -1,0 +1,310 @@
+#include "core/sharing/site.h"
+
+#include <algorithm>
+
+namespace rpg {
+namespace {
+
+// Looking whether a node has room takes this many times less than looking for victims on it.
+constexpr size_t kGlancesInALook = 50;
+
+// How much of the lack the share makes up for. Each resource counts as one.
+double Cover(const Resources& share, const Resources& lack) {
+  double cover = 0;
+  for (const auto& [name, units] : lack.units()) {
+    cover += static_cast<double>(std::min(share.Get(name), units)) / static_cast<double>(units);
+  }
+  return cover;
+}
+
+bool WorstFirst(const Loss& a, const Loss& b) { return b.level < a.level; }
+
+bool LessHarm(const std::vector<Loss>& a, const std::vector<Loss>& b) {
+  return std::lexicographical_compare(a.begin(), a.end(), b.begin(), b.end(),
+                                      [](auto& x, auto& y) { return x.level < y.level; });
+}
+
+}  // namespace
+
+Site::Site(const ClusterCache& cluster, const Holdings& holdings, const Plea& plea, bool may_move)
+    : cluster_(cluster),
+      holdings_(holdings),
+      plea_(plea),
+      priority_(plea.group.priority()),
+      may_move_(may_move),
+      shapes_(plea.demand.bundles.begin(), plea.demand.bundles.end()),
+      taken_(holdings.all.size()),
+      stuck_(holdings.holders.size()),
+      lost_(holdings.holders.size()),
+      preempted_(holdings.holders.size()) {
+  for (const auto& [node_id, more] : plea.later) {
+    if (const Node* node = cluster.Find(node_id)) Occupy(node - cluster.nodes().data(), more, -1);
+  }
+}
+
+const Resources& Site::RoomOn(size_t node) const {
+  const auto it = room_.find(node);
+  return it == room_.end() ? cluster_.nodes()[node].room_soon : it->second;
+}
+
+void Site::Occupy(size_t node, const Resources& need, int64_t times) {
+  room_.try_emplace(node, cluster_.nodes()[node].room_soon).first->second.Add(need, -times);
+}
+
+bool Site::IsAlike(size_t holding) {
+  const Shape* shape = holdings_.all[holding].bundle->shape.get();
+  const auto [it, is_new] = alike_.try_emplace(shape);
+  if (!is_new) return it->second;
+  const auto served = [&](const Shape* heir) { return CanServe(*shape, *heir); };
+  return it->second = std::any_of(shapes_.begin(), shapes_.end(), served);
+}
+
+double Site::Bulk(size_t holding, const Resources& need) const {
+  double bulk = 0;
+  for (const auto& [name, units] :
+       holdings_.all[holding].bundle->shape->whole().resources.units()) {
+    const Resources::Units needed = need.Get(name);
+    bulk += needed > 0 ? static_cast<double>(units) / static_cast<double>(needed) : name == "GPU";
+  }
+  return bulk;
+}
+
+bool Site::HasLarger(size_t node, const Resources& need) const {
+  for (size_t holding : holdings_.by_node[node]) {
+    const Resources& held = holdings_.all[holding].bundle->shape->whole().resources;
+    for (const auto& [name, units] : need.units()) {
+      if (!taken_[holding] && held.Get(name) > units) return true;
+    }
+  }
+  return false;
+}
+
+// Moving.
+
+// A replacement is placed before any victim goes.
+bool Site::HasRoomNow(size_t node, const Resources& need) const {
+  if (!RoomOn(node).Covers(need)) return false;
+  const auto moved_in = moved_in_.find(node);
+  if (moved_in == moved_in_.end()) return cluster_.nodes()[node].room_soon.Covers(need);
+  Resources free = cluster_.nodes()[node].room_soon;
+  free.Add(moved_in->second, -1);
+  return free.Covers(need);
+}
+
+// The best is last: as in the planner, the tightest fit, and off GPU nodes if it needs none.
+std::vector<size_t>& Site::NodesWithRoomFor(const Shape& shape) {
+  auto*& known = destinations_by_shape_[&shape];
+  if (known != nullptr) return *known;
+  const auto [it, is_new] = destinations_.try_emplace(&shape.spec);
+  if (is_new) {
+    const Piece& piece = shape.whole();
+    std::vector<std::tuple<bool, size_t, size_t>> ranked;
+    for (size_t n = 0; n < cluster_.nodes().size(); ++n) {
+      const Node& node = cluster_.nodes()[n];
+      if (node.draining || !Suits(piece, node, node.room_soon)) continue;
+      ranked.emplace_back(piece.resources.Get("GPU") == 0 && node.total.Get("GPU") > 0,
+                          node.room_soon.TimesCovered(piece.resources, kMostBundles), n);
+    }
+    work_ += cluster_.nodes().size() / kGlancesInALook;
+    std::sort(ranked.rbegin(), ranked.rend());
+    for (const auto& each : ranked) it->second.push_back(std::get<2>(each));
+  }
+  return *(known = &it->second);
+}
+
+std::optional<size_t> Site::Destination(size_t holding, size_t from,
+                                        const std::vector<Loss>& others) {
+  const Holding& held = holdings_.all[holding];
+  const Holder& holder = holdings_.holders[held.holder];
+  const GroupSettings& settings = holder.group->settings();
+  const Shape& shape = *held.bundle->shape;
+  if (!may_move_ || !holder.movable || stuck_[held.holder] || shape.parts.size() > 1 ||
+      (holder.group == &plea_.group && IsConstrained(settings))) {
+    return std::nullopt;
+  }
+  const auto domain = [&](size_t node) {
+    const Labels& labels = cluster_.nodes()[node].labels;
+    const auto it = labels.find(settings.topology_label);
+    return it == labels.end() ? std::nullopt : std::optional<std::string_view>(it->second);
+  };
+  const bool apart = settings.strategy == Strategy::kStrictSpread;
+  std::vector<size_t>& nodes = NodesWithRoomFor(shape);
+  // Whether the strategy rules out all these nodes for every bundle of the group.
+  bool ruled_out = holder.group->by_spec().size() == 1;
+  for (size_t i = nodes.size(); i-- > 0;) {
+    const size_t to = nodes[i];
+    if (!HasRoomNow(to, shape.whole().resources)) {
+      nodes.erase(nodes.begin() + i);
+      continue;
+    }
+    if ((!settings.topology_label.empty() && domain(to) != domain(from)) ||
+        (apart && (holder.by_node->count(cluster_.nodes()[to].id) != 0 ||
+                   arrivals_.count({held.holder, to}) != 0))) {
+      continue;
+    }
+    ruled_out = false;
+    bool allowed = to != from;
+    Resources need = shape.whole().resources;
+    for (const Loss& other : others) {
+      if (other.to != to) continue;
+      need.Add(holdings_.all[other.holding].bundle->shape->whole().resources);
+      allowed &= !apart || holdings_.all[other.holding].holder != held.holder;
+    }
+    if (allowed && HasRoomNow(to, need)) return to;
+  }
+  stuck_[held.holder] = ruled_out;
+  return std::nullopt;
+}
+
+// Choosing on one node.
+
+std::vector<Site::Option> Site::OptionsOn(size_t node, const Resources& lack) {
+  std::vector<Option> options;
+  for (size_t holding : holdings_.by_node[node]) {
+    const Holding& held = holdings_.all[holding];
+    const int64_t priority = HolderOf(holding).priority;
+    if (held.taken || taken_[holding] || priority > priority_) continue;
+    if (plea_.only_alike && !IsAlike(holding)) continue;
+    Option option{{holding, {Level::kPreempted, priority, held.busy}}};
+    const Shape& shape = *held.bundle->shape;
+    if (shape.parts.size() == 1) {
+      option.whole = &shape.whole().resources;
+    } else {
+      option.several_parts =
+          FootprintOf(shape, held.bundle->record.node_ids)[cluster_.nodes()[node].id];
+    }
+    if ((option.cover = Cover(option.share(), lack)) > 0) options.push_back(std::move(option));
+  }
+  return options;
+}
+
+// Room elsewhere and a group's spare bundles may not suffice for all. They go to those that help
+// most, and then to the idle.
+bool Site::AssignFates(size_t node, std::vector<Option>& options, bool move_the_dearest) {
+  const auto most_help = [](const Option& a, const Option& b) {
+    return a.cover != b.cover ? a.cover > b.cover : a.loss.level < b.loss.level;
+  };
+  const auto dearest = [&](const Option& a, const Option& b) {
+    const auto key = [&](const Option& each) {
+      const size_t holder = holdings_.all[each.loss.holding].holder;
+      return std::tuple(holdings_.holders[holder].spare <= preempted_[holder], each.loss.level,
+                        each.cover);
+    };
+    return key(b) < key(a);
+  };
+  move_the_dearest ? std::stable_sort(options.begin(), options.end(), dearest)
+                   : std::stable_sort(options.begin(), options.end(), most_help);
+  std::vector<Loss> moves;
+  for (Option& option : options) {
+    if (holdings_.all[option.loss.holding].going) {
+      option.loss.level = {};
+    } else if (const auto to = Destination(option.loss.holding, node, moves)) {
+      option.loss.level.fate = Level::kMoved;
+      option.loss.to = *to;
+      moves.push_back(option.loss);
+    }
+  }
+  if (move_the_dearest) std::stable_sort(options.begin(), options.end(), most_help);
+  std::map<size_t, int64_t> preempted;
+  for (Option& option : options) {
+    const size_t holder = holdings_.all[option.loss.holding].holder;
+    option.usable = option.loss.level.fate != Level::kPreempted ||
+                    (option.loss.level.priority < priority_ &&
+                     preempted_[holder] + preempted[holder]++ < holdings_.holders[holder].spare);
+  }
+  return !moves.empty();
+}
+
+// From the worst level down, it takes only what all the lower ones together could not make up for.
+std::optional<std::vector<Loss>> Site::Choose(std::vector<Option> options, Resources lack) {
+  options.erase(
+      std::remove_if(options.begin(), options.end(), [](auto& each) { return !each.usable; }),
+      options.end());
+  std::stable_sort(options.begin(), options.end(),
+                   [](auto& a, auto& b) { return WorstFirst(a.loss, b.loss); });
+  Resources lower;
+  for (const Option& option : options) lower.Add(option.share());
+  if (!lower.Covers(lack)) return std::nullopt;
+  std::vector<Loss> losses;
+  std::map<size_t, int64_t> lost;
+  for (auto first = options.begin(), last = first; first != options.end(); first = last) {
+    while (last != options.end() && last->loss.level == first->loss.level)
+      lower.Add((last++)->share(), -1);
+    for (Resources rest = lack.Beyond(lower); !rest.empty(); rest = lack.Beyond(lower)) {
+      const auto key = [&](const Option& option) {
+        const size_t holding = option.loss.holding, holder = holdings_.all[holding].holder;
+        return std::tuple(-Cover(option.share(), rest), Bulk(holding, rest),
+                          Owed(holder) + lost[holder], !IsAlike(holding),
+                          preempted_[holder] - holdings_.holders[holder].spare,
+                          -int64_t{holdings_.all[holding].bundle->record.index});
+      };
+      auto best = first;
+      auto best_key = key(*best);
+      for (auto it = first + 1; it != last; ++it) {
+        if (auto each = key(*it); each < best_key) std::tie(best, best_key) = std::pair(it, each);
+      }
+      std::iter_swap(first, best);
+      lack = lack.Beyond(first->share());
+      ++lost[holdings_.all[first->loss.holding].holder];
+      losses.push_back((first++)->loss);
+    }
+  }
+  return losses;
+}
+
+std::optional<std::vector<Loss>> Site::Cheapest(size_t node, const Resources& need) {
+  if (RoomOn(node).Covers(need)) return std::vector<Loss>{};
+  const Resources lack = need.Beyond(RoomOn(node));
+  const std::vector<Option> options = OptionsOn(node, lack);
+  work_ += 1 + options.size() / 10;
+  std::optional<std::vector<Loss>> best;
+  for (bool move_the_dearest : {false, true}) {
+    std::vector<Option> fated = options;
+    const bool some_move = AssignFates(node, fated, move_the_dearest);
+    auto losses = Choose(std::move(fated), lack);
+    if (losses && (!best || LessHarm(*losses, *best))) best = std::move(losses);
+    if (!some_move || (best && best->front().level.fate != Level::kPreempted)) break;
+  }
+  return best;
+}
+
+// The losses.
+
+void Site::Shift(const Loss& loss, int sign) {
+  const Holding& held = holdings_.all[loss.holding];
+  const Shape& shape = *held.bundle->shape;
+  for (size_t i = 0; i < shape.parts.size(); ++i) {
+    const size_t node = cluster_.Find(held.bundle->record.node_ids[i]) - cluster_.nodes().data();
+    Occupy(node, shape.parts[i].resources, -sign);
+  }
+  if (loss.level.fate != Level::kMoved) return;
+  Occupy(loss.to, shape.whole().resources, sign);
+  moved_in_[loss.to].Add(shape.whole().resources, sign);
+}
+
+void Site::Inflict(const Loss& loss) {
+  const size_t holder = holdings_.all[loss.holding].holder;
+  Shift(loss, 1);
+  taken_[loss.holding] = true;
+  lost_[holder] += loss.level.fate != Level::kGoesAnyway;
+  preempted_[holder] += loss.level.fate == Level::kPreempted;
+  if (loss.level.fate == Level::kMoved) arrivals_.emplace(holder, loss.to);
+  losses_.push_back(loss);
+}
+
+std::vector<Loss> Site::Needed(const Resources& asked_for) {
+  std::stable_sort(losses_.begin(), losses_.end(), WorstFirst);
+  std::vector<Loss> needed;
+  for (const Loss& loss : losses_) {
+    const Bundle& bundle = *holdings_.all[loss.holding].bundle;
+    bool spared = true;
+    for (const auto& [node_id, share] : FootprintOf(*bundle.shape, bundle.record.node_ids)) {
+      const Resources& room = RoomOn(cluster_.Find(node_id) - cluster_.nodes().data());
+      spared &= !share.Beyond(room).Overlaps(asked_for);
+    }
+    spared ? Shift(loss, -1) : needed.push_back(loss);
+  }
+  return needed;
+}
+
+}  // namespace rpg

@@ -1,0 +1,97 @@
+// A copy of the cluster on which bundles can be moved and preempted, to see what that frees.
+#pragma once
+
+#include "core/sharing/holdings.h"
+
+namespace rpg {
+
+// A batch that lacks room.
+struct Plea {
+  const Group& group;
+  const Demand& demand;
+  // By how much the nodes' room is going to change, whatever becomes of this batch.
+  const Footprint& later;
+  // Only bundles whose carriers it could take over will do, and none is moved.
+  bool only_alike = false;
+};
+
+// What one bundle suffers. Any number of a lower level do less harm than one of a higher.
+struct Level {
+  enum Fate { kGoesAnyway, kMoved, kPreempted };
+  Fate fate = kGoesAnyway;
+  int64_t priority = 0;
+  bool busy = false;
+
+  auto Key() const { return std::tie(fate, priority, busy); }
+  bool operator<(const Level& other) const { return Key() < other.Key(); }
+  bool operator==(const Level& other) const { return Key() == other.Key(); }
+};
+
+struct Loss {
+  size_t holding = 0;
+  Level level;
+  size_t to = 0;  // The node that it is moved to.
+};
+
+// Nodes are positions in the snapshot.
+class Site {
+ public:
+  Site(const ClusterCache& cluster, const Holdings& holdings, const Plea& plea, bool may_move);
+
+  const Resources& RoomOn(size_t node) const;
+  void Occupy(size_t node, const Resources& need, int64_t times);
+  // The least harm that frees `need` on the node, the worst loss first. Nothing if none does.
+  std::optional<std::vector<Loss>> Cheapest(size_t node, const Resources& need);
+  // Whether a bundle there has more of one of those resources.
+  bool HasLarger(size_t node, const Resources& need) const;
+  void Inflict(const Loss& loss);
+  // Takes back the losses that turn out not to be needed, and returns the others.
+  std::vector<Loss> Needed(const Resources& asked_for);
+
+  int64_t Owed(size_t holder) const { return holdings_.holders[holder].owed + lost_[holder]; }
+  bool IsAlike(size_t holding);
+  // How large the bundle is beside what is needed of it.
+  double Bulk(size_t holding, const Resources& need) const;
+  size_t work() const { return work_; }
+
+ private:
+  struct Option {
+    Loss loss;
+    Resources several_parts;  // Its share of the node, if that is not the whole of it.
+    const Resources* whole = nullptr;
+    double cover = 0;
+    bool usable = false;
+
+    const Resources& share() const { return whole != nullptr ? *whole : several_parts; }
+  };
+
+  const Holder& HolderOf(size_t holding) const {
+    return holdings_.holders[holdings_.all[holding].holder];
+  }
+  std::vector<Option> OptionsOn(size_t node, const Resources& lack);
+  // Decides which could be moved and which preempted. Returns whether any could be moved.
+  bool AssignFates(size_t node, std::vector<Option>& options, bool move_the_dearest);
+  std::optional<std::vector<Loss>> Choose(std::vector<Option> options, Resources lack);
+  std::optional<size_t> Destination(size_t holding, size_t from, const std::vector<Loss>& others);
+  std::vector<size_t>& NodesWithRoomFor(const Shape& shape);
+  bool HasRoomNow(size_t node, const Resources& need) const;
+  void Shift(const Loss& loss, int sign);
+
+  const ClusterCache& cluster_;
+  const Holdings& holdings_;
+  const Plea& plea_;
+  const int64_t priority_;
+  const bool may_move_;
+  std::set<const Shape*> shapes_;
+  std::unordered_map<const Shape*, bool> alike_;
+  std::unordered_map<size_t, Resources> room_, moved_in_;
+  std::vector<bool> taken_, stuck_;               // By holding, and by holder.
+  std::vector<int64_t> lost_, preempted_;         // By holder.
+  std::set<std::pair<size_t, size_t>> arrivals_;  // The holder and the node of each move.
+  std::map<const BundleSpec*, std::vector<size_t>, BySpec> destinations_;
+  std::unordered_map<const Shape*, std::vector<size_t>*> destinations_by_shape_;
+  std::vector<Loss> losses_;
+  size_t work_ = 0;
+};
+
+}  // namespace rpg

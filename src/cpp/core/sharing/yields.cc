@@ -1,0 +1,141 @@
+#include "core/sharing/yields.h"
+
+namespace rpg {
+namespace {
+
+void NoteYield(Group& group, Bundle& bundle, Yield yields) {
+  BundleRecord record = bundle.record;
+  record.yields = std::move(yields);
+  group.Note(bundle, std::move(record));
+}
+
+}  // namespace
+
+Bundle* Yields::ReplacementOf(Group& group, const Bundle& bundle) {
+  const auto& yields = bundle.record.yields;
+  Bundle* other = yields && yields->replacement ? group.Find(*yields->replacement) : nullptr;
+  return other != nullptr && TakesWork(other->record.state) ? other : nullptr;
+}
+
+void Yields::Mark(Group& group, Bundle& bundle, const Home& member) {
+  const bool going = !TakesWork(bundle.record.state);
+  Yield yields = bundle.record.yields.value_or(
+      Yield{going ? DrainReason::kRequested : DrainReason::kPreempted});
+  yields.group_id = member.group_id;
+  yields.index = member.index;
+  NoteYield(group, bundle, std::move(yields));
+}
+
+void Yields::MarkToMove(Group& group, Bundle& bundle, const Home& member,
+                        const std::string& to_node_id) {
+  Bundle& replacement =
+      lifecycle_.AddReplacement(group, bundle, {bundle.record.index, bundle.record.node_ids});
+  placer_.carriers().Plan(group, replacement, {to_node_id});
+  NoteYield(group, bundle,
+            {DrainReason::kMoved, member.group_id, member.index, replacement.record.index});
+}
+
+void Yields::MoveByHand(Group& group, Bundle& bundle, std::vector<std::string> off_node_ids,
+                        double drain_s) {
+  const Bundle& replacement = lifecycle_.AddReplacement(
+      group, bundle, {bundle.record.index, std::move(off_node_ids), drain_s});
+  NoteYield(group, bundle, {DrainReason::kMoved, "", 0, replacement.record.index});
+}
+
+bool Yields::AwaitsReplacement(Group& group, const Bundle& bundle) const {
+  if (!TakesWork(bundle.record.state) || bundle.record.yields->reason != DrainReason::kMoved)
+    return false;
+  const Bundle* replacement = ReplacementOf(group, bundle);
+  return replacement == nullptr || replacement->record.state != BundleState::kReady;
+}
+
+bool Yields::LostReplacement(Group& group, const Bundle& bundle) const {
+  return bundle.record.yields->reason == DrainReason::kMoved &&
+         ReplacementOf(group, bundle) == nullptr;
+}
+
+bool Yields::Outlasts(const Group& group, const Bundle& bundle) const {
+  return bundle.record.yields->reason == DrainReason::kRequested && !IsLeaving(bundle.record) &&
+         bundle.record.drain_deadline_ms > lifecycle_.DeadlineIn(NoticeOf(group.record()));
+}
+
+void Yields::EndMove(Group& group, Bundle& replacement) {
+  BundleRecord record = replacement.record;
+  record.replaces.reset();
+  group.Note(replacement, std::move(record));
+}
+
+void Yields::Oust(Group& group, Bundle& bundle, const Home* heir) {
+  Yield yields = *bundle.record.yields;
+  double drain_s = NoticeOf(group.record());
+  if (TakesWork(bundle.record.state) && yields.reason == DrainReason::kMoved) {
+    Bundle& replacement = *ReplacementOf(group, bundle);
+    if (const auto& asked = replacement.record.replaces->drain_timeout_s) {
+      drain_s = *asked;
+      yields.replacement.reset();
+    }
+    EndMove(group, replacement);
+    context_.effects.push_back(Measure{Metric::kMoves, 1, group.priority()});
+  } else if (TakesWork(bundle.record.state)) {
+    yields.replacement =
+        lifecycle_.AddReplacement(group, bundle, {bundle.record.index}).record.index;
+    context_.effects.push_back(Measure{Metric::kPreemptions, 1, group.priority()});
+  }
+  lifecycle_.Oust(group, bundle, std::move(yields), drain_s, heir);
+}
+
+bool Yields::HasNoWork(const Group& group, const Bundle& replacement) const {
+  const BundleRecord& record = replacement.record;
+  return (record.state == BundleState::kPending && !record.used) ||
+         (usage_.Informed(group) && usage_.LooksIdle(group, replacement));
+}
+
+bool Yields::CanBeSpared(Group& group, const Bundle& bundle) const {
+  const Bundle* replacement = ReplacementOf(group, bundle);
+  if (replacement == nullptr) return TakesWork(bundle.record.state);
+  return bundle.record.yields->reason != DrainReason::kRequested &&
+         !IsAt(bundle.record, TransferStage::kEvicted) && !replacement->record.yields &&
+         HasNoWork(group, *replacement);
+}
+
+// It is drained, in case work is on its way there.
+void Yields::Dismiss(Group& group, Bundle& replacement) {
+  lifecycle_.Shrink(group, {replacement.record.index}, NoticeOf(group.record()));
+  context_.stirred.emplace(group.id(), replacement.record.index);
+}
+
+void Yields::Spare(Group& group, Bundle& bundle) {
+  Bundle* replacement = ReplacementOf(group, bundle);
+  const bool stays = CanBeSpared(group, bundle);
+  if (!stays && TakesWork(bundle.record.state)) {
+    // Its replacement has work, so the move goes on as one that was asked for.
+    BundleRecord record = replacement->record;
+    record.replaces->drain_timeout_s = NoticeOf(group.record());
+    group.Note(*replacement, std::move(record));
+    NoteYield(group, bundle, {DrainReason::kMoved, "", 0, replacement->record.index});
+    context_.stirred.emplace(group.id(), bundle.record.index);
+    return;
+  }
+  lifecycle_.Excuse(group, bundle, stays);
+  if (stays && replacement != nullptr) Dismiss(group, *replacement);
+}
+
+Bundle* Yields::FollowMove(Group& group, Bundle& bundle) {
+  Bundle* replacement = IsMove(bundle.record) ? &bundle : ReplacementOf(group, bundle);
+  if (replacement == nullptr || !IsMove(replacement->record)) return nullptr;
+  Bundle* old = group.FindLive(replacement->record.replaces->index);
+  const bool by_hand = replacement->record.replaces->drain_timeout_s.has_value();
+  const bool old_stays = old != nullptr && TakesWork(old->record.state) && old->record.yields &&
+                         old->record.yields->replacement == replacement->record.index;
+  if (!TakesWork(replacement->record.state)) {
+    if (old_stays && by_hand) lifecycle_.Excuse(group, *old, /*stays=*/true);
+  } else if (!old_stays) {
+    EndMove(group, *replacement);
+    if (!by_hand && HasNoWork(group, *replacement)) Dismiss(group, *replacement);
+  } else if (by_hand && replacement->record.state == BundleState::kReady) {
+    Oust(group, *old, nullptr);
+  }
+  return old_stays && !by_hand ? old : nullptr;
+}
+
+}  // namespace rpg

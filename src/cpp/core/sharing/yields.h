@@ -1,0 +1,52 @@
+// What happens to one bundle that gives up its room, and to the bundle that replaces it.
+//
+// A victim is first only marked. It is then ousted, which starts its drain, or spared. A moved
+// bundle has its replacement from the start, and a preempted one gets it with the drain.
+#pragma once
+
+#include "core/lifecycle/lifecycle.h"
+
+namespace rpg {
+
+class Yields {
+ public:
+  Yields(Context& context, Placer& placer, const Usage& usage, Lifecycle& lifecycle)
+      : context_(context), placer_(placer), usage_(usage), lifecycle_(lifecycle) {}
+
+  // `member` is of the batch that the room is for.
+  void Mark(Group& group, Bundle& bundle, const Home& member);
+  void MarkToMove(Group& group, Bundle& bundle, const Home& member, const std::string& to_node_id);
+  void MoveByHand(Group& group, Bundle& bundle, std::vector<std::string> off_node_ids,
+                  double drain_s);
+
+  // These take one that is marked or ousted.
+  bool AwaitsReplacement(Group& group, const Bundle& bundle) const;
+  bool LostReplacement(Group& group, const Bundle& bundle) const;
+  // Whether its owner has had it drain, and for longer than a notice.
+  bool Outlasts(const Group& group, const Bundle& bundle) const;
+  const Bundle* HeirOf(const Group& group, const Bundle& bundle) const {
+    return IsLeaving(bundle.record) ? lifecycle_.PeerOf(group, bundle).second : nullptr;
+  }
+  void Oust(Group& group, Bundle& bundle, const Home* heir);
+  // Whether the two can be swapped back without ending any work.
+  bool CanBeSpared(Group& group, const Bundle& bundle) const;
+  // If they cannot, it goes all the same, but its room is for nobody.
+  void Spare(Group& group, Bundle& bundle);
+
+  // Takes either end of a move, and ends the move if the other has gone or it was asked for and is
+  // ready. Returns the bundle that is moved, if that is still to drain.
+  Bundle* FollowMove(Group& group, Bundle& bundle);
+
+ private:
+  static Bundle* ReplacementOf(Group& group, const Bundle& bundle);
+  bool HasNoWork(const Group& group, const Bundle& replacement) const;
+  void Dismiss(Group& group, Bundle& replacement);
+  void EndMove(Group& group, Bundle& replacement);
+
+  Context& context_;
+  Placer& placer_;
+  const Usage& usage_;
+  Lifecycle& lifecycle_;
+};
+
+}  // namespace rpg

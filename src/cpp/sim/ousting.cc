@@ -1,0 +1,66 @@
+// The ledger's rules for bundles that go although their owner did not ask.
+#include <algorithm>
+#include <cmath>
+
+#include "core/step/context.h"
+#include "sim/ledger.h"
+
+namespace rpg::sim {
+
+bool Ledger::MayEndUnasked(Table& table, Row& row, const BundleRecord& record, int64_t step_ms) {
+  double drain_s = NoticeOf(table.group);
+  if (IsOusted(record)) {
+    const auto replaced = table.replaced.find(record.index);
+    if (replaced == table.replaced.end()) return false;
+    drain_s = replaced->second.second.value_or(drain_s);
+    ousted_.emplace_back(table.group.id, record);
+  } else if (table.replacements.count(record.index) != 0) {
+    world_.Note("replacement dismissed");
+  } else {
+    return false;
+  }
+  row.deadline_ms = std::isinf(drain_s) ? kNever : step_ms + std::llround(drain_s * 1000);
+  if (record.state == BundleState::kDraining && !IsAt(record, TransferStage::kEvicted) &&
+      record.drain_deadline_ms != row.deadline_ms) {
+    world_.Fail("a bundle of " + table.group.id + " did not get its notice");
+  }
+  return true;
+}
+
+void Ledger::CheckOusting(const Table& table, const BundleRecord& victim) {
+  const auto fail = [&](const char* why) {
+    world_.Fail("bundle " + std::to_string(victim.index) + " of " + table.group.id + why);
+  };
+  const auto& [index, by_hand] = table.replaced.at(victim.index);
+  const bool moved = victim.yields->reason == DrainReason::kMoved;
+  world_.Note(moved ? "bundle moved" : "bundle preempted");
+  if (IsLeaving(victim)) world_.Note("victim's carrier promised");
+  if (!by_hand && !victim.yields->group_id.empty()) {
+    const int64_t lead =
+        PriorityOf(tables_.at(victim.yields->group_id).group) - PriorityOf(table.group);
+    if (!IsPreemptible(table.group)) return fail(" was taken from a group that did not opt in");
+    if (lead < (moved ? 0 : 1)) return fail(" gave way to too low a priority");
+  }
+  if (moved) {
+    const BundleRecord& replacement = table.rows.at(index).record;
+    if (table.group.settings.strategy == Strategy::kStrictPack)
+      return fail(" was moved under STRICT_PACK");
+    if (replacement.state == BundleState::kPending)
+      return fail(" drains before its replacement is READY");
+    return;
+  }
+  const auto ready = [](const Row& row) { return row.record.state == BundleState::kReady; };
+  if (std::count_if(table.rows.begin(), table.rows.end(), ready) < MinBundlesOf(table.group)) {
+    fail(" took its group below min_bundles");
+  }
+}
+
+bool Ledger::MayComeBack(const Table& table, const BundleRecord& before,
+                         const BundleRecord& record) {
+  world_.Note("victim spared");
+  return before.state == BundleState::kDraining && record.state == BundleState::kReady &&
+         IsOusted(before) && !IsAt(before, TransferStage::kEvicted) &&
+         table.given_up_by_owner.count(record.index) == 0;
+}
+
+}  // namespace rpg::sim
