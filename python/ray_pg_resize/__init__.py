@@ -26,7 +26,6 @@ if TYPE_CHECKING:
         uninstall,
     )
     from ray_pg_resize.bundle import Bundle, BundleEvent, BundleState, DrainReason, Resized
-    from ray_pg_resize.client.explain import Explanation
     from ray_pg_resize.errors import (
         GroupRemovedError,
         GroupSchedulingError,
@@ -47,7 +46,6 @@ __all__ = [
     "BundleState",
     "DrainReason",
     "ElasticExecutor",
-    "Explanation",
     "GroupRemovedError",
     "GroupSchedulingError",
     "InvalidBundleIndexError",

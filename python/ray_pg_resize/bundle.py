@@ -40,6 +40,9 @@ class DrainReason(_Named):
     MOVED = "MOVED"
     TRANSFERRED = "TRANSFERRED"
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return str, (self.value,)  # Older releases lack this class.
+
 
 # By their numbers in the protocol.
 STATES: dict[int, BundleState] = {
@@ -66,6 +69,10 @@ class Bundle:
     drain_reason: DrainReason | None = field(default=None, kw_only=True, repr=False)
     #: When its work will be ended, in Unix seconds: by its drain or with its node, if either says.
     deadline: float | None = field(default=None, kw_only=True, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        reason = state.get("drain_reason")
+        vars(self).update(state, drain_reason=reason and DrainReason(reason))
 
     def __hash__(self) -> int:
         return hash((self.index, self.state, self.node_id))

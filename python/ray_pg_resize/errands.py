@@ -50,9 +50,17 @@ class Errands:
                 logger.exception("ray-pg-resize failed at a task of its own, and goes on.")
                 timeout_s = 0.1
 
+    def _next(self, timeout_s: float | None) -> tuple[Any, ...]:
+        # Unless the queue was last found empty, CPython's timed get takes a turn that can use up a
+        # short time-out, and then waits without one.
+        try:
+            return self._inbox.get_nowait()
+        except queue.Empty:
+            return self._inbox.get(timeout=timeout_s)
+
     def _do_some(self, timeout_s: float | None) -> None:
         try:
-            errand, *args = self._inbox.get(timeout=timeout_s)
+            errand, *args = self._next(timeout_s)
         except queue.Empty:
             return
         errand(*args)

@@ -7,7 +7,7 @@ import math
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -16,7 +16,6 @@ from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of, sharin
 from ray_pg_resize.client import arguments, explain, session
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.connection import NoAnswerError
-from ray_pg_resize.client.explain import Explanation
 from ray_pg_resize.client.watch import Watch
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
@@ -349,25 +348,30 @@ class ResizablePlacementGroup(PlacementGroup):
         timeout = math.inf if timeout_s is None else arguments.seconds(timeout_s, "timeout_s")
         return Watch(session.current().client, self._group_id, since, timeout)
 
-    def explain(self) -> Explanation:
+    @overload
+    def explain(self, *, as_data: Literal[False] = False) -> str: ...
+    @overload
+    def explain(self, *, as_data: Literal[True]) -> dict[str, Any]: ...
+    def explain(self, *, as_data: bool = False) -> str | dict[str, Any]:
         """Says why each waiting bundle waits, who has its room or drains for it, and what would
         help; what holds each drain; and how much work waits for room.
 
-        It is a string, whose ``data`` has the same for programs.
+        With ``as_data`` it gives the same for programs, in types that JSON has.
 
         >>> print(pg.explain())
         No bundle is waiting.
-        >>> pg.explain().data["bundles"]
+        >>> pg.explain(as_data=True)["bundles"]
         []
         """
         here = session.current()
         if (group := here.groups.get(self._group_id)) and group.queue:
             # For the report that goes with it.
             group.call(service_pb2.GetGroupRequest(group_id=group.id, since=group.view.version))
-        return explain.explain(
+        found = explain.explain(
             self._group_id,
             here.client,
             here.gcs,
             here.autoscaler,
             lambda: [each.index for each in self.bundles(state="DRAINING")],
         )
+        return found if as_data else "\n".join(found["explanation"])

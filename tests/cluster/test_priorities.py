@@ -50,7 +50,7 @@ def test_a_gang_gets_its_room_past_a_backlog_and_gives_it_back():
     until(lambda: sum(map(len, demand())) == 8)
 
     urgent.add_bundles([CPU])
-    holders = urgent.explain().data["bundles"][0]["holders"]
+    holders = urgent.explain(as_data=True)["bundles"][0]["holders"]
     assert [(each["why"], each["resources"]) for each in holders] == [
         ("OWN", {"CPU": 8}),
         ("MIN_BUNDLES", {"CPU": 4}),
@@ -70,10 +70,11 @@ def test_a_victim_is_told_why_and_until_when():
     urgent = rpg.placement_group([GPU], priority=1)
     event = next(each for each in watch if each.index == 0)
     assert (event.state, event.drain_reason) == ("DRAINING", "PREEMPTED")
+    assert b"DrainReason" not in pickle.dumps(event)
+    assert pickle.loads(pickle.dumps(event)).drain_reason is rpg.DrainReason.PREEMPTED
     assert before + 3.9 <= event.deadline <= time.time() + 4.1
-    explanation = pickle.loads(pickle.dumps(urgent.explain()))
-    assert "Bundle 0 of group 'batch' (priority 0): PREEMPTED, draining until" in explanation
-    (victims,) = explanation.data["bundles"][0]["victims"]
+    assert "Bundle 0 of group 'batch' (priority 0): PREEMPTED, draining until" in urgent.explain()
+    (victims,) = urgent.explain(as_data=True)["bundles"][0]["victims"]
     assert (victims["bundles"], victims["deadline"]) == ([0], event.deadline)
     own = until(lambda: (b := run_in(actor, rpg.get_current_bundle)).drain_reason and b)
     assert (own.drain_reason, own.deadline) == ("PREEMPTED", event.deadline)
@@ -105,7 +106,7 @@ def test_nobody_is_touched_unless_the_whole_batch_would_fit():
     assert native.wait(30)
     batch, equal = yielding([NODE]), yielding([NODE], priority=5)
     gang = rpg.placement_group([NODE] * 2, priority=5)
-    (waiting,) = gang.explain().data["bundles"]
+    (waiting,) = gang.explain(as_data=True)["bundles"]
     assert {each["why"] for each in waiting["holders"]} == {
         "NOT_ENOUGH",
         "PRIORITY",
@@ -179,6 +180,26 @@ def test_moving_by_hand_waits_for_room_elsewhere_and_counts_as_one():
         ready_group([CPU], strategy="STRICT_PACK").move_bundles([0])
 
 
+def test_a_move_that_waits_is_no_shelter():
+    batch = yielding([GPU] * 2)
+    assert batch.move_bundles([0, 1]) == [2, 3]
+    ready_group([GPU] * 2, priority=1)
+    assert states(batch) == {2: "PENDING", 3: "PENDING"}
+
+
+def test_autoscaling_withdraws_a_need_that_has_gone(tmp_path):
+    batch, urgent, gate = yielding([GPU]), ready_group([GPU], priority=1), Gate(tmp_path)
+    ((actor, pid),) = on_gpus(batch)
+    with urgent.autoscale(1, 2, idle_timeout_s=600):
+        task = call.options(**within(urgent, num_cpus=0, num_gpus=1))
+        refs = [task.remote(gate) for _ in range(2)]
+        until_equal(lambda: counts(batch), (0, 1, 1))
+        gate.open()
+        ray.get(refs, timeout=60)
+        until_equal(lambda: states(batch), {0: "READY"})
+    assert pid_of(actor) == pid
+
+
 @pytest.mark.parametrize("wanted", [GPU, {"GPU": 2}], ids=["alike", "larger"])
 def test_victims_are_spared_if_the_need_goes_even_after_a_restart(wanted):
     batch = yielding([GPU] * 2)
@@ -216,7 +237,7 @@ def test_a_group_backs_off_when_a_native_tenant_takes_the_room(cluster):
         batch = yielding([{contest.name: 2}] * 2)
         contest.queue_tasks(4)
         urgent = rpg.placement_group([contest.prize], priority=1)
-        assert until(lambda: urgent.explain().data["backs_off_until"]) > time.time() + 10
+        assert until(lambda: urgent.explain(as_data=True)["backs_off_until"]) > time.time() + 10
         kill_service()
         assert "was lost to other work" in urgent.explain()
         assert counts(batch) == (1, 0, 1)

@@ -7,6 +7,7 @@ from ray_pg_resize.local import local_cluster
 # isort: split
 import random
 import re
+import shutil
 import statistics
 
 from ray_pg_resize.protocol import ids
@@ -71,10 +72,13 @@ def check_gcs(head):
 
 def results_of(runs, pids, timeout_s):
     """Shows where a process is stuck, since its logs go with the cluster."""
-    _, unfinished = ray.wait(runs, num_returns=len(runs), timeout=timeout_s)
+    ray.wait(runs, timeout=timeout_s)
+    _, unfinished = ray.wait(runs, num_returns=len(runs), timeout=300)
     for ref in unfinished:
-        spy = Path(sys.executable).with_name("py-spy")
-        subprocess.run([spy, "dump", "--native", "--pid", str(pids[runs.index(ref)])], check=False)
+        pid = str(pids[runs.index(ref)])
+        subprocess.run([Path(sys.executable).with_name("py-spy"), "dump", "--native", "-p", pid])
+        if shutil.which("gdb"):  # For Ray's own threads.
+            subprocess.run(["gdb", "-batch", "-p", pid, "-ex", "thread apply all bt 30"])
     assert not unfinished, f"{len(unfinished)} processes hung"
     return ray.get(runs)
 
@@ -107,6 +111,7 @@ def run(cluster, resizes, seed):
                 cluster.kill_node(killed[-1])
                 nodes.append(cluster.add_node(**NODE))
         sizes, times = zip(*results_of(runs, pids, 300 + share), strict=True)
+        print(f"Round {number + 1} of {ROUNDS}: {time.monotonic() - start:.0f} s", flush=True)
         client_rss = max(sizes)
         took += [seconds for each in times for seconds in each]
         ray.get([natives_made, tenant.stop.remote()], timeout=300)

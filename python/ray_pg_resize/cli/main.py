@@ -195,13 +195,10 @@ def transfer(
 @on_cluster
 def explain(summary: service_pb2.GroupSummary, format: str) -> None:
     """Say why each waiting bundle waits, who has its room, and what holds each drain."""
-    explanation = handle(summary).explain()
-    lines = explanation.splitlines()
+    found = handle(summary).explain(as_data=True)
     if format != "table":
-        return render.dump(
-            {"id": summary.group.id, "explanation": lines, **explanation.data}, format
-        )
-    render.console().print("\n".join(map(printable, lines)))
+        return render.dump({"id": summary.group.id, **found}, format)
+    render.console().print("\n".join(map(printable, found["explanation"])))
 
 
 @main.command()

@@ -17,7 +17,7 @@ from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.text import printable, ranges, state_counts
 
 _COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
-_MOST_BLOCKS, _MOST_QUEUED = 32, 20
+_MOST_BLOCKS = 32
 _DEVICES = ("GPU", "TPU", "neuron_cores", "NPU", "HPU", "CPU")
 _KEY = "A letter is one device, in lower case while it drains.  # other work  . free"
 
@@ -76,6 +76,10 @@ def data(answer: service_pb2.Answer) -> dict[str, Any]:
     }
 
 
+def _device(node: service_pb2.NodeUse) -> str | None:
+    return next((name for name in _DEVICES if node.total.get(name)), None)
+
+
 def _devices(node: service_pb2.NodeUse, device: str, marks: Marks) -> Text:
     """A block for each, or for several if there are many. It shows who has its middle."""
     total, spans = node.total[device], []
@@ -102,6 +106,11 @@ def _table(*headings: str) -> Table:
     return table
 
 
+def _shortened(table: Table, count: int) -> RenderableType:
+    more = count - table.row_count
+    return Group(table, Text(f"and {more} more")) if more else table
+
+
 def _title(summary: service_pb2.GroupSummary, marks: Marks) -> Text:
     letter, colour = marks.of(summary.group.id)
     name = printable(summary.group.settings.name) or summary.group.id[:12]
@@ -109,12 +118,15 @@ def _title(summary: service_pb2.GroupSummary, marks: Marks) -> Text:
 
 
 def _queue(
-    answer: service_pb2.Answer, groups: Mapping[str, service_pb2.GroupSummary], marks: Marks
+    answer: service_pb2.Answer,
+    groups: Mapping[str, service_pb2.GroupSummary],
+    marks: Marks,
+    most: int | None,
 ) -> RenderableType:
     if not answer.queue:
         return Text("Nothing is waiting.")
     table = _table("QUEUE", "PRIORITY", "BUNDLES", "NEED", "WAITED", "")
-    for each in answer.queue[:_MOST_QUEUED]:
+    for each in answer.queue[:most]:
         summary = groups[each.group_id]
         cells = (
             str(summary.group.sharing.priority),
@@ -124,21 +136,25 @@ def _queue(
             "room is being made" if each.clearing else "displaced" * each.displaced,
         )
         table.add_row(_title(summary, marks), *map(Text, cells))
-    more = len(answer.queue) - _MOST_QUEUED
-    return Group(table, Text(f"and {more} more")) if more > 0 else table
+    return _shortened(table, len(answer.queue))
 
 
-def picture(answer: service_pb2.Answer, marks: Marks) -> RenderableType:
+def picture(answer: service_pb2.Answer, marks: Marks, most: int | None = None) -> RenderableType:
+    """With at most that many nodes, groups and waiting batches each."""
     groups, legend = _live(answer), _table("GROUP", "BUNDLES", "SHARING")
-    for summary in groups.values():
+    for summary in list(groups.values())[:most]:
         notes = state_counts(summary), render.sharing_note(summary.group)
         legend.add_row(_title(summary, marks), *map(Text, notes))
+    rows = [(node, name) for name in _DEVICES for node in answer.nodes if _device(node) == name]
     nodes = _table("NODE", "DEVICES", "FREE")
-    for node in answer.nodes:
-        device = next((name for name in _DEVICES if node.total.get(name)), None)
-        if device is not None:
-            free = f"{node.free.get(device, 0):g} of {node.total[device]:g} {device}"
-            title = node.id[:8] + " (draining)" * node.draining
-            nodes.add_row(Text(title), _devices(node, device, marks), Text(free))
-    parts = nodes, Text(_KEY, "dim"), Text(), legend if groups else Text("No resizable groups.")
-    return Group(*parts, Text(), _queue(answer, groups, marks))
+    for node, device in rows[:most]:
+        free = f"{node.free.get(device, 0):g} of {node.total[device]:g} {device}"
+        title = node.id[:8] + " (draining)" * node.draining
+        nodes.add_row(Text(title), _devices(node, device, marks), Text(free))
+    return Group(
+        _shortened(nodes, len(rows)),
+        Text(f"{_KEY}\n", "dim"),
+        _shortened(legend, len(groups)) if groups else Text("No resizable groups."),
+        Text(),
+        _queue(answer, groups, marks, most),
+    )

@@ -176,7 +176,8 @@ def top(namespace: str | None, timeout: float, format: str) -> None:
         return console.print(overview.picture(_survey(), marks))
     with contextlib.suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
         while True:
-            live.update(overview.picture(_survey(), marks), refresh=True)
+            most = max((console.height - 10) // 3, 1)
+            live.update(overview.picture(_survey(), marks, most), refresh=True)
             if time.monotonic() >= deadline:
                 return
             time.sleep(0.5)

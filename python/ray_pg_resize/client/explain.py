@@ -34,13 +34,6 @@ _GROUNDS = {
 }
 
 
-class Explanation(str):
-    """What ``explain()`` says."""
-
-    #: The same for programs, in types that JSON has.
-    data: dict[str, Any]
-
-
 def _beyond_help(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> bool:
     return any(autoscaler.cannot_supply(part.resources) for part in reason.spec.parts)
 
@@ -201,7 +194,8 @@ def explain(
     gcs: Gcs,
     autoscaler: Callable[[], Autoscaler],
     draining: Callable[[], list[int]],
-) -> Explanation:
+) -> dict[str, Any]:
+    """The data, and under "explanation" the lines of text."""
     request = service_pb2.ExplainRequest(group_id=group_id)
     deadline = time.monotonic() + _VERDICT_WITHIN_S
     answer = client.call(request)
@@ -216,6 +210,4 @@ def explain(
     elif indexes := draining():
         lines.append(_drains_unexplained(indexes))
     lines += _waiting_in_words(answer.waiting)
-    explanation = Explanation("\n".join(lines) or "No bundle is waiting.")
-    explanation.data = _data(answer)
-    return explanation
+    return {"explanation": lines or ["No bundle is waiting."], **_data(answer)}

@@ -45,6 +45,7 @@ class Autoscaling:
                 "is not clear what to add. Name the shape, as in bundle={'CPU': 1}."
             )
         self._shape, self._resources = shape_of(specs[0]), dict(specs[0].parts[0].resources)
+        self._added: set[int] = set()
         self._idle_since: dict[int, float] = {}
         self._thread, self._closers = SizingThread(self._run_round), session.current().closers
         self._closers.append(self.stop)
@@ -76,7 +77,9 @@ class Autoscaling:
 
     def _run_round(self) -> float:
         try:
-            self._infeasible.note_added(self._group.id, self._sizer.reconcile(self._difference))
+            added = self._sizer.reconcile(self._difference)
+            self._added.update(added)
+            self._infeasible.note_added(self._group.id, added)
         except errors.ResizeError:
             pass  # It passes with time, or the group is gone and the backlog fails.
         except ValueError as error:
@@ -91,6 +94,7 @@ class Autoscaling:
         own, (needs, version) = [each for each in bundles if each], self._queue.demand
         for index in self._queue.last_used.keys() - shapes.keys():
             del self._queue.last_used[index]
+        self._added &= shapes.keys()
         stale = needs and version != self._group.view.version and not self._thread.stopping
         if self._group.view.removed or stale:
             # A bundle may have turned ready since. The dispatcher is about to look again.
@@ -107,12 +111,19 @@ class Autoscaling:
         if waiting or len(own) <= least:
             self._idle_since.clear()
             return Difference(Counter({self._shape: wanted - len(own)}))
-        return Difference(Counter(), self._quiet(own)[: len(own) - least])
+        return Difference(Counter(), self._surplus(own, least))
 
-    def _quiet(self, own: list[Bundle]) -> list[int]:
+    def _surplus(self, own: list[Bundle], least: int) -> list[int]:
         """Those that have been idle for long enough, the first to go first."""
         request = service_pb2.GetGroupRequest(group_id=self._group.id, with_idle=True)
-        now, idle = time.monotonic(), set(self._group.call(request).idle)
+        answer = self._group.call(request)
+        now, idle, records = time.monotonic(), set(answer.idle), answer.update.bundles
+        # A replacement is left alone for as long as the bundle that it stands for is there.
+        live = {each.index for each in records}
+        stand_ins = [r for r in records if r.HasField("replaces") and r.replaces.index in live]
+        idle -= {each.index for each in stand_ins}
+        moves = {each.index for each in stand_ins if each.replaces.off_node_ids}
+        own = [each for each in own if each.index not in moves]
         self._idle_since = {
             each.index: max(
                 self._idle_since.get(each.index, now),
@@ -123,8 +134,12 @@ class Autoscaling:
         }
         quiet_s = 0 if self._thread.stopping else self._idle_timeout_s
         quiet = {index for index, since in self._idle_since.items() if now - since >= quiet_s}
+        # Another group is draining for these, and is spared if they go in time.
+        quiet |= self._added & {
+            r.index for r in records if r.aimed_at and (r.index in idle or not r.used)
+        }
         own.sort(key=lambda each: (each.state == BundleState.READY, -each.index))
-        return [each.index for each in own if each.index in quiet]
+        return [each.index for each in own if each.index in quiet][: max(len(own) - least, 0)]
 
 
 def start(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable
 
@@ -68,6 +69,11 @@ def _use(group: CachedGroup, index: int, need: _view.Need) -> bool:
         if isinstance(error, errors.InvalidBundleIndexError):
             return False
         if patience_s and isinstance(error, NoAnswerError):
+            warnings.warn(
+                f"Work for bundle {index} of placement group {group.id} is bound at the call, so "
+                "the call waits until another group has drained the room for it. See explain().",
+                stacklevel=1,
+            )
             return False
         raise
     if request.unless_arriving and not answer.ready:

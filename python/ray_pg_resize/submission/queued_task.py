@@ -159,6 +159,7 @@ class QueuedTask(Job):
         attempt.ticket.close(knocked=attempt.knocked)
         if attempt.withdrawn:
             return
+        cut_off = self._was_ousted(offer)  # Before the bundle can go for being idle.
         self.queue.end(offer, had_room=attempt.started)
         fault = tasks.fault_of(attempt.ref)
         moved = self.queue.group.view.node(offer.index) != offer.place[1]
@@ -171,12 +172,19 @@ class QueuedTask(Job):
                 self.finish(attempt.submitted)
             return
         self.running = None
-        if fault in (None, tasks.Fault.TASK) or not self.resumes:
+        if fault is not None and cut_off:
+            self._resume(attempt)  # Even its own error may come of what was ended around it.
+        elif fault in (None, tasks.Fault.TASK) or not self.resumes:
             self.finish(attempt.submitted)
         elif attempt.lost:
             self._retry(attempt)
         else:
             dispatcher.caller.post(self._look_into, offer, attempt)
+
+    def _was_ousted(self, offer: Offer) -> bool:
+        view = self.queue.group.view
+        gone = view.was_ousted(offer.index) and not view.is_live(offer.index)
+        return gone and not view.removed and self.wish.only is None
 
     def _look_into(self, offer: Offer, attempt: _Attempt) -> None:
         """Finds out whether Ray's error was the loss of the bundle."""
@@ -185,8 +193,7 @@ class QueuedTask(Job):
             # The failure can arrive before the event that explains it.
             with contextlib.suppress(errors.ResizeError):
                 group.refresh(patience_s=1)
-        ousted = group.view.was_ousted(offer.index) and not group.view.is_live(offer.index)
-        if ousted and not group.view.removed:
+        if self._was_ousted(offer):
             return self.queue.dispatcher.post(self._resume, attempt)
         lost = group.view.node(offer.index) != node and (
             group.view.is_live(offer.index)

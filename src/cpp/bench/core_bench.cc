@@ -167,7 +167,7 @@ std::pair<double, double> BesideHopelessUs(int batches) {
   rig.AddHopelessBatches(batches);
   const double snapshot_us = MicrosecondsEach(10, [&] { rig.LookAgain(); });
   const Labels selector{{kNodeIdLabel, NodeId(0)}};
-  return {MicrosecondsEach(1000, [&] { rig.AddAndRemove(selector); }), snapshot_us};
+  return {MicrosecondsEach(200, [&] { rig.AddAndRemove(selector); }), snapshot_us};
 }
 
 // Ten preemptible groups of three priorities fill the nodes, but for one CPU on every tenth. A gang

@@ -11,6 +11,7 @@ constexpr size_t kMostRankings = 16;
 
 std::optional<Chooser::Rank> Chooser::RankOf(uint32_t index, const Slot& slot,
                                              const Resources& need) const {
+  if (slot.suspended) return std::nullopt;
   Room room = slot.ready ? Room::kFree : Room::kUnplaced;
   double share = 0;
   for (const auto& [name, units] : need.units()) {
@@ -43,7 +44,14 @@ void Chooser::Set(uint32_t index, const Resources& capacity, bool ready) {
   List(index, slot, false);
   slot.capacity = capacity;
   slot.ready = ready;
+  slot.suspended = false;
   List(index, slot, true);
+}
+
+void Chooser::Suspend(uint32_t index) {
+  Slot& slot = slots_[index];
+  List(index, slot, false);
+  slot.suspended = true;
 }
 
 void Chooser::Erase(uint32_t index) {

@@ -35,6 +35,8 @@ class Chooser {
   explicit Chooser(uint32_t salt = 0) : salt_(salt) {}
 
   void Set(uint32_t index, const Resources& capacity, bool ready);
+  // It is not chosen until it is set again, but its work is still counted.
+  void Suspend(uint32_t index);
   void Erase(uint32_t index);
   // These two ignore a bundle that is not set. A negative `count` takes tasks away.
   void SetActors(uint32_t index, const Resources& held, uint32_t count);
@@ -51,7 +53,7 @@ class Chooser {
   struct Slot {
     Resources capacity, actors, tasks;
     int64_t actor_count = 0, task_count = 0;
-    bool ready = false;
+    bool ready = false, suspended = false;
   };
   // Room, share in use, pieces of work, kinds of resource, tie-break, index.
   using Rank = std::tuple<Room, double, int64_t, size_t, uint32_t, uint32_t>;

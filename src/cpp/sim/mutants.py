@@ -169,6 +169,81 @@ MUTANTS = {
         'if (!IsConstrained(settings)) return "";',
         'return "";',
     ),
+    "ignore-priorities-in-line": (
+        "core/placement/batches.cc",
+        "++last_serial_;",
+        "++last_serial_ - StartOf(group.priority()) + StartOf(0);",
+    ),
+    "stay-in-rays-queue-when-outranked": (
+        "core/placement/precedence.cc",
+        "return each.second > priority &&",
+        "return false &&",
+    ),
+    "make-way-for-the-hopeless": (
+        "core/placement/precedence.cc",
+        "if (missing > kTimesTheLargest",
+        "if (false && missing > kTimesTheLargest",
+    ),
+    "preempt-an-equal": (
+        "core/sharing/holdings.cc",
+        "&placement.by_node, group.priority(),",
+        "&placement.by_node, group.priority() - 1,",
+    ),
+    "ignore-min-bundles": (
+        "core/sharing/holdings.cc",
+        "return staying - MinBundlesOf(group.record());",
+        "return staying;",
+    ),
+    "preempt-the-busy-first": (
+        "core/sharing/holdings.cc",
+        "usage.HasWork(group, bundle)",
+        "!usage.HasWork(group, bundle)",
+    ),
+    "never-move": (
+        "core/sharing/site.cc",
+        "if (!may_move_ ||",
+        "if (true ||",
+    ),
+    "drain-before-the-replacement-is-ready": (
+        "core/sharing/yields.cc",
+        "|| replacement->record.state != BundleState::kReady;",
+        ";",
+    ),
+    "give-no-notice": (
+        "core/sharing/yields.cc",
+        "double drain_s = NoticeOf(group.record());",
+        "double drain_s = 0;",
+    ),
+    "preempt-without-a-replacement": (
+        "core/sharing/yields.cc",
+        "lifecycle_.AddReplacement(group, bundle, {bundle.record.index}).record.index",
+        "bundle.record.index",
+    ),
+    "never-hand-a-victims-carrier-over": (
+        "core/sharing/clearings.cc",
+        "if (!can_inherit ||",
+        "if (true ||",
+    ),
+    "set-no-room-aside": (
+        "core/placement/openings.cc",
+        "aside.empty() ?",
+        "true ?",
+    ),
+    "never-back-off": (
+        "core/sharing/clearings.cc",
+        "group.SetRest(rest);",
+        "",
+    ),
+    "spare-nobody": (
+        "core/sharing/yields.cc",
+        "return bundle.record.yields->reason != DrainReason::kRequested &&",
+        "return false &&",
+    ),
+    "forget-clearings-on-restart": (
+        "core/core.cc",
+        "clearings_.Recover();",
+        "",
+    ),
     "drain-without-acknowledgements": (
         "core/usage/usage.cc",
         "bundle.record.version <= seen_by_all && ",

@@ -12,7 +12,8 @@ bool Ledger::MayEndUnasked(Table& table, Row& row, const BundleRecord& record, i
   if (IsOusted(record)) {
     const auto replaced = table.replaced.find(record.index);
     if (replaced == table.replaced.end()) return false;
-    drain_s = replaced->second.second.value_or(drain_s);
+    if (record.yields->reason == DrainReason::kMoved)
+      drain_s = replaced->second.second.value_or(drain_s);
     ousted_.emplace_back(table.group.id, record);
   } else if (table.replacements.count(record.index) != 0) {
     world_.Note("replacement dismissed");
@@ -35,7 +36,7 @@ void Ledger::CheckOusting(const Table& table, const BundleRecord& victim) {
   const bool moved = victim.yields->reason == DrainReason::kMoved;
   world_.Note(moved ? "bundle moved" : "bundle preempted");
   if (IsLeaving(victim)) world_.Note("victim's carrier promised");
-  if (!by_hand && !victim.yields->group_id.empty()) {
+  if (!(moved && by_hand) && !victim.yields->group_id.empty()) {
     const int64_t lead =
         PriorityOf(tables_.at(victim.yields->group_id).group) - PriorityOf(table.group);
     if (!IsPreemptible(table.group)) return fail(" was taken from a group that did not opt in");

@@ -73,7 +73,7 @@ bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
     if (std::count_if(other.rows.begin(), other.rows.end(), ready) <= MinBundlesOf(other.group))
       continue;
     for (const auto& row : other.rows) {
-      if (!ready(row) || row.record.yields || row.record.spec->parts.size() > 1) continue;
+      if (!ready(row) || row.record.spec->parts.size() > 1) continue;
       const Gcs::Raylet& raylet = stage.gcs.raylets().at(row.record.node_ids[0]);
       Resources room = raylet.free;
       room.Add(Resources::Requested(row.record.spec->parts[0].resources));

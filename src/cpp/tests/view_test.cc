@@ -98,6 +98,19 @@ TEST_F(Viewing, TellsTheServiceOfAPendingBundleOnlyOnce) {
   EXPECT_EQ(Bind(2).outcome, Outcome::kBound);
 }
 
+TEST_F(Viewing, StillCountsTheWorkOfABundleThatIsSpared) {
+  view_.ApplyLoads(Loads({{0, 1, {{"CPU", 1}}}}));
+  Bind(1);
+  for (BundleState state : {BundleState::kDraining, BundleState::kReady}) {
+    for (uint32_t index : {0, 1}) view_.Apply(Event(index, state));
+    EXPECT_EQ(Free(), Indexes{});
+  }
+  view_.Release(1, one_);
+  EXPECT_EQ(Free(), Indexes{1});
+  Bind(1);
+  EXPECT_EQ(Free(), Indexes{});
+}
+
 TEST_F(Viewing, IgnoresAnUpdateThatComesLate) {
   const Update added = Event(2, BundleState::kPending);
   view_.Apply(added);

@@ -27,7 +27,8 @@ void View::Put(const BundleRecord& record, std::vector<uint32_t>& lost) {
                        before.generation != record.generation;
     if (moved || removed || evicted) lost.push_back(record.index);
   }
-  if (!TakesWork(record.state)) chooser_.Erase(record.index);
+  if (!TakesWork(record.state))
+    removed || evicted ? chooser_.Erase(record.index) : chooser_.Suspend(record.index);
   if (removed || evicted) return void(slots_.erase(record.index));
   Slot& slot = slots_[record.index];
   const bool used = slot.record.used;
@@ -48,7 +49,11 @@ void View::KeepOnly(const std::vector<BundleRecord>& records, std::vector<uint32
   BundleRecord gone;
   gone.state = BundleState::kRemoved;
   for (uint32_t index : known) {
-    if (listed.count(gone.index = index) == 0) Put(gone, lost);
+    if (listed.count(gone.index = index) != 0) continue;
+    // A snapshot does not say why it went, and its tasks had better run again than fail.
+    const BundleRecord* last = Find(index);
+    if (last != nullptr && TakesWork(last->state) && IsPreemptible(group_)) ousted_.insert(index);
+    Put(gone, lost);
   }
 }
 

@@ -60,6 +60,7 @@ struct Clearing {
   bool begun = false, broken = false;
   bool harmless = false;  // It has no victims of its own.
   int64_t planned_ms = 0, short_since_ms = kNever;
+  uint64_t checked_op = 0;   // Only a snapshot newer than this can show more.
   std::set<uint32_t> tried;  // The members that have gone for their room.
   Footprint wanted, coming;  // Its part in the Openings.
 };
@@ -69,7 +70,7 @@ struct Reach {
   uint64_t layout = 0;  // The cluster's, when this was worked out.
   std::vector<std::shared_ptr<const Shape>> shapes;
   bool hopeless = false;
-  Resources missing;
+  Resources need, missing;
   bool stranger = false;  // No node has the labels that one of the shapes asks for.
 };
 

@@ -11,16 +11,15 @@ namespace {
 constexpr int64_t kRoomPatienceMs = 3000;
 // How long lower priorities wait to learn what a batch needs.
 constexpr int64_t kLongestUndecidedMs = 3000;
-constexpr size_t kMostReconsidered = 16;
+constexpr size_t kMostReconsidered = 16, kMostLookedAt = 200;
+
+bool IsWaiting(const Batch& batch) { return batch.weighed || batch.Count(Carrier::kWaiting) > 0; }
 
 }  // namespace
 
 void Placer::Add(Group& group, const std::vector<Bundle*>& bundles) {
   const uint64_t serial = batches_.Start(group);
   for (Bundle* bundle : bundles) batches_.Join(group, *bundle, serial);
-  if (std::exchange(releases_seen_by_line_, cluster_.releases()) != cluster_.releases()) {
-    ReconsiderTheLine();
-  }
 }
 
 void Placer::Rerank(const Group& group) {
@@ -34,7 +33,6 @@ void Placer::Rerank(const Group& group) {
     probes_.Rerank(batches_.all().at(renamed), renamed);
     waiting_.Rerank(serial, renamed);
   }
-  reconsidered_until_ = 0;
 }
 
 void Placer::Recover(Group& group) {
@@ -77,27 +75,38 @@ void Placer::OnSnapshot() {
   MarkDrainingNodes();
 }
 
-// So that room which has just been given back goes to those that have waited longest.
-void Placer::ReconsiderTheLine() {
-  for (uint64_t serial : line_.BatchesAfter(0)) batches_.dirty.insert(serial);
+// So that room which has just been given back goes to those that come first. Beyond the line and a
+// few more they wait for the next snapshot, so that a crowd does not slow every add.
+void Placer::Reconsider(RoomMaker& room_maker) {
+  std::vector<const Node*> nodes;
+  for (const auto& node_id : cluster_.TakeReleased()) {
+    if (const Node* node = cluster_.Find(node_id)) nodes.push_back(node);
+  }
+  const auto might_gain = [&](uint64_t serial, Batch& batch) {
+    if (batch.members.empty()) return false;
+    if (precedence_.Hopeless(batch)) return false;
+    return batch.clearing || room_maker.HasVictimsFor(Batches::PriorityOf(serial)) ||
+           precedence_.MightFitWith(batch, nodes);
+  };
+  auto it = batches_.all().begin();
+  for (size_t looks = 0, found = 0;
+       it != batches_.all().end() && looks < kMostLookedAt && found < kMostReconsidered;
+       ++it, ++looks) {
+    if (!IsWaiting(it->second) || !might_gain(it->first, it->second)) continue;
+    batches_.dirty.insert(it->first);
+    ++found;
+  }
+  if (it == batches_.all().end()) return;
+  for (uint64_t serial : line_.BatchesAfter(it->first - 1)) {
+    const auto batch = batches_.all().find(serial);
+    if (batch != batches_.all().end() && might_gain(serial, batch->second))
+      batches_.dirty.insert(serial);
+  }
 }
 
-// The same for those that outrank a batch which is about to be advanced, in line or not. Beyond the
-// first few they wait for the next snapshot, so that a crowd does not slow every add.
-void Placer::ReconsiderHigherPriorities() {
-  if (std::exchange(releases_seen_, cluster_.releases()) != cluster_.releases()) {
-    reconsidered_until_ = 0;
-  }
-  if (batches_.dirty.empty()) return;
-  const uint64_t end = Batches::StartOf(Batches::PriorityOf(*batches_.dirty.rbegin()));
-  auto& all = batches_.all();
-  size_t left = kMostReconsidered;
-  for (auto it = all.lower_bound(reconsidered_until_); it != all.end() && it->first < end; ++it) {
-    if (precedence_.KnownHopeless(it->second)) continue;
-    batches_.dirty.insert(it->first);
-    if (--left == 0) break;
-  }
-  reconsidered_until_ = std::max(reconsidered_until_, end);
+bool Placer::WantsRoom(uint64_t serial) const {
+  const auto it = batches_.all().find(serial);
+  return it != batches_.all().end() && it->second.Count(Carrier::kNone) > 0;
 }
 
 void Placer::MarkDrainingNodes() {
@@ -128,8 +137,8 @@ void Placer::MarkDrainingNodes() {
 void Placer::Advance(RoomMaker& room_maker) {
   for (const auto& id : carriers_.TakeNeverCreated()) On({NativeEvent::kGone, id, {}});
   if (std::exchange(held_up_, false)) waiting_.StepAside();
-  ReconsiderHigherPriorities();
   while (!batches_.dirty.empty()) {
+    if (cluster_.HasReleased() && WantsRoom(*batches_.dirty.begin())) Reconsider(room_maker);
     const uint64_t serial = batches_.dirty.extract(batches_.dirty.begin()).value();
     auto it = batches_.all().find(serial);
     if (it == batches_.all().end()) continue;
@@ -183,7 +192,7 @@ void Placer::Advance(uint64_t serial, Batch& batch, Group& group, RoomMaker& roo
     if (!batch.clearing) no_room_.clear();
   }
   if (const auto& clearing = batch.clearing) {
-    awaits_room_ |= !clearing->begun || clearing->short_since_ms != kNever;
+    awaits_room_ |= !clearing->begun || clearing->broken || clearing->short_since_ms != kNever;
   } else {
     waiting_.Review(serial, batch, group);
     if (batch.Count(Carrier::kLeaving) > 0) return void(Undecided(serial, batch));
@@ -253,7 +262,6 @@ void Placer::HandOver(uint64_t serial, Batch& batch) {
   batch.handing_over = true;
   batch.room_deadline_ms = kNever;
   no_room_.clear();
-  ReconsiderTheLine();
   batches_.dirty.insert(serial);
 }
 
@@ -272,7 +280,7 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker&
   demand.excluded = batch.back_offs.Excluded(cluster_, context_.now_ms);
 
   std::optional<Plan> plan;
-  if (!precedence_.KnownHopeless(batch) && no_room_.count(demand.bundles) == 0) {
+  if (no_room_.count(demand.bundles) == 0 && (!batch.weighed || precedence_.MightFit(batch))) {
     plan = MakePlan(cluster_, demand);
     if (!plan && demand.IsPlain()) no_room_.insert(demand.bundles);
   }

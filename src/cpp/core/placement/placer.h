@@ -14,6 +14,8 @@ class RoomMaker {
  public:
   // Gives the batch a clearing if it can. Returns false if it cannot tell yet.
   virtual bool Weigh(uint64_t serial, Batch& batch, Group& group, const Demand& demand) = 0;
+  // Whether any bundle could be preempted for that priority.
+  virtual bool HasVictimsFor(int64_t priority) = 0;
   // Moves the batch's clearing forward, or ends it.
   virtual void Tend(uint64_t serial, Batch& batch, Group& group) = 0;
   // The batch has a clearing, and is about to end.
@@ -52,8 +54,8 @@ class Placer {
 
  private:
   void MarkDrainingNodes();
-  void ReconsiderTheLine();
-  void ReconsiderHigherPriorities();
+  bool WantsRoom(uint64_t serial) const;
+  void Reconsider(RoomMaker& room_maker);
   void Advance(uint64_t serial, Batch& batch, Group& group, RoomMaker& room_maker);
   // Has lower priorities wait for the batch, for a while. Returns whether they still do.
   bool Undecided(uint64_t serial, Batch& batch);
@@ -87,10 +89,6 @@ class Placer {
   // Within one Advance: the shapes, which are each of one group, that cannot be planned together.
   std::set<std::vector<const Shape*>> no_room_, in_the_way_;
   bool awaits_room_ = false, all_advanced_ = false, held_up_ = false;
-  // The batches before this serial have been advanced since room was last given back.
-  uint64_t reconsidered_until_ = 0;
-  // How often it had been then, and when the line was last reconsidered.
-  uint64_t releases_seen_ = 0, releases_seen_by_line_ = 0;
 };
 
 }  // namespace rpg

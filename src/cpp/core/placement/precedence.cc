@@ -21,11 +21,11 @@ Reach Precedence::WorkOut(const Group& group, const std::vector<const Shape*>& b
   Reach reach;
   std::map<const Shape*, size_t> counts;
   for (const Shape* shape : bundles) ++counts[shape];
-  Resources need, supply;
+  Resources supply;
   std::vector<bool> counted(cluster_.nodes().size());
   const BundlesByNode none;
   for (const auto& [shape, count] : counts) {
-    need.Add(shape->whole().resources, count);
+    reach.need.Add(shape->whole().resources, count);
     bool known = shape->whole().selector.empty();
     for (size_t n = 0; n < counted.size(); ++n) {
       const Node& node = cluster_.nodes()[n];
@@ -40,7 +40,7 @@ Reach Precedence::WorkOut(const Group& group, const std::vector<const Shape*>& b
     const Demand alone{group.settings(), none, {count, shape}, {}, {}, &Node::total};
     reach.hopeless = !MakePlan(cluster_, alone);
   }
-  reach.missing = need.Beyond(supply);
+  reach.missing = reach.need.Beyond(supply);
   reach.hopeless |= !reach.missing.empty();
   return reach;
 }
@@ -61,6 +61,30 @@ const Reach& Precedence::ReachOf(Batch& batch) {
     }
   }
   return batch.reach = it->second;
+}
+
+bool Precedence::MightFit(Batch& batch) {
+  const Reach& reach = ReachOf(batch);
+  if (reach.hopeless) return false;
+  if (batch.Count(Carrier::kNone) + batch.Count(Carrier::kWaiting) < batch.members.size())
+    return true;
+  const auto& [largest, sum] = cluster_.MostRoom();
+  for (const auto& shape : reach.shapes) {
+    for (const Piece& part : shape->parts) {
+      if (!largest.Covers(part.resources)) return false;
+    }
+  }
+  return sum.Covers(reach.need);
+}
+
+bool Precedence::MightFitWith(Batch& batch, const std::vector<const Node*>& nodes) {
+  for (const auto& shape : ReachOf(batch).shapes) {
+    const auto suits = [&](const Node* node) {
+      return AnyPartSuits(*shape, *node, node->room_soon);
+    };
+    if (std::any_of(nodes.begin(), nodes.end(), suits)) return MightFit(batch);
+  }
+  return false;
 }
 
 // Whether the room that the shape would take could be room that the rival needs.

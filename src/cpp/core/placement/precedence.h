@@ -15,10 +15,10 @@ class Precedence {
 
   // Whether it would not fit these nodes even if they were empty.
   bool Hopeless(Batch& batch) { return ReachOf(batch).hopeless; }
-  // The same, if that costs nothing to find out.
-  bool KnownHopeless(const Batch& batch) const {
-    return batch.reach.layout == cluster_.layout() && batch.reach.hopeless;
-  }
+  // These are quick, and false only if a plan would fail. The second also asks whether room on
+  // those nodes could be what made the difference.
+  bool MightFit(Batch& batch);
+  bool MightFitWith(Batch& batch, const std::vector<const Node*>& nodes);
   bool StandsAside(uint64_t serial, Batch& batch);
   bool CouldTakeAnOpening(Batch& batch);
   // What it has learnt of the batches may be out of date.

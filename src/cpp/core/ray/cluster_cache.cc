@@ -16,6 +16,8 @@ constexpr int64_t kUsualLagMs = 200;
 
 void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
   snapshot_op_ = snapshot.op;
+  released_on_.clear();
+  most_room_.reset();
   reserved_ = {snapshot.reserved.begin(), snapshot.reserved.end()};
   const std::vector<Node> before = std::exchange(nodes_, {});
   for (const auto& seen : snapshot.nodes) {
@@ -75,6 +77,16 @@ const Node* ClusterCache::Find(const std::string& node_id) const {
   return it == positions_.end() ? nullptr : &nodes_[it->second];
 }
 
+const std::pair<Resources, Resources>& ClusterCache::MostRoom() const {
+  if (most_room_) return *most_room_;
+  auto& [largest, sum] = most_room_.emplace();
+  for (const Node& node : nodes_) {
+    largest.Add(node.room_soon.Beyond(largest));
+    sum.Add(node.room_soon.Beyond({}));
+  }
+  return *most_room_;
+}
+
 bool ClusterCache::HasRoom(const Footprint& footprint, Resources Node::* room) const {
   return std::all_of(footprint.begin(), footprint.end(), [&](const auto& entry) {
     const Node* node = Find(entry.first);
@@ -94,6 +106,7 @@ bool ClusterCache::Overbooked(const Footprint& footprint) const {
 }
 
 void ClusterCache::Shift(const Footprint& footprint, Resources Node::* room, int sign) {
+  if (sign > 0 && room == &Node::room_soon) most_room_.reset();
   for (const auto& [node_id, resources] : footprint) {
     auto it = positions_.find(node_id);
     if (it != positions_.end()) (nodes_[it->second].*room).Add(resources, sign);
@@ -162,8 +175,8 @@ void ClusterCache::Release(const std::string& id, Footprint footprint) {
   release.in_snapshot = Counts(id, release);
   Cancel(id);
   if (auto earlier = releases_.extract(id)) ApplyRelease(earlier.mapped(), -1);
+  for (const auto& [node_id, resources] : release.footprint) released_on_.insert(node_id);
   ApplyRelease(releases_[id] = std::move(release), 1);
-  ++release_count_;
 }
 
 void ClusterCache::Gone(const std::string& id) {

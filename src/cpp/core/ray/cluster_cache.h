@@ -61,8 +61,11 @@ class ClusterCache {
   void Landed(const std::string& id, Footprint footprint);
   // For trying a plan on room that is not free. The caller takes it back with the other sign.
   void Suppose(const Footprint& footprint, int sign) { Shift(footprint, &Node::room_soon, sign); }
-  // How often room has been given back.
-  uint64_t releases() const { return release_count_; }
+  // The nodes on which room has been given back, since this was last asked or they were last read.
+  std::set<std::string> TakeReleased() { return std::exchange(released_on_, {}); }
+  bool HasReleased() const { return !released_on_.empty(); }
+  // No node will soon have more room than the first, nor all together more than the second.
+  const std::pair<Resources, Resources>& MostRoom() const;
 
  private:
   struct Correction {
@@ -83,7 +86,8 @@ class ClusterCache {
 
   Context& context_;
   uint64_t snapshot_op_ = 0, layout_ = 1;
-  uint64_t release_count_ = 0;
+  std::set<std::string> released_on_;
+  mutable std::optional<std::pair<Resources, Resources>> most_room_;
   std::vector<Node> nodes_;
   std::unordered_map<std::string, size_t> positions_;
   std::unordered_set<std::string> reserved_;

@@ -131,6 +131,13 @@ bool Clearings::MayYetInherit(const Group& group, const Bundle& bundle) const {
 
 // Planning.
 
+bool Clearings::MayLook(uint64_t serial, const Batch& batch) {
+  if (!prospects_.Informed() || (batch.weighed && serial < resume_from_)) return false;
+  if (prospects_.work < context_.tuning.looks_in_a_pass) return true;
+  if (stopped_at_ == 0) stopped_at_ = serial;
+  return false;
+}
+
 bool Clearings::Weigh(uint64_t serial, Batch& batch, Group& group, const Demand& demand) {
   const std::vector<Bundle*> bundles = batches_.Unplaced(batch, group);
   const BundleRecord& first = bundles[0]->record;
@@ -138,11 +145,7 @@ bool Clearings::Weigh(uint64_t serial, Batch& batch, Group& group, const Demand&
   if (IsMove(first) && !first.replaces->drain_timeout_s) return true;
   if (demand.IsPlain() && no_remedy_.count(demand.bundles) != 0) return true;
   if (!prospects_.AnyFor(group.priority()) || !prospects_.MightDo(group, demand)) return true;
-  if (!prospects_.Informed() || (batch.weighed && serial < resume_from_)) return false;
-  if (prospects_.work >= context_.tuning.looks_in_a_pass) {
-    if (stopped_at_ == 0) stopped_at_ = serial;
-    return false;
-  }
+  if (!MayLook(serial, batch)) return false;
   if (!Start(serial, batch, group, bundles, demand) && demand.IsPlain() &&
       !prospects_.Rests(group)) {
     no_remedy_.insert(demand.bundles);
@@ -198,7 +201,10 @@ void Clearings::PlanAgain(uint64_t serial, Batch& batch, Group& group) {
   for (const Victim& victim : VictimsOf(batch)) {
     const BundleRecord& record = victim.bundle->record;
     if (yields_.HeirOf(*victim.group, *victim.bundle) != nullptr) continue;
-    if (TakesWork(record.state) || IsLeaving(record)) {
+    const bool moves = record.yields->reason == DrainReason::kMoved &&
+                       record.state == BundleState::kReady &&
+                       !yields_.LostReplacement(*victim.group, *victim.bundle);
+    if ((TakesWork(record.state) && !moves) || IsLeaving(record)) {
       yields_.Spare(*victim.group, *victim.bundle);
     } else {
       yields_.Mark(*victim.group, *victim.bundle, {});
@@ -217,6 +223,7 @@ void Clearings::PlanAgain(uint64_t serial, Batch& batch, Group& group) {
   Demand demand = batches_.DemandOf(group, bundles);
   demand.excluded = batch.back_offs.Excluded(cluster_, context_.now_ms);
   const bool planned = bundles.empty() || (!batches_.YieldsToMove(group, serial) &&
+                                           prospects_.MightDo(group, demand) &&
                                            Start(serial, batch, group, bundles, demand));
   for (const Victim& victim : loose) {
     if (victim.bundle->record.yields->group_id.empty())
@@ -237,9 +244,17 @@ void Clearings::Unaim(Batch& batch, Group& group) {
 
 void Clearings::CallOff(Batch& batch, Group& group) {
   for (const Victim& victim : VictimsOf(batch)) yields_.Spare(*victim.group, *victim.bundle);
+  const Footprint coming = batch.clearing->coming;
   Unbook(batch);
   Unaim(batch, group);
   batch.clearing.reset();
+  // Others may have counted on what its victims would have left over.
+  if (cluster_.Overbooked(coming)) {
+    for (auto& [serial, other] : batches_.all()) {
+      if (other.clearing && cluster_.Overbooked(other.clearing->wanted))
+        other.clearing->broken = true;
+    }
+  }
   prospects_.Forget();
 }
 
@@ -256,14 +271,22 @@ void Clearings::SetBack(Group& group) {
 
 void Clearings::Tend(uint64_t serial, Batch& batch, Group& group) {
   if (!cluster_.NewerThan(0)) return;
-  if (Clearing& clearing = *batch.clearing; !clearing.broken) {
+  const bool has_news = cluster_.NewerThan(batch.clearing->checked_op);
+  if (has_news) batch.clearing->checked_op = context_.last_op;
+  // A large gang has an event for each bundle, and most of those change nothing here.
+  const bool on_course = batch.clearing->begun && batch.clearing->members == batch.members.size() &&
+                         batch.Count(Carrier::kNone) + batch.Count(Carrier::kWaiting) +
+                                 batch.Count(Carrier::kLeaving) ==
+                             0;
+  if (on_course && !has_news && batch.clearing->wanted.empty()) return;
+  if (Clearing& clearing = *batch.clearing; !clearing.broken && (has_news || !on_course)) {
     Trouble trouble = CheckVictims(batch, group);
     if (trouble == Trouble::kNone) trouble = CheckMembers(batch, group);
     if (trouble == Trouble::kSetback && !clearing.harmless) SetBack(group);
     clearing.broken |= trouble != Trouble::kNone;
     if (clearing.broken) batch.changed_op = context_.last_op;
   }
-  if (batch.clearing->broken && cluster_.NewerThan(batch.changed_op)) {
+  if (batch.clearing->broken && cluster_.NewerThan(batch.changed_op) && MayLook(serial, batch)) {
     PlanAgain(serial, batch, group);
     if (!batch.clearing) return;
   }
@@ -271,13 +294,13 @@ void Clearings::Tend(uint64_t serial, Batch& batch, Group& group) {
   if (!clearing.broken && Aim(serial, batch, group)) {
     if (!clearing.begun) Begin(batch, group);
     Unbook(batch);
-    if (clearing.begun && FitsElsewhere(batch, group)) {
+    if (clearing.begun && has_news && FitsElsewhere(batch, group)) {
       batch.left_a_clearing = true;
       return CallOff(batch, group);
     }
     if (clearing.begun) TakeRoom(batch, group);
   }
-  batches_.wants_snapshot |= clearing.broken;
+
   Book(batch, group);
 }
 
@@ -296,6 +319,7 @@ Clearings::Trouble Clearings::CheckVictims(Batch& batch, const Group& group) {
       sound &=
           marked ? spare[of] >= 0 : of->Count(BundleState::kReady) >= MinBundlesOf(of->record());
     }
+    sound &= !yields_.ReplacementIsDisplaced(*of, *victim);
     if (marked && yields_.LostReplacement(*of, *victim)) return Trouble::kSetback;
     const Bundle* heir = yields_.HeirOf(*of, *victim);
     const bool in_vain = (IsAt(record, TransferStage::kLeaving) && heir == nullptr) ||
@@ -413,10 +437,12 @@ bool Clearings::FitsElsewhere(Batch& batch, Group& group) {
   const Demand plain = batches_.DemandOf(group, members);
   if (none_free_.count(plain.bundles) != 0) return false;
   const std::vector<Victim> victims = VictimsOf(batch);
-  const auto sparable = [&](const Victim& each) {
-    return yields_.CanBeSpared(*each.group, *each.bundle);
+  // Otherwise the room that was made is as good as there.
+  const auto has_time = [](const Victim& each) {
+    return !IsAt(each.bundle->record, TransferStage::kEvicted);
   };
-  if (std::none_of(victims.begin(), victims.end(), sparable)) return false;
+  if (!batch.clearing->harmless && std::none_of(victims.begin(), victims.end(), has_time))
+    return false;
   BundlesByNode by_node = plain.by_node;
   for (const Bundle* member : members) {
     for (const auto& node_id : member->record.aimed_at) {

@@ -33,6 +33,7 @@ class Clearings final : public RoomMaker {
   bool MayYetInherit(const Group& group, const Bundle& bundle) const;
 
   bool Weigh(uint64_t serial, Batch& batch, Group& group, const Demand& demand) override;
+  bool HasVictimsFor(int64_t priority) override { return prospects_.AnyToPreemptFor(priority); }
   void Tend(uint64_t serial, Batch& batch, Group& group) override;
   void Forget(Batch& batch, Group& group) override { CallOff(batch, group); }
   void EndPass(bool over_all_batches) override;
@@ -48,6 +49,8 @@ class Clearings final : public RoomMaker {
   std::vector<Victim> VictimsOf(Batch& batch);
   uint64_t SerialFor(const Bundle& victim);
   std::vector<Bundle*> MembersOf(const Batch& batch, Group& group) const;
+  // Whether this pass may look for victims for the batch.
+  bool MayLook(uint64_t serial, const Batch& batch);
   bool Start(uint64_t serial, Batch& batch, Group& group, const std::vector<Bundle*>& bundles,
              const Demand& demand);
   Trouble CheckVictims(Batch& batch, const Group& group);

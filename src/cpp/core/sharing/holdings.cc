@@ -4,7 +4,7 @@
 
 namespace rpg {
 
-void Holdings::Add(const ClusterCache& cluster, Bundle& bundle, bool busy) {
+void Holdings::Add(const ClusterCache& cluster, Bundle& bundle, bool busy, bool going) {
   const auto& node_ids = bundle.record.node_ids;
   const auto known = [&](const std::string& node_id) { return cluster.Find(node_id) != nullptr; };
   if (node_ids.empty() || !std::all_of(node_ids.begin(), node_ids.end(), known)) return;
@@ -12,7 +12,7 @@ void Holdings::Add(const ClusterCache& cluster, Bundle& bundle, bool busy) {
     std::vector<size_t>& there = by_node[cluster.Find(node_id) - cluster.nodes().data()];
     if (there.empty() || there.back() != all.size()) there.push_back(all.size());
   }
-  all.push_back({holders.size() - 1, &bundle, busy, !TakesWork(bundle.record.state)});
+  all.push_back({holders.size() - 1, &bundle, busy, going});
 }
 
 void Holdings::Take(size_t holding, bool moved) {
@@ -21,6 +21,12 @@ void Holdings::Take(size_t holding, bool moved) {
   Holder& holder = holders[all[holding].holder];
   ++holder.owed;
   holder.spare -= !moved;
+}
+
+bool MovesByHand(const Group& group, const Bundle& bundle) {
+  const auto& yields = bundle.record.yields;
+  return yields && yields->replacement && group.moves().count(*yields->replacement) != 0 &&
+         group.At(*yields->replacement).record.replaces->drain_timeout_s;
 }
 
 int64_t SpareOf(const Group& group) {
@@ -52,13 +58,16 @@ void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
       const bool for_nobody =
           !IsLeaving(record) && (!record.yields || record.yields->group_id.empty());
       if (for_nobody && record.drain_deadline_ms <= notice_ends_ms)
-        holdings.Add(cluster, bundle, true);
+        holdings.Add(cluster, bundle, true, /*going=*/true);
     } else if (record.state == BundleState::kPending) {
       owed += record.replaces && !IsMove(record);
-    } else if (record.state == BundleState::kReady && record.yields) {
+    } else if (record.state == BundleState::kReady && record.yields &&
+               !record.yields->group_id.empty()) {
       ++owed;
     } else if (record.state == BundleState::kReady && !IsMove(record)) {
-      holdings.Add(cluster, bundle, usage.HasWork(group, bundle));
+      // A move that was asked for may wait for ever, so it protects nothing.
+      const bool moves = record.yields && !MovesByHand(group, bundle);
+      holdings.Add(cluster, bundle, usage.HasWork(group, bundle), moves);
     }
   }
 }

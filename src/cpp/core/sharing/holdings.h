@@ -21,7 +21,7 @@ struct Holding {
   size_t holder = 0;
   Bundle* bundle = nullptr;
   bool busy = false;
-  bool going = false;  // It drains already, and will be gone within its group's notice.
+  bool going = false;  // It drains or moves already, and is soon gone.
   bool taken = false;
 };
 
@@ -29,7 +29,7 @@ struct Holdings {
   explicit Holdings(const ClusterCache& cluster) : by_node(cluster.nodes().size()) {}
 
   // It belongs to the last holder. One that is on a node which the snapshot lacks is left out.
-  void Add(const ClusterCache& cluster, Bundle& bundle, bool busy);
+  void Add(const ClusterCache& cluster, Bundle& bundle, bool busy, bool going = false);
   void Take(size_t holding, bool moved);
 
   std::vector<Holder> holders;
@@ -39,6 +39,8 @@ struct Holdings {
 
 void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
                  const Batches& batches, const Usage& usage, int64_t notice_ends_ms);
+// Whether its owner has asked to move it, and it has yet to drain.
+bool MovesByHand(const Group& group, const Bundle& bundle);
 // How many of the group's bundles may be preempted.
 int64_t SpareOf(const Group& group);
 // Whether a carrier that was made for one shape will do for the other, wherever Ray puts it.

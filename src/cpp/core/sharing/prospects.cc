@@ -33,20 +33,30 @@ std::vector<int64_t> MatchHeirs(
 
 void Prospects::Notice(const Group& group) {
   if (Yielding(&group)) preemptible_.insert(group.id());
+  summary_.reset();
+  informed_ = false;
 }
 
-bool Prospects::AnyFor(int64_t priority) const {
-  return std::any_of(preemptible_.begin(), preemptible_.end(), [&](const std::string& id) {
-    const Group* group = FindGroup(groups_, id);
-    return Yielding(group) && group->priority() <= priority;
-  });
+const Prospects::Summary& Prospects::Summed() const {
+  if (summary_) return *summary_;
+  Summary& summary = summary_.emplace();
+  for (auto it = preemptible_.begin(); it != preemptible_.end();) {
+    const Group* group = FindGroup(groups_, *it);
+    it = Yielding(group) ? std::next(it) : preemptible_.erase(it);
+    if (!Yielding(group)) continue;
+    summary.lowest = std::min(summary.lowest, group->priority());
+    if (group->Count(BundleState::kReady) <= MinBundlesOf(group->record())) continue;
+    summary.lowest_with_spare = std::min(summary.lowest_with_spare, group->priority());
+  }
+  return summary;
 }
 
 bool Prospects::Informed() const {
-  return std::all_of(preemptible_.begin(), preemptible_.end(), [&](const std::string& id) {
-    const Group* group = FindGroup(groups_, id);
-    return !Yielding(group) || usage_.Informed(*group);
-  });
+  return informed_ = informed_ || std::all_of(preemptible_.begin(), preemptible_.end(),
+                                              [&](const std::string& id) {
+                                                const Group* group = FindGroup(groups_, id);
+                                                return !Yielding(group) || usage_.Informed(*group);
+                                              });
 }
 
 bool Prospects::Rests(const Group& group) const {
@@ -57,12 +67,13 @@ bool Prospects::MightDo(const Group& group, const Demand& demand) {
   const auto [it, is_new] = most_.try_emplace(group.priority());
   Resources& most = it->second;
   if (is_new) {
-    for (const Node& node : cluster_.nodes()) most.Add(node.room_soon.Beyond({}));
+    most = cluster_.MostRoom().second;
     for (const auto& [node_id, more] : placer_.openings().Surplus()) most.Add(more);
     for (const auto& id : preemptible_) {
       const Group* other = FindGroup(groups_, id);
       if (!Yielding(other) || other->priority() > group.priority()) continue;
       for (uint32_t index : other->draining()) most.Add(other->At(index).shape->whole().resources);
+      for (uint32_t index : other->moves()) most.Add(other->At(index).shape->whole().resources);
       if (other->priority() == group.priority()) continue;
       const int64_t spare =
           std::max<int64_t>(other->Count(BundleState::kReady) - MinBundlesOf(other->record()), 0);
@@ -80,19 +91,20 @@ bool Prospects::MightDo(const Group& group, const Demand& demand) {
 Holdings& Prospects::holdings() {
   if (holdings_) return *holdings_;
   holdings_.emplace(cluster_);
-  for (auto it = preemptible_.begin(); it != preemptible_.end();) {
-    Group* group = FindGroup(groups_, *it);
-    it = Yielding(group) ? std::next(it) : preemptible_.erase(it);
+  for (const auto& id : preemptible_) {
+    Group* group = FindGroup(groups_, id);
     if (!Yielding(group)) continue;
     AddHoldings(*holdings_, *group, cluster_, placer_.batches(), usage_,
                 lifecycle_.DeadlineIn(NoticeOf(group->record())));
   }
+  work += holdings_->all.size() / 10;
   return *holdings_;
 }
 
 void Prospects::Forget() {
   holdings_.reset();
   most_.clear();
+  summary_.reset();
 }
 
 std::optional<Remedy> Prospects::Find(const Group& group, const Demand& demand,

@@ -21,7 +21,8 @@ class Prospects {
   // The group has been created, loaded or configured.
   void Notice(const Group& group);
   // Whether any group could give way to one of that priority.
-  bool AnyFor(int64_t priority) const;
+  bool AnyFor(int64_t priority) const { return Summed().lowest <= priority; }
+  bool AnyToPreemptFor(int64_t priority) const { return Summed().lowest_with_spare < priority; }
   // Whether it is known which of their bundles are idle.
   bool Informed() const;
   // False if even all of them together would free too little. It is quick.
@@ -38,13 +39,20 @@ class Prospects {
   size_t work = 0;
 
  private:
+  struct Summary {
+    int64_t lowest = kNever, lowest_with_spare = kNever;
+  };
+  const Summary& Summed() const;
+
   Context& context_;
   Groups& groups_;
   const ClusterCache& cluster_;
   Placer& placer_;
   const Usage& usage_;
   const Lifecycle& lifecycle_;
-  std::set<std::string> preemptible_;  // Some may be no more.
+  mutable std::optional<Summary> summary_;
+  mutable bool informed_ = false;
+  mutable std::set<std::string> preemptible_;  // Some may be no more.
   std::optional<Holdings> holdings_;
   std::map<int64_t, Resources> most_;  // What a group of that priority could get.
 };

@@ -119,7 +119,7 @@ std::optional<size_t> Site::Destination(size_t holding, size_t from,
   const GroupSettings& settings = holder.group->settings();
   const Shape& shape = *held.bundle->shape;
   if (!may_move_ || !holder.movable || stuck_[held.holder] || shape.parts.size() > 1 ||
-      (holder.group == &plea_.group && IsConstrained(settings))) {
+      held.bundle->record.yields || (holder.group == &plea_.group && IsConstrained(settings))) {
     return std::nullopt;
   }
   const auto domain = [&](size_t node) {
@@ -164,6 +164,10 @@ std::vector<Site::Option> Site::OptionsOn(size_t node, const Resources& lack) {
     const Holding& held = holdings_.all[holding];
     const int64_t priority = HolderOf(holding).priority;
     if (held.taken || taken_[holding] || priority > priority_) continue;
+    // Room that its owner gives up is not made for anyone, so an equal does not get it out of turn.
+    if (held.going && priority == priority_ && !IsOusted(held.bundle->record) &&
+        !TakesWork(held.bundle->record.state))
+      continue;
     if (plea_.only_alike && !IsAlike(holding)) continue;
     Option option{{holding, {Level::kPreempted, priority, held.busy}}};
     const Shape& shape = *held.bundle->shape;

@@ -1,5 +1,7 @@
 #include "core/sharing/yields.h"
 
+#include "core/sharing/holdings.h"
+
 namespace rpg {
 namespace {
 
@@ -21,6 +23,7 @@ void Yields::Mark(Group& group, Bundle& bundle, const Home& member) {
   const bool going = !TakesWork(bundle.record.state);
   Yield yields = bundle.record.yields.value_or(
       Yield{going ? DrainReason::kRequested : DrainReason::kPreempted});
+  if (MovesByHand(group, bundle)) yields.reason = DrainReason::kPreempted;
   yields.group_id = member.group_id;
   yields.index = member.index;
   NoteYield(group, bundle, std::move(yields));
@@ -54,6 +57,12 @@ bool Yields::LostReplacement(Group& group, const Bundle& bundle) const {
          ReplacementOf(group, bundle) == nullptr;
 }
 
+bool Yields::ReplacementIsDisplaced(Group& group, const Bundle& bundle) const {
+  const Bundle* replacement = ReplacementOf(group, bundle);
+  return bundle.record.yields->reason == DrainReason::kMoved && replacement != nullptr &&
+         replacement->record.state == BundleState::kRescheduling;
+}
+
 bool Yields::Outlasts(const Group& group, const Bundle& bundle) const {
   return bundle.record.yields->reason == DrainReason::kRequested && !IsLeaving(bundle.record) &&
          bundle.record.drain_deadline_ms > lifecycle_.DeadlineIn(NoticeOf(group.record()));
@@ -77,8 +86,12 @@ void Yields::Oust(Group& group, Bundle& bundle, const Home* heir) {
     EndMove(group, replacement);
     context_.effects.push_back(Measure{Metric::kMoves, 1, group.priority()});
   } else if (TakesWork(bundle.record.state)) {
-    yields.replacement =
-        lifecycle_.AddReplacement(group, bundle, {bundle.record.index}).record.index;
+    if (MovesByHand(group, bundle)) {
+      EndMove(group, *group.Find(*std::exchange(yields.replacement, {})));
+    } else {
+      yields.replacement =
+          lifecycle_.AddReplacement(group, bundle, {bundle.record.index}).record.index;
+    }
     context_.effects.push_back(Measure{Metric::kPreemptions, 1, group.priority()});
   }
   lifecycle_.Oust(group, bundle, std::move(yields), drain_s, heir);
@@ -107,10 +120,11 @@ void Yields::Dismiss(Group& group, Bundle& replacement) {
 void Yields::Spare(Group& group, Bundle& bundle) {
   Bundle* replacement = ReplacementOf(group, bundle);
   const bool stays = CanBeSpared(group, bundle);
-  if (!stays && TakesWork(bundle.record.state)) {
-    // Its replacement has work, so the move goes on as one that was asked for.
+  if (TakesWork(bundle.record.state) && (!stays || MovesByHand(group, bundle))) {
+    // If its replacement has work, the move goes on as one that was asked for.
     BundleRecord record = replacement->record;
-    record.replaces->drain_timeout_s = NoticeOf(group.record());
+    record.replaces->drain_timeout_s =
+        record.replaces->drain_timeout_s.value_or(NoticeOf(group.record()));
     group.Note(*replacement, std::move(record));
     NoteYield(group, bundle, {DrainReason::kMoved, "", 0, replacement->record.index});
     context_.stirred.emplace(group.id(), bundle.record.index);
@@ -133,6 +147,7 @@ Bundle* Yields::FollowMove(Group& group, Bundle& bundle) {
     EndMove(group, *replacement);
     if (!by_hand && HasNoWork(group, *replacement)) Dismiss(group, *replacement);
   } else if (by_hand && replacement->record.state == BundleState::kReady) {
+    NoteYield(group, *old, {DrainReason::kMoved, "", 0, replacement->record.index});
     Oust(group, *old, nullptr);
   }
   return old_stays && !by_hand ? old : nullptr;

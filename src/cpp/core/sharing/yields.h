@@ -22,6 +22,7 @@ class Yields {
   // These take one that is marked or ousted.
   bool AwaitsReplacement(Group& group, const Bundle& bundle) const;
   bool LostReplacement(Group& group, const Bundle& bundle) const;
+  bool ReplacementIsDisplaced(Group& group, const Bundle& bundle) const;
   // Whether its owner has had it drain, and for longer than a notice.
   bool Outlasts(const Group& group, const Bundle& bundle) const;
   const Bundle* HeirOf(const Group& group, const Bundle& bundle) const {

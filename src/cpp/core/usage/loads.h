@@ -40,6 +40,8 @@ class Loads {
   void RemoveActor(const Group& group, uint32_t index, const std::string& key,
                    const Resources& held);
   void CountBusySubmitter(const Group& group, uint32_t index, int sign);
+  // Has views read its load again.
+  void Publish(const Group& group, uint32_t index);
   void Forget(const Group& group, uint32_t index);
   void Forget(const std::string& group_id) { groups_.erase(group_id); }
 
@@ -59,7 +61,6 @@ class Loads {
   };
 
   const GroupLoads& Of(const Group& group) const;
-  void Publish(const Group& group, uint32_t index);
 
   Context& context_;
   std::unordered_map<std::string, GroupLoads> groups_;
