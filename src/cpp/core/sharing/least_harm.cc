@@ -7,6 +7,8 @@ namespace rpg {
 namespace {
 
 constexpr size_t kMostWork = 100000;
+// A second go doubles the time, and seldom spares more than a bundle or two.
+constexpr size_t kMostPolished = 64;
 
 // How many bundles suffer at each level, the worst first, for each piece that this gains.
 using Harm = std::vector<std::pair<Level, double>>;
@@ -174,17 +176,16 @@ class Attempt {
       if (!Suits(piece, cluster_.nodes()[node], cluster_.nodes()[node].total)) continue;
       if (auto offer = BestOn(node, piece, left)) offers.push(std::move(*offer));
     }
-    // The holders that have no bundle on offer at the present cost.
-    std::vector<bool> out_of_reach(holdings_.holders.size());
-    for (Harm last_harm; left > 0 && !offers.empty() && site_.work() < most_work;) {
+    // The holders that have no bundle on offer for that harm.
+    std::map<Harm, std::vector<bool>> out_of_reach;
+    while (left > 0 && !offers.empty() && site_.work() < most_work) {
       std::optional<Offer> offer = BestOn(offers.top().node, piece, left);
       offers.pop();
       if (!offer) continue;
-      if (std::exchange(last_harm, offer->harm) != offer->harm)
-        out_of_reach.assign(out_of_reach.size(), false);
+
       const bool is_best = offers.empty() || !(*offer < offers.top());
       const bool as_cheap = is_best || offer->Cost() <= offers.top().Cost();
-      if (as_cheap && IsFair(*offer, out_of_reach, is_best) &&
+      if (as_cheap && IsFair(*offer, out_of_reach[offer->harm], is_best) &&
           (is_best || !offer->losses.empty())) {
         for (const Loss& loss : offer->losses) site_.Inflict(loss);
         site_.Occupy(offer->node, piece.resources, offer->gain);
@@ -200,6 +201,7 @@ class Attempt {
 
   // Whether no group that could give instead has given less. That is so of the best offer.
   bool IsFair(const Offer& offer, std::vector<bool>& out_of_reach, bool is_best) const {
+    out_of_reach.resize(holdings_.holders.size());
     for (size_t holder = 0; holder < out_of_reach.size() && !offer.losses.empty(); ++holder) {
       if (out_of_reach[holder] || site_.Owed(holder) >= offer.owed) continue;
       if (!is_best) return false;
@@ -258,7 +260,8 @@ std::optional<Remedy> FindLeastHarm(const ClusterCache& cluster, const Holdings&
       if (is_one_piece) break;
       // A move may have taken room that a later piece needed.
       if (!remedy) run(false, backwards, {});
-      if (!remedy || HarmOf(remedy->losses).size() < 2) continue;
+      if (!remedy || HarmOf(remedy->losses).size() < 2 || remedy->losses.size() > kMostPolished)
+        continue;
       // The worst losses cannot be helped, and may free enough to spare milder ones.
       std::vector<Loss> worst = remedy->losses;
       while (!(worst.back().level == worst.front().level)) worst.pop_back();
