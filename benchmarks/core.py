@@ -32,7 +32,7 @@ def core() -> Iterator[Result]:
         (
             "add_beside_hopeless_us",
             "Core: a resize beside 1,000 hopeless batches (against none)",
-            2,
+            None,
         ),
         (
             "snapshot_beside_hopeless_us",

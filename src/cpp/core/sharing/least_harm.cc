@@ -7,7 +7,7 @@ namespace rpg {
 namespace {
 
 constexpr size_t kMostWork = 100000;
-// A second go doubles the time, and seldom spares more than a bundle or two.
+// A second go takes as long again, and seldom spares more than a bundle or two.
 constexpr size_t kMostPolished = 64;
 
 // How many bundles suffer at each level, the worst first, for each piece that this gains.

@@ -116,10 +116,11 @@ std::optional<size_t> Site::Destination(size_t holding, size_t from,
                                         const std::vector<Loss>& others) {
   const Holding& held = holdings_.all[holding];
   const Holder& holder = holdings_.holders[held.holder];
+  if (!may_move_ || !holder.movable || stuck_[held.holder]) return std::nullopt;
   const GroupSettings& settings = holder.group->settings();
   const Shape& shape = *held.bundle->shape;
-  if (!may_move_ || !holder.movable || stuck_[held.holder] || shape.parts.size() > 1 ||
-      held.bundle->record.yields || (holder.group == &plea_.group && IsConstrained(settings))) {
+  if (shape.parts.size() > 1 || held.bundle->record.yields ||
+      (holder.group == &plea_.group && IsConstrained(settings))) {
     return std::nullopt;
   }
   const auto domain = [&](size_t node) {
@@ -160,6 +161,7 @@ std::optional<size_t> Site::Destination(size_t holding, size_t from,
 
 std::vector<Site::Option> Site::OptionsOn(size_t node, const Resources& lack) {
   std::vector<Option> options;
+  options.reserve(holdings_.by_node[node].size());
   for (size_t holding : holdings_.by_node[node]) {
     const Holding& held = holdings_.all[holding];
     const int64_t priority = HolderOf(holding).priority;
@@ -186,7 +188,8 @@ std::vector<Site::Option> Site::OptionsOn(size_t node, const Resources& lack) {
 // most, and then to the idle.
 bool Site::AssignFates(size_t node, std::vector<Option>& options, bool move_the_dearest) {
   const auto most_help = [](const Option& a, const Option& b) {
-    return a.cover != b.cover ? a.cover > b.cover : a.loss.level < b.loss.level;
+    return std::tie(b.cover, a.loss.level, a.loss.holding) <
+           std::tie(a.cover, b.loss.level, b.loss.holding);
   };
   const auto dearest = [&](const Option& a, const Option& b) {
     const auto key = [&](const Option& each) {
@@ -197,7 +200,7 @@ bool Site::AssignFates(size_t node, std::vector<Option>& options, bool move_the_
     return key(b) < key(a);
   };
   move_the_dearest ? std::stable_sort(options.begin(), options.end(), dearest)
-                   : std::stable_sort(options.begin(), options.end(), most_help);
+                   : std::sort(options.begin(), options.end(), most_help);
   std::vector<Loss> moves;
   for (Option& option : options) {
     if (holdings_.all[option.loss.holding].going) {
@@ -208,13 +211,15 @@ bool Site::AssignFates(size_t node, std::vector<Option>& options, bool move_the_
       moves.push_back(option.loss);
     }
   }
-  if (move_the_dearest) std::stable_sort(options.begin(), options.end(), most_help);
+  if (move_the_dearest) std::sort(options.begin(), options.end(), most_help);
   std::map<size_t, int64_t> preempted;
   for (Option& option : options) {
     const size_t holder = holdings_.all[option.loss.holding].holder;
-    option.usable = option.loss.level.fate != Level::kPreempted ||
-                    (option.loss.level.priority < priority_ &&
-                     preempted_[holder] + preempted[holder]++ < holdings_.holders[holder].spare);
+    const int64_t spare = holdings_.holders[holder].spare - preempted_[holder];
+    option.usable =
+        option.loss.level.fate != Level::kPreempted ||
+        (option.loss.level.priority < priority_ &&
+         (spare >= static_cast<int64_t>(options.size()) || preempted[holder]++ < spare));
   }
   return !moves.empty();
 }
@@ -224,8 +229,8 @@ std::optional<std::vector<Loss>> Site::Choose(std::vector<Option> options, Resou
   options.erase(
       std::remove_if(options.begin(), options.end(), [](auto& each) { return !each.usable; }),
       options.end());
-  std::stable_sort(options.begin(), options.end(),
-                   [](auto& a, auto& b) { return WorstFirst(a.loss, b.loss); });
+  std::sort(options.begin(), options.end(),
+            [](auto& a, auto& b) { return WorstFirst(a.loss, b.loss); });
   Resources lower;
   for (const Option& option : options) lower.Add(option.share());
   if (!lower.Covers(lack)) return std::nullopt;
@@ -234,13 +239,14 @@ std::optional<std::vector<Loss>> Site::Choose(std::vector<Option> options, Resou
   for (auto first = options.begin(), last = first; first != options.end(); first = last) {
     while (last != options.end() && last->loss.level == first->loss.level)
       lower.Add((last++)->share(), -1);
-    for (Resources rest = lack.Beyond(lower); !rest.empty(); rest = lack.Beyond(lower)) {
+    while (!lower.Covers(lack)) {
+      const Resources rest = lack.Beyond(lower);
       const auto key = [&](const Option& option) {
         const size_t holding = option.loss.holding, holder = holdings_.all[holding].holder;
         return std::tuple(-Cover(option.share(), rest), Bulk(holding, rest),
-                          Owed(holder) + lost[holder], !IsAlike(holding),
-                          preempted_[holder] - holdings_.holders[holder].spare,
-                          -int64_t{holdings_.all[holding].bundle->record.index});
+                          Owed(holder) + (lost.count(holder) != 0 ? lost.at(holder) : 0),
+                          !IsAlike(holding), preempted_[holder] - holdings_.holders[holder].spare,
+                          -int64_t{holdings_.all[holding].bundle->record.index}, holding);
       };
       auto best = first;
       auto best_key = key(*best);
@@ -259,11 +265,10 @@ std::optional<std::vector<Loss>> Site::Choose(std::vector<Option> options, Resou
 std::optional<std::vector<Loss>> Site::Cheapest(size_t node, const Resources& need) {
   if (RoomOn(node).Covers(need)) return std::vector<Loss>{};
   const Resources lack = need.Beyond(RoomOn(node));
-  const std::vector<Option> options = OptionsOn(node, lack);
-  work_ += 1 + options.size() / 10;
+  work_ += 1 + holdings_.by_node[node].size() / 20;
   std::optional<std::vector<Loss>> best;
   for (bool move_the_dearest : {false, true}) {
-    std::vector<Option> fated = options;
+    std::vector<Option> fated = OptionsOn(node, lack);
     const bool some_move = AssignFates(node, fated, move_the_dearest);
     auto losses = Choose(std::move(fated), lack);
     if (losses && (!best || LessHarm(*losses, *best))) best = std::move(losses);
