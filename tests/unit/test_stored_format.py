@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ray_pg_resize import _core
+from ray_pg_resize.bundle import fields_of, sharing_of
 from ray_pg_resize.protos import core_pb2, records_pb2, service_pb2
 from ray_pg_resize.service import records
 
@@ -117,6 +118,27 @@ def test_format_4_opens_whole():
     )
 
 
+def test_format_5_opens_whole():
+    core = load(sample(5)[1])
+    groups = tables(core)
+    batch = groups["batch"]
+    assert sharing_of(batch.group) == {
+        "priority": -1,
+        "preemptible": True,
+        "min_bundles": 1,
+        "notice_s": 600,
+    }
+    found = [(each["state"], each["drain_reason"]) for each in map(fields_of, batch.bundles)]
+    assert found == [("READY", None), *[("DRAINING", "PREEMPTED")] * 3, *[("PENDING", None)] * 4]
+    assert [each.replaces.index for each in batch.bundles[4:]] == [3, 2, 1, 0]
+    assert batch.bundles[7].replaces.drain_timeout_s == 60
+    assert groups["alike"].bundles[0].transfer.index == 3
+    queue = ask(core, service_pb2.SurveyRequest()).queue
+    assert [(each.group_id, each.clearing) for each in queue] == [
+        (groups[name].group.id, name != "batch") for name in ("larger", "alike", "batch")
+    ]
+
+
 @pytest.mark.parametrize(
     ("change", "version"),
     [
@@ -126,6 +148,10 @@ def test_format_4_opens_whole():
         ({"left": ["x" * records.PIECE_BYTES]}, 3),
         ({"bundles": [{"transfer": {}}], "left": ["x" * records.PIECE_BYTES]}, 4),
         ({"group": {"closing": True}}, 4),
+        ({"group": {"sharing": {"priority": 1}}}, 5),
+        ({"group": {"rest": {}}}, 5),
+        ({"bundles": [{"aimed_at": ["a"]}]}, 5),
+        ({"bundles": [{"replaces": {}}, {"transfer": {}}]}, 5),
     ],
 )
 def test_a_record_has_the_oldest_format_that_can_hold_it(change, version):
