@@ -129,10 +129,10 @@ def test_format_5_opens_whole():
         "notice_s": 600,
     }
     found = [(each["state"], each["drain_reason"]) for each in map(fields_of, batch.bundles)]
-    assert found == [("READY", None), *[("DRAINING", "PREEMPTED")] * 3, *[("PENDING", None)] * 4]
-    assert [each.replaces.index for each in batch.bundles[4:]] == [3, 2, 1, 0]
+    assert found == [*[("DRAINING", "PREEMPTED")] * 3, ("READY", None), *[("PENDING", None)] * 4]
+    assert [each.replaces.index for each in batch.bundles[4:]] == [2, 1, 0, 3]
     assert batch.bundles[7].replaces.drain_timeout_s == 60
-    assert groups["alike"].bundles[0].transfer.index == 3
+    assert groups["alike"].bundles[0].transfer.index == 2
     queue = ask(core, service_pb2.SurveyRequest()).queue
     assert [(each.group_id, each.clearing) for each in queue] == [
         (groups[name].group.id, name != "batch") for name in ("larger", "alike", "batch")

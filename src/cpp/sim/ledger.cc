@@ -360,8 +360,15 @@ void Ledger::OnPlaced(const std::string& id) {
     const std::string other_id = CarrierOf(table.group.id, other.record);
     if (!gcs_.Placed(other_id) || gcs_.Find(other_id)->lost) continue;
     // A batch that gathers for one node or domain has all its carriers wait at once.
+    const auto gathers = [&](const Row& each) {
+      const auto& parts = gcs_.Find(CarrierOf(table.group.id, each.record))->spec.parts;
+      const auto pin = parts[0].label_selector.find(kNodeIdLabel);
+      const bool pinned = pin != parts[0].label_selector.end() && IsHex(pin->second, 56);
+      return each.record.state == BundleState::kPending && !pinned &&
+             table.pending.at(each.record.batch) > 1;
+    };
     if (settings.strategy != Strategy::kStrictSpread && other.record.node_ids.empty() &&
-        other.record.batch == row->record.batch)
+        (other.record.batch == row->record.batch || gathers(other) || gathers(*row)))
       continue;
     if (Clash(settings, nodes[0], gcs_.Find(other_id)->node_ids[0])) {
       return world_.Fail(id + " and " + other_id + " break their group's strategy");

@@ -110,7 +110,8 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
   for (const auto& [record, deadline_ms] : table.rows) {
     if (record.state == BundleState::kRemoved) continue;
     if (!record.aimed_at.empty() || (record.yields && !record.yields->group_id.empty()) ||
-        (IsMove(record) && (!record.replaces->drain_timeout_s || !record.node_ids.empty()))) {
+        (IsMove(record) && TakesWork(record.state) &&
+         (!record.replaces->drain_timeout_s || !record.node_ids.empty()))) {
       return "room is still being made with bundle " + std::to_string(record.index);
     }
     if (IsAt(record, TransferStage::kArriving)) {

@@ -243,8 +243,11 @@ void Clearings::Unaim(Batch& batch, Group& group) {
 }
 
 void Clearings::CallOff(Batch& batch, Group& group) {
-  for (const Victim& victim : VictimsOf(batch)) yields_.Spare(*victim.group, *victim.bundle);
-  const Footprint coming = batch.clearing->coming;
+  Footprint coming;
+  for (const auto& [of, victim] : VictimsOf(batch)) {
+    AddTo(coming, FootprintOf(*victim->shape, victim->record.node_ids));
+    yields_.Spare(*of, *victim);
+  }
   Unbook(batch);
   Unaim(batch, group);
   batch.clearing.reset();
@@ -292,11 +295,15 @@ void Clearings::Tend(uint64_t serial, Batch& batch, Group& group) {
   }
   Clearing& clearing = *batch.clearing;
   if (!clearing.broken && Aim(serial, batch, group)) {
-    if (!clearing.begun) Begin(batch, group);
     Unbook(batch);
-    if (clearing.begun && has_news && FitsElsewhere(batch, group)) {
+    if (has_news && FitsElsewhere(batch, group)) {
       batch.left_a_clearing = true;
       return CallOff(batch, group);
+    }
+    if (!clearing.begun) {
+      Book(batch, group);
+      Begin(batch, group);
+      Unbook(batch);
     }
     if (clearing.begun) TakeRoom(batch, group);
   }
@@ -331,9 +338,12 @@ Clearings::Trouble Clearings::CheckVictims(Batch& batch, const Group& group) {
   }
   const int64_t longest_ms =
       kLongestStartMs + kMoreForEachVictimMs * static_cast<int64_t>(victims.size());
-  if (!clearing.begun && context_.now_ms - clearing.planned_ms > longest_ms)
-    return Trouble::kSetback;
-  return trouble;
+  if (clearing.begun || context_.now_ms - clearing.planned_ms <= longest_ms) return trouble;
+  for (const auto& [of, victim] : VictimsOf(batch)) {
+    if (yields_.AwaitsReplacement(*of, *victim)) yields_.Spare(*of, *victim);
+  }
+  prospects_.Forget();
+  return Trouble::kSetback;
 }
 
 Clearings::Trouble Clearings::CheckMembers(Batch& batch, Group& group) {

@@ -188,8 +188,8 @@ std::vector<Site::Option> Site::OptionsOn(size_t node, const Resources& lack) {
 // most, and then to the idle.
 bool Site::AssignFates(size_t node, std::vector<Option>& options, bool move_the_dearest) {
   const auto most_help = [](const Option& a, const Option& b) {
-    return std::tie(b.cover, a.loss.level, a.loss.holding) <
-           std::tie(a.cover, b.loss.level, b.loss.holding);
+    return std::tie(b.cover, a.loss.level, b.loss.holding) <
+           std::tie(a.cover, b.loss.level, a.loss.holding);
   };
   const auto dearest = [&](const Option& a, const Option& b) {
     const auto key = [&](const Option& each) {
