@@ -112,6 +112,7 @@ def test_nobody_is_touched_unless_the_whole_batch_would_fit():
         "PRIORITY",
         "NOT_RESIZABLE",
     }
+    assert "{'CPU': 4} is held by tasks, actors or native groups" in gang.explain()
     assert (states(batch), states(equal)) == ({0: "READY"}, {0: "READY"})
     gang.configure(priority=6)
     assert gang.wait(60) and native.wait(1)

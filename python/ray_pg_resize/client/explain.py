@@ -129,11 +129,15 @@ def _data(answer: service_pb2.Answer) -> dict[str, Any]:
     }
 
 
-def _waits_in_words(answer: service_pb2.Answer, autoscaler: Autoscaler) -> list[str]:
+def _waits_in_words(answer: service_pb2.Answer, autoscaler: Autoscaler, ranked: bool) -> list[str]:
     lines, rests = [], bool(answer.rests_until_ms)
+    named: list[service_pb2.RoomHolder] = []
     for each in answer.explanations:
         lines.append(in_words(each, autoscaler))
-        lines += [_room_holder_in_words(holder, rests=rests) for holder in each.holders]
+        # To a group without a priority, "busy" says all there is to say of other tenants.
+        if list(each.holders) != named and (ranked or any(h.group_id for h in each.holders)):
+            named = list(each.holders)
+            lines += [_room_holder_in_words(holder, rests=rests) for holder in named]
         lines += map(_victims_in_words, each.victims)
     if rests:
         lines.append(
@@ -204,7 +208,10 @@ def explain(
     ):
         time.sleep(0.05)
         answer = client.call(request)
-    lines = _waits_in_words(answer, autoscaler()) if answer.explanations else []
+    lines = []
+    if answer.explanations:
+        group = client.call(service_pb2.GetGroupRequest(group_id=group_id)).update.group
+        lines = _waits_in_words(answer, autoscaler(), group.HasField("sharing"))
     if client.offers(features.DRAIN_HOLDERS):
         lines += _drains_in_words(answer, gcs)
     elif indexes := draining():
