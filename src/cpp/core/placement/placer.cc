@@ -186,7 +186,10 @@ void Placer::Advance(uint64_t serial, Batch& batch, Group& group, RoomMaker& roo
     }
   }
   if (!batch.probe_holds.empty()) return HandOver(serial, batch);
-  if (batches_.Of(group).Unsure()) return void(Undecided(serial, batch));
+  if (batches_.Of(group).Unsure()) {
+    ForgoDeadNodes(batch, group, room_maker);
+    return void(Undecided(serial, batch));
+  }
   if (batch.clearing) {
     room_maker.Tend(serial, batch, group);
     if (!batch.clearing) no_room_.clear();
@@ -203,6 +206,20 @@ void Placer::Advance(uint64_t serial, Batch& batch, Group& group, RoomMaker& roo
   }
   if (batch.Count(Carrier::kPlanned) > 0) return CreateCarriers(serial, batch, group);
   if (batch.Count(Carrier::kHeld) == batch.members.size()) Finish(batch, group);
+}
+
+// While a member is meant for a dead node, it cannot be told where its siblings may land.
+void Placer::ForgoDeadNodes(Batch& batch, Group& group, RoomMaker& room_maker) {
+  if (batches_.Of(group).unknown_carriers > 0 || !cluster_.NewerThan(0)) return;
+  const auto is_lost = [&](const Bundle* bundle) {
+    return cluster_.Find(batches_.Of(group, *bundle).node_ids[0]) == nullptr;
+  };
+  for (Bundle* bundle : batches_.Members(batch, group, Carrier::kPlanned)) {
+    if (is_lost(bundle)) carriers_.Release(group, *bundle);
+  }
+  const std::vector<Bundle*> awaited = batches_.Members(batch, group, Carrier::kAwaited);
+  if (batch.clearing && std::any_of(awaited.begin(), awaited.end(), is_lost))
+    room_maker.Forget(batch, group);
 }
 
 // A carrier keeps the selectors that it was created with, however its group changes. So when its

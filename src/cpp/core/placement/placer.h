@@ -18,7 +18,7 @@ class RoomMaker {
   virtual bool HasVictimsFor(int64_t priority) = 0;
   // Moves the batch's clearing forward, or ends it.
   virtual void Tend(uint64_t serial, Batch& batch, Group& group) = 0;
-  // The batch has a clearing, and is about to end.
+  // Calls the batch's clearing off.
   virtual void Forget(Batch& batch, Group& group) = 0;
   virtual void EndPass(bool over_all_batches) = 0;
 
@@ -62,6 +62,7 @@ class Placer {
   bool BehindTheUndecided(uint64_t serial);
   void OnNoRoom(uint64_t serial, Batch& batch, Group& group, const Demand& demand,
                 RoomMaker& room_maker);
+  void ForgoDeadNodes(Batch& batch, Group& group, RoomMaker& room_maker);
   void JudgeLanded(uint64_t serial, Batch& batch, Group& group, Bundle& bundle);
   bool LeavesRoomForTheRest(uint64_t serial, const Batch& batch, Group& group, const Bundle& first,
                             const std::string& node_id) const;

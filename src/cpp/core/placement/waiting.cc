@@ -192,13 +192,16 @@ void Waiting::StandCarriers(uint64_t serial, Batch& batch, Group& group) {
       admitted ? line_.Enter(id, place) : carriers_.Withdraw(group, *bundle);
       continue;
     }
-    if (!admitted || natives_.Tracks(id) || !ClearGroup(serial, group, /*has_room=*/false)) {
+    const bool may_stand = admitted && !natives_.Tracks(id);
+    auto spec = may_stand ? WaitingCarrier(serial, group, *bundle) : std::nullopt;
+    // One that could go nowhere must not push its siblings out.
+    if (may_stand && !spec) continue;
+    if (!may_stand || !ClearGroup(serial, group, /*has_room=*/false)) {
       unshown = true;
       continue;
     }
     if (WouldTakePlannedRoom(demand)) return;
-    auto spec = WaitingCarrier(serial, group, *bundle);
-    if (!spec) continue;
+
     line_.Enter(id, place);
     batches_.SetWaiting(group, *bundle, {spec->parts});
     natives_.CreateToWait(id, std::move(*spec));
