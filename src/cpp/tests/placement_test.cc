@@ -152,6 +152,16 @@ TEST_F(Batches, ThoseThatMustBeApartAreShownAsFarAsTheBudgetGoes) {
   EXPECT_GT(specs_.at("p" + std::to_string(*group().probes().begin())).parts.size(), 500u);
 }
 
+TEST_F(Batches, OneThatCouldGoNowhereLeavesItsSiblingInLine) {
+  Begin({{'a', 2}}, {Cpus(1)}, Strategy::kStrictSpread);
+  Add({Cpus(1, {{kNodeIdLabel, NodeId('a')}})});
+  Add({Cpus(1)});
+  Look();
+  EXPECT_EQ(Look(), "create c2");
+  Obey();
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(Look(), "");
+}
+
 TEST(BackOffs, ANodeThatKeepsRefusingIsLeftOutUntilItsRoomChanges) {
   Context context;
   ClusterCache cluster(context);

@@ -60,9 +60,9 @@ struct Clearing {
   bool begun = false, broken = false;
   bool harmless = false;  // It has no victims of its own.
   int64_t planned_ms = 0, short_since_ms = kNever;
-  uint64_t checked_op = 0;   // Only a snapshot newer than this can show more.
-  std::set<uint32_t> tried;  // The members that have gone for their room.
-  Footprint wanted, coming;  // Its part in the Openings.
+  uint64_t checked_op = 0;       // Only a snapshot newer than this can show more.
+  std::set<uint32_t> tried{};    // The members that have gone for their room.
+  Footprint wanted{}, coming{};  // Its part in the Openings.
 };
 
 // What a batch asks for, against all that the nodes would have if they were empty.

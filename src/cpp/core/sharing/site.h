@@ -57,7 +57,7 @@ class Site {
  private:
   struct Option {
     Loss loss;
-    Resources several_parts;  // Its share of the node, if that is not the whole of it.
+    Resources several_parts{};  // Its share of the node, if that is not the whole of it.
     const Resources* whole = nullptr;
     double cover = 0;
     bool usable = false;
