@@ -36,7 +36,8 @@ def test_replicas_and_spares_leave_a_node_that(cluster, how):
 
 
 def test_a_replica_in_a_preempted_bundles_room_outlives_the_controller():
-    batch = ready_group([CPU] * 8, priority=-1, preemptible=True)
+    cpus = int(ray.cluster_resources()["CPU"])
+    batch = ready_group([CPU] * cpus, priority=-1, preemptible=True)
     held = set(carriers(batch).values())
     handle = run(elastic())
     settle(1)
@@ -46,7 +47,7 @@ def test_a_replica_in_a_preempted_bundles_room_outlives_the_controller():
     kill_controller()
     scale(2)
     settle(2)
-    assert before < pids() and len(batch.bundles(state="READY")) == 6
+    assert before < pids() and len(batch.bundles(state="READY")) == cpus - 2
     ray.util.remove_placement_group(batch)
 
 
