@@ -37,6 +37,9 @@ cdef extern from "view/view.h" namespace "rpg":
     cdef cppclass MaybeTransfer "std::optional<rpg::Transfer>":
         bool has_value()
 
+    cdef cppclass MaybeReplacing "std::optional<rpg::Replacing>":
+        bool has_value()
+
     cdef cppclass BundleRecord:
         SharedSpec spec
         BundleState state
@@ -45,6 +48,7 @@ cdef extern from "view/view.h" namespace "rpg":
         bool used
         uint32_t generation
         MaybeTransfer transfer
+        MaybeReplacing replaces
 
     cdef enum class TransferStage:
         kArriving
@@ -234,6 +238,7 @@ cdef class View:
             record.state == BundleState.kDraining
             or record.node_draining
             or record.transfer.has_value()
+            or record.replaces.has_value()
         ):
             return None
         cdef BundleRecord copy = dereference(record)

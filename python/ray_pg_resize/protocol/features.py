@@ -28,9 +28,11 @@ DRAIN_HOLDERS = "drain-holders"
 WAITING_WORK = "waiting-work"
 #: It has priorities, and takes ``UseBundleRequest.unless_arriving``.
 SHARING = "sharing"
+#: It takes what only a manager says: offered bundles, a limit for each node, moves and previews.
+MANAGING = "managing"
 
 OF_CALLERS = (SHARED_SHAPES, TRANSFERS)
-OF_THE_SERVICE = (STRICT, PINGS, READERS, DRAIN_HOLDERS, WAITING_WORK, SHARING)
+OF_THE_SERVICE = (STRICT, PINGS, READERS, DRAIN_HOLDERS, WAITING_WORK, SHARING, MANAGING)
 
 # Services from before STRICT drop what they do not know, so the caller must refuse in their stead.
 # These are their messages, each with its highest field number. The table never changes.

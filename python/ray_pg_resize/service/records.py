@@ -29,11 +29,15 @@ def _oldest_format_for(message: records_pb2.Entries) -> int:
     """So that a downgrade is refused only if it would misread something."""
     changes = [change for entry in message.entries for change in entry.changes]
     bundles = [bundle for change in changes for bundle in change.bundles]
-    if any(c.group.HasField("sharing") or c.group.HasField("rest") for c in changes) or any(
+    groups = [change.group for change in changes]
+    if any(
+        each.HasField("sharing") or each.HasField("rest") or each.settings.most_per_node
+        for each in groups
+    ) or any(
         each.HasField("yields") or each.HasField("replaces") or each.aimed_at for each in bundles
     ):
         return 5
-    if any(each.HasField("transfer") for each in bundles) or any(c.group.closing for c in changes):
+    if any(each.HasField("transfer") for each in bundles) or any(g.closing for g in groups):
         return 4
     if any(change.shapes or change.same_last_spec for change in changes):
         return 3

@@ -2,6 +2,7 @@
 // types.
 #pragma once
 
+#include <algorithm>
 #include <tuple>
 
 #include "model/resources.h"
@@ -16,9 +17,13 @@ inline bool IsStrict(Strategy strategy) { return strategy >= Strategy::kStrictPa
 inline bool MovesAsOne(const GroupSettings& settings) {
   return settings.strategy == Strategy::kStrictPack || !settings.topology_label.empty();
 }
+// Zero if there is no limit.
+inline int MostPerNode(const GroupSettings& settings) {
+  return settings.strategy == Strategy::kStrictSpread ? 1 : settings.most_per_node;
+}
 // Whether where one bundle may go depends on where the others are.
 inline bool IsConstrained(const GroupSettings& settings) {
-  return IsStrict(settings.strategy) || !settings.topology_label.empty();
+  return MostPerNode(settings) > 0 || MovesAsOne(settings);
 }
 
 inline bool IsAt(const BundleRecord& record, TransferStage stage) {
@@ -41,12 +46,25 @@ inline bool IsOusted(const BundleRecord& record) {
          record.yields->reason != DrainReason::kRequested;
 }
 
-inline Sharing SharingOf(const GroupRecord& group) { return group.sharing.value_or(Sharing{}); }
+inline const Sharing& SharingOf(const GroupRecord& group) {
+  static const Sharing kDefault;
+  return group.sharing ? *group.sharing : kDefault;
+}
 inline int64_t PriorityOf(const GroupRecord& group) {
   return SharingOf(group).priority.value_or(0);
 }
 inline bool IsPreemptible(const GroupRecord& group) {
   return SharingOf(group).preemptible.value_or(false);
+}
+inline bool MayBePreempted(const GroupRecord& group, uint32_t index) {
+  const auto& offered = SharingOf(group).offered;
+  return offered ? std::binary_search(offered->indexes.begin(), offered->indexes.end(), index)
+                 : IsPreemptible(group);
+}
+// Whether any of its bundles may be moved or preempted.
+inline bool GivesWay(const GroupRecord& group) {
+  const auto& offered = SharingOf(group).offered;
+  return IsPreemptible(group) || (offered && !offered->indexes.empty());
 }
 inline int64_t MinBundlesOf(const GroupRecord& group) {
   return SharingOf(group).min_bundles.value_or(0);

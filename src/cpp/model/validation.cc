@@ -1,5 +1,6 @@
 #include "model/validation.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "model/devices.h"
@@ -75,6 +76,12 @@ std::string CheckSettings(const GroupSettings& settings) {
       (!IsLabelKey(settings.topology_label) || settings.topology_label == kNodeIdLabel)) {
     return "Invalid topology label " + Quoted(settings.topology_label) + ".";
   }
+  if (settings.most_per_node > kMostBundles ||
+      (settings.most_per_node > 0 &&
+       (settings.manager.empty() || IsStrict(settings.strategy) || MovesAsOne(settings)))) {
+    return "Invalid most_per_node: it must be at most 10000, and is for a managed group under PACK "
+           "or SPREAD.";
+  }
   if (!settings.soft_target_node_id.empty()) {
     if (settings.strategy != Strategy::kStrictPack) {
       return "Invalid _soft_target_node_id: it works only with STRICT_PACK.";
@@ -99,6 +106,11 @@ std::string CheckSharing(const Sharing& sharing) {
   if (!(sharing.notice_s.value_or(0) >= 0)) {
     return "Invalid notice_s " + Number(*sharing.notice_s) + ": it must be zero or more.";
   }
+  if (const auto& offered = sharing.offered;
+      offered && (offered->indexes.size() > kMostBundles ||
+                  !std::is_sorted(offered->indexes.begin(), offered->indexes.end()))) {
+    return "Invalid offered: it must have at most 10000 indexes, in rising order.";
+  }
   return "";
 }
 
@@ -113,6 +125,7 @@ std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings) {
   if (settings.manager.empty() || !settings.topology_label.empty()) {
     return "it has several parts, which only a managed group without a topology label allows";
   }
+  if (settings.most_per_node > 0) return "it has several parts, which most_per_node does not allow";
   if (IsStrict(settings.strategy) && spec.strategy != Strategy::kStrictPack) {
     return "its parts are placed by " + Describe(spec.strategy) + ", but a " +
            Describe(settings.strategy) + " group needs them on one node (STRICT_PACK)";
@@ -148,6 +161,9 @@ std::string CheckBatchBytes(size_t selector_bytes) {
 std::string CheckBundles(const std::vector<BundleSpec>& specs, const GroupSettings& settings) {
   if (specs.size() > kMostBundles) {
     return "Too many bundles: " + std::to_string(specs.size()) + ". A group holds at most 10000.";
+  }
+  if (settings.most_per_node > 0 && specs.size() > 1) {
+    return "Too many bundles: a group with most_per_node takes one at a time.";
   }
   size_t bytes = 0;
   for (const BundleSpec& spec : specs) bytes += SelectorBytes(spec);

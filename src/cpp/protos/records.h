@@ -152,11 +152,21 @@ struct BundleRecord {
   }
 };
 
+struct Offered {
+  std::vector<uint32_t> indexes{};
+  static constexpr const char* kMessage = "Offered";
+  template <typename Self, typename Visit>
+  static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
+    visit("indexes", self.indexes);
+  }
+};
+
 struct Sharing {
   std::optional<int64_t> priority{};
   std::optional<bool> preemptible{};
   std::optional<int64_t> min_bundles{};
   std::optional<double> notice_s{};
+  std::optional<Offered> offered{};
   static constexpr const char* kMessage = "Sharing";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -164,6 +174,7 @@ struct Sharing {
     visit("preemptible", self.preemptible);
     visit("min_bundles", self.min_bundles);
     visit("notice_s", self.notice_s);
+    visit("offered", self.offered);
   }
 };
 
@@ -187,6 +198,7 @@ struct GroupSettings {
   std::string soft_target_node_id{};
   std::string manager{};
   std::string manager_actor_id{};
+  uint32_t most_per_node{};
   static constexpr const char* kMessage = "GroupSettings";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -198,6 +210,7 @@ struct GroupSettings {
     visit("soft_target_node_id", self.soft_target_node_id);
     visit("manager", self.manager);
     visit("manager_actor_id", self.manager_actor_id);
+    visit("most_per_node", self.most_per_node);
   }
 };
 

@@ -178,6 +178,7 @@ struct MoveBundles {
   uint64_t since{};
   std::vector<int64_t> indexes{};
   std::optional<double> drain_timeout_s{};
+  std::string manager{};
   static constexpr const char* kMessage = "MoveBundlesRequest";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -186,6 +187,7 @@ struct MoveBundles {
     visit("since", self.since);
     visit("indexes", self.indexes);
     visit("drain_timeout_s", self.drain_timeout_s);
+    visit("manager", self.manager);
   }
 };
 
@@ -210,12 +212,14 @@ struct Preview {
   std::string group_id{};
   std::optional<AddBundles> add{};
   std::optional<Resize> resize{};
+  std::string manager{};
   static constexpr const char* kMessage = "PreviewRequest";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
     visit("group_id", self.group_id);
     visit("add", self.add);
     visit("resize", self.resize);
+    visit("manager", self.manager);
   }
 };
 

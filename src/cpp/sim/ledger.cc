@@ -165,7 +165,7 @@ void Ledger::Append(Table& table, const BundleRecord& record, Mandate& mandate) 
   if (record.replaces) {
     const uint32_t old = record.replaces->index;
     const MoveBundles* move = mandate.move;
-    asked = by_the_service ? IsPreemptible(table.group)
+    asked = by_the_service ? GivesWay(table.group)
                            : move != nullptr && position < move->indexes.size() &&
                                  move->indexes[position] == old;
     asked &= old < table.rows.size() &&
@@ -272,10 +272,13 @@ bool Ledger::Clash(const GroupSettings& settings, const std::string& a,
 // Whatever Ray does, no table ever shows a broken strategy.
 void Ledger::CheckStrategy(const Table& table) {
   if (!IsConstrained(table.group.settings)) return;
-  std::set<std::string> nodes;
+  std::multiset<std::string> nodes;
   for (const auto& [record, deadline_ms] : table.rows) {
     if (record.state == BundleState::kRemoved || record.node_ids.empty()) continue;
     const std::string& node_id = record.node_ids[0];
+    if (const size_t most = table.group.settings.most_per_node;
+        most > 0 && nodes.count(node_id) == most)
+      return world_.Fail("the table of " + table.group.id + " has too many on one node");
     if (!nodes.empty() &&
         Clash(table.group.settings, node_id, nodes.count(node_id) ? node_id : *nodes.begin())) {
       return world_.Fail("the table of " + table.group.id + " breaks its strategy");
@@ -399,9 +402,8 @@ void Ledger::OnRemove(const std::string& id) {
   // No record says that a carrier has lost a node before it was ever READY.
   for (const Row& other : table.rows) {
     const Gcs::Native* sibling = gcs_.Find(CarrierOf(table.group.id, other.record));
-    if (table.group.settings.strategy == Strategy::kStrictSpread && sibling != nullptr &&
-        sibling->lost && other.record.batch != kMovedBatch &&
-        other.record.state != BundleState::kRemoved &&
+    if (MostPerNode(table.group.settings) > 0 && sibling != nullptr && sibling->lost &&
+        other.record.batch != kMovedBatch && other.record.state != BundleState::kRemoved &&
         sibling->node_ids == gcs_.Find(id)->node_ids) {
       return world_.Note("used carrier met one that moved before it was READY", id);
     }

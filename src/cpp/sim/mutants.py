@@ -194,6 +194,16 @@ MUTANTS = {
         "return staying - MinBundlesOf(group.record());",
         "return staying;",
     ),
+    "preempt-what-was-not-offered": (
+        "core/sharing/holdings.cc",
+        "&bundle, busy, going, kept});",
+        "&bundle, busy, going, false});",
+    ),
+    "one-more-on-each-node": (
+        "core/placement/planner.cc",
+        "if (count >= most)",
+        "if (count >= most + (settings.most_per_node > 0))",
+    ),
     "preempt-the-busy-first": (
         "core/sharing/holdings.cc",
         "usage.HasWork(group, bundle)",

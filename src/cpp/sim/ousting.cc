@@ -39,7 +39,8 @@ void Ledger::CheckOusting(const Table& table, const BundleRecord& victim) {
   if (!(moved && by_hand) && !victim.yields->group_id.empty()) {
     const int64_t lead =
         PriorityOf(tables_.at(victim.yields->group_id).group) - PriorityOf(table.group);
-    if (!IsPreemptible(table.group)) return fail(" was taken from a group that did not opt in");
+    if (moved ? !IsPreemptible(table.group) : !MayBePreempted(table.group, victim.index))
+      return fail(" was taken from a group that did not opt in");
     if (lead < (moved ? 0 : 1)) return fail(" gave way to too low a priority");
   }
   if (moved) {

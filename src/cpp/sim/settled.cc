@@ -35,11 +35,16 @@ std::vector<Amounts> AmountsOf(const NativeSpec& spec) {
 
 // Where the group's strategy lets another bundle go, given the nodes that it is on.
 Selector OpenTo(const Stage& stage, const GroupSettings& settings,
-                const std::set<std::string>& nodes) {
+                const std::multiset<std::string>& nodes) {
   Selector open;
   if (nodes.empty()) return open;
   if (IsStrict(settings.strategy)) {
-    open.Narrow(kNodeIdLabel, {settings.strategy == Strategy::kStrictSpread, nodes});
+    open.Narrow(kNodeIdLabel,
+                {settings.strategy == Strategy::kStrictSpread, {nodes.begin(), nodes.end()}});
+  }
+  for (const auto& node_id : nodes) {
+    if (nodes.count(node_id) == settings.most_per_node)
+      open.Narrow(kNodeIdLabel, {true, {node_id}});
   }
   if (const std::string& key = settings.topology_label; !key.empty()) {
     open.Narrow(key, {false, {stage.gcs.raylets().at(*nodes.begin()).labels.at(key)}});
@@ -68,12 +73,14 @@ bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
   const Resources need = Resources::Requested(part.resources);
   const Selector selector(part.label_selector);
   for (const auto& [id, other] : stage.ledger.tables()) {
-    if (!IsPreemptible(other.group) || PriorityOf(other.group) >= PriorityOf(table.group)) continue;
+    if (PriorityOf(other.group) >= PriorityOf(table.group)) continue;
     const auto ready = [](auto& row) { return row.record.state == BundleState::kReady; };
     if (std::count_if(other.rows.begin(), other.rows.end(), ready) <= MinBundlesOf(other.group))
       continue;
     for (const auto& row : other.rows) {
-      if (!ready(row) || row.record.spec->parts.size() > 1) continue;
+      if (!ready(row) || row.record.spec->parts.size() > 1 ||
+          !MayBePreempted(other.group, row.record.index))
+        continue;
       const Gcs::Raylet& raylet = stage.gcs.raylets().at(row.record.node_ids[0]);
       Resources room = raylet.free;
       room.Add(Resources::Requested(row.record.spec->parts[0].resources));
@@ -104,7 +111,7 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
   const GroupSettings& settings = table.group.settings;
   const bool as_one =
       settings.strategy == Strategy::kStrictPack || !settings.topology_label.empty();
-  std::set<std::string> nodes;
+  std::multiset<std::string> nodes;
   std::map<int64_t, std::vector<const BundleSpec*>> batches;
   std::map<int64_t, size_t> sizes, standing;
   for (const auto& [record, deadline_ms] : table.rows) {
@@ -159,7 +166,7 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
   }
   const Selector open = OpenTo(stage, settings, nodes);
   Demands& probes = queue.probes[table.group.id];
-  const bool may_clash = settings.strategy == Strategy::kStrictSpread || (as_one && nodes.empty());
+  const bool may_clash = MostPerNode(settings) > 0 || (as_one && nodes.empty());
   for (const auto& [key, batch] : batches) {
     if (batch.empty()) return "a batch has all its carriers, but is not READY";
     // Displaced bundles choose the group's next node or domain before newer ones may.

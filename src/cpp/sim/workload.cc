@@ -31,6 +31,7 @@ Part AnyPart(Stage& stage) {
 
 std::vector<BundleSpec> AnyBatch(Stage& stage, const GroupSettings& settings) {
   Random& random = stage.world.random;
+  if (settings.most_per_node > 0) return {{{AnyPart(stage)}}};
   if (!settings.manager.empty() && settings.topology_label.empty() && random.Chance(0.5)) {
     BundleSpec spec{{}, IsStrict(settings.strategy) ? Strategy::kStrictPack : AnyStrategy(random)};
     for (auto i = random.Between(2, 3); i > 0; --i) spec.parts.push_back(AnyPart(stage));
@@ -56,13 +57,15 @@ void CreateAnyGroup(Stage& stage) {
   settings.strategy = AnyStrategy(random);
   if (random.Chance(0.25)) settings.topology_label = "zone";
   if (random.Chance(0.25)) settings.manager = kManager;
+  if (!settings.manager.empty() && !IsConstrained(settings) && random.Chance(0.4))
+    settings.most_per_node = random.Between(1, 2);
   if (settings.strategy == Strategy::kStrictPack && random.Chance(0.3)) {
     settings.soft_target_node_id = random.Pick(stage.node_ids);
   }
   auto bundles = random.Chance(0.5) ? AnyBatch(stage, settings) : std::vector<BundleSpec>{};
   if (!stage.shares) return Create(stage, settings, std::move(bundles));
   // Room is short sooner if some groups are large.
-  if (!IsStrict(settings.strategy) && random.Chance(0.4))
+  if (!IsStrict(settings.strategy) && settings.most_per_node == 0 && random.Chance(0.4))
     bundles.assign(random.Between(2, 6), {{{{{"CPU", 1}}, {}}}});
   Create(stage, settings, std::move(bundles), AnySharing(random));
 }
@@ -86,15 +89,23 @@ void ActOn(Stage& stage, Client& client, const View& view) {
 
   const int64_t dice = random.Between(stage.shares ? -26 : -12, 99);
   if (dice < -24) {
-    client.Call(Preview{id, AddBundles{id, "", "", 0, AnyBatch(stage, view.group().settings)}});
+    client.Call(Preview{
+        id, AddBundles{id, "", "", 0, AnyBatch(stage, view.group().settings)}, {}, manager});
     client.Call(Survey{});
   } else if (dice < -17) {
-    client.Call(Configure{id, request_id, manager, since, AnySharing(random)});
+    Sharing sharing = AnySharing(random);
+    if (!manager.empty() && random.Chance(0.8)) {
+      sharing.offered.emplace();
+      for (uint32_t each : view.Indexes(true)) {
+        if (random.Chance(0.5)) sharing.offered->indexes.push_back(each);
+      }
+    }
+    client.Call(Configure{id, request_id, manager, since, sharing});
   } else if (dice < -12) {
     std::vector<int64_t> indexes{index};
     if (random.Chance(0.2)) indexes.push_back(AnyIndex(random, view));
     client.Call(MoveBundles{id, request_id, since, indexes,
-                            random.Chance(0.5) ? std::optional(drain_s) : std::nullopt});
+                            random.Chance(0.5) ? std::optional(drain_s) : std::nullopt, manager});
   } else if (dice < 0) {
     const auto ready = view.LargeEnough({}, BundleState::kReady);
     std::vector<int64_t> indexes{ready.empty() || random.Chance(0.1) ? index : random.Pick(ready)};

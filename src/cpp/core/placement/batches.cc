@@ -34,7 +34,7 @@ bool Batches::YieldsToMove(const Group& group, uint64_t serial) const {
 }
 
 bool Batches::MayClash(const Group& group) const {
-  return group.settings().strategy == Strategy::kStrictSpread ||
+  return MostPerNode(group.settings()) > 0 ||
          (MovesAsOne(group.settings()) && Of(group).by_node.empty());
 }
 

@@ -11,6 +11,10 @@ namespace {
 constexpr int64_t kUpdateEveryMs = 250;
 constexpr size_t kMostBeacons = 50, kLargestBeacon = 2048;
 
+Strategy ShownAs(const GroupSettings& settings) {
+  return MostPerNode(settings) > 0 ? Strategy::kStrictSpread : settings.strategy;
+}
+
 }  // namespace
 
 // Bundles that must be apart get their nodes together only from one beacon. But a cap can refuse
@@ -19,16 +23,21 @@ constexpr size_t kMostBeacons = 50, kLargestBeacon = 2048;
 void Beacons::Spread(Need& need, const Shape& shape) const {
   const auto& waiting = batches_.Of(*need.group).waiting;
   need.one_alone = waiting.empty() || need.group->At(waiting.begin()->first).shape.get() != &shape;
-  size_t most = 0;
-  for (const Node& node : cluster_.nodes()) {
-    if (!shape.whole().selector.Matches(node.labels)) continue;
-    most = std::max(most, node.total.TimesCovered(shape.whole().resources, 2));
-  }
-  if (most != 1 && need.count > need.one_alone) ++need.count;
+  if (MostOnANode(shape, 2) != 1 && need.count > need.one_alone) ++need.count;
   // Each names all the group's nodes. Those past its share, which the waiting carrier also counts
   // against, are shown once the first have been placed.
   const size_t affordable = ProbeBudget::kShare / std::max<size_t>(need.bytes_each, 1);
   need.count = std::min(need.count, std::max<size_t>(affordable, 2) - 1);
+}
+
+size_t Beacons::MostOnANode(const Shape& shape, size_t enough) const {
+  size_t most = 0;
+  for (auto node = cluster_.nodes().begin(); node != cluster_.nodes().end() && most < enough;
+       ++node) {
+    if (!shape.whole().selector.Matches(node->labels)) continue;
+    most = std::max(most, node->total.TimesCovered(shape.whole().resources, enough));
+  }
+  return most;
 }
 
 std::vector<Beacons::Need> Beacons::Needs() const {
@@ -46,7 +55,7 @@ std::vector<Beacons::Need> Beacons::Needs() const {
   std::map<Kind, size_t> positions;
   for (const auto& [group, shape] : oldest_first) {
     const Demand demand{group->settings(), batches_.Of(*group).by_node, {shape}, {}};
-    const Strategy strategy = demand.settings.strategy;
+    const Strategy strategy = ShownAs(demand.settings);
     // No new node would help it.
     if (strategy == Strategy::kStrictPack && !demand.by_node.empty()) continue;
     auto spec = MakeWaiting(cluster_, demand);
@@ -56,7 +65,9 @@ std::vector<Beacons::Need> Beacons::Needs() const {
     if (needs.size() == kMostBeacons && positions.count(kind) == 0) continue;
     const auto [it, is_new] = positions.try_emplace(kind, needs.size());
     if (is_new) needs.push_back({std::move(kind), group, 0, WaitingBytes(demand)});
-    needs[it->second].count += counts.at(shape);
+    // Under a limit for each node, one bundle stands for all that its node would get.
+    const size_t most = demand.settings.most_per_node;
+    needs[it->second].count += counts.at(shape) / std::max<size_t>(MostOnANode(*shape, most), 1);
     if (strategy == Strategy::kStrictSpread && shape->parts.size() == 1)
       Spread(needs[it->second], *shape);
   }
@@ -102,7 +113,7 @@ void Beacons::Start(const Need& need, size_t count) {
   if (!budget_.Allows(need.group->id(), count * need.bytes_each)) return;
   const auto& [parts, strict_group_id] = need.kind;
   NativeSpec spec;
-  spec.strategy = strict_group_id.empty() ? Strategy::kPack : need.group->settings().strategy;
+  spec.strategy = strict_group_id.empty() ? Strategy::kPack : ShownAs(need.group->settings());
   spec.topology_label = kNowhereLabel;
   for (size_t i = 0; i < count; ++i)
     spec.parts.insert(spec.parts.end(), parts.begin(), parts.end());

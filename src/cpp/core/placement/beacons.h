@@ -45,6 +45,7 @@ class Beacons {
   };
 
   std::vector<Need> Needs() const;
+  size_t MostOnANode(const Shape& shape, size_t enough) const;
   void Spread(Need& need, const Shape& shape) const;
   void Start(const Need& need, size_t count);
 

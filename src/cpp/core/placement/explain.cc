@@ -52,6 +52,11 @@ std::string StrategyObstacle(const GroupSettings& settings) {
            "left" +
            domain + ". Add a node, or remove a bundle.";
   }
+  if (settings.most_per_node > 0) {
+    return "every suitable node has the group's limit of " +
+           std::to_string(settings.most_per_node) +
+           " for each node. Add a node, or raise the limit.";
+  }
   return "its topology strategy keeps it" + domain +
          ", where no node can take it. Add a node there.";
 }

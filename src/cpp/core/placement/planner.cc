@@ -298,19 +298,23 @@ Footprint FootprintOf(const NativeSpec& spec, const std::vector<std::string>& no
 std::optional<Selector> OpenNodes(const ClusterCache& cluster, const GroupSettings& settings,
                                   const BundlesByNode& by_node) {
   auto open = OwnDomain(cluster, settings.topology_label, by_node);
-  if (!open || by_node.empty() || !IsStrict(settings.strategy)) return open;
-  Condition condition{settings.strategy == Strategy::kStrictSpread, {}};
+  const int most = MostPerNode(settings);
+  if (!open || (most == 0 && settings.strategy != Strategy::kStrictPack)) return open;
+  Condition condition{most > 0, {}};
   for (const auto& [node_id, count] : by_node) {
     if (!condition.negated && cluster.Find(node_id) == nullptr) return std::nullopt;
-    condition.values.insert(condition.values.end(), node_id);
+    if (count >= most) condition.values.insert(condition.values.end(), node_id);
   }
-  open->Narrow(kNodeIdLabel, condition);
+  if (!condition.values.empty()) open->Narrow(kNodeIdLabel, condition);
   return open;
 }
 
 std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand) {
   const std::string& label = demand.settings.topology_label;
-  const auto open = OwnDomain(cluster, label, demand.by_node);
+  // Packing sees to the strict strategies. With a limit for each node, a batch has one bundle.
+  const auto open = demand.settings.most_per_node > 0
+                        ? OpenNodes(cluster, demand.settings, demand.by_node)
+                        : OwnDomain(cluster, label, demand.by_node);
   if (!open) return std::nullopt;
   std::map<std::string, Nodes> domains;
   std::string favourite_domain;

@@ -68,9 +68,10 @@ std::optional<NativeSpec> MakeWaiting(const ClusterCache& cluster, const Demand&
 
 size_t WaitingBytes(const Demand& demand, size_t more_nodes) {
   constexpr size_t kBytesForANode = 57;
-  const size_t node_bytes =
-      kBytesForANode * (more_nodes + demand.off.size() +
-                        (IsStrict(demand.settings.strategy) ? demand.by_node.size() : 0));
+  const bool names_its_nodes =
+      IsStrict(demand.settings.strategy) || MostPerNode(demand.settings) > 0;
+  const size_t node_bytes = kBytesForANode * (more_nodes + demand.off.size() +
+                                              (names_its_nodes ? demand.by_node.size() : 0));
   size_t bytes = 0;
   for (const Shape* shape : demand.bundles) {
     bytes += SelectorBytes(shape->spec) + node_bytes * shape->parts.size();

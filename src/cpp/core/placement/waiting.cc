@@ -12,9 +12,7 @@ constexpr int64_t kPromiseMs = 3000;
 
 // A gatherer's carriers that belong together all go to the next node that joins. If two join at
 // once, those on the second are removed.
-bool MayWaitTogether(const Group& group) {
-  return group.settings().strategy != Strategy::kStrictSpread;
-}
+bool MayWaitTogether(const Group& group) { return MostPerNode(group.settings()) == 0; }
 
 std::set<const Shape*> ShapesOf(const Batch& batch, const Group& group) {
   std::set<const Shape*> shapes;
@@ -325,7 +323,7 @@ bool Waiting::ClearOpenings() {
 }
 
 bool Waiting::ClearForDisplaced(Group& group) {
-  if (group.settings().strategy != Strategy::kStrictSpread) return true;
+  if (MostPerNode(group.settings()) == 0) return true;
   const GroupPlacement& placement = batches_.Of(group);
   const auto has_new_work = [&](uint32_t index) {
     const BundleRecord& record = group.At(index).record;

@@ -220,7 +220,7 @@ void ResizeHandler::Handle(uint64_t call, const Resize& request) {
 }
 
 void ResizeHandler::Handle(uint64_t call, const Preview& request) {
-  const Group* group = AdmitGroup(call, request.group_id, "");
+  const Group* group = AdmitGroup(call, request.group_id, request.manager);
   if (group == nullptr) return;
   if (request.add.has_value() == request.resize.has_value()) {
     return context_.Refuse(call, Refusal::kInvalidArgument, "Invalid preview: set add or resize.");
@@ -256,7 +256,7 @@ void ResizeHandler::Handle(uint64_t call, const Configure& request) {
 }
 
 void ResizeHandler::Handle(uint64_t call, const MoveBundles& request) {
-  Group* group = Admit(call, request, "");
+  Group* group = Admit(call, request, request.manager);
   if (group == nullptr) return;
   const double drain_s = request.drain_timeout_s.value_or(NoticeOf(group->record()));
   if (!AdmitDrain(call, drain_s)) return;
@@ -265,7 +265,7 @@ void ResizeHandler::Handle(uint64_t call, const MoveBundles& request) {
   std::set<std::string> off;
   std::vector<const BundleSpec*> specs;
   for (const Bundle* bundle : *bundles) {
-    off.insert(bundle->record.node_ids[0]);
+    off.insert(bundle->record.node_ids.begin(), bundle->record.node_ids.end());
     specs.push_back(&bundle->shape->spec);
   }
   if (auto why = CheckMoves(*group, *bundles, off); !why.empty()) {

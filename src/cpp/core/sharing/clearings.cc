@@ -27,9 +27,13 @@ void NoteAim(Group& group, Bundle& bundle, std::vector<std::string> node_ids) {
 
 bool MayYieldTo(const Group& group, const Group& victims, const Bundle& victim) {
   const DrainReason reason = victim.record.yields->reason;
-  if (!IsPreemptible(victims.record())) return false;
-  if (reason != DrainReason::kPreempted) return victims.priority() <= group.priority();
-  return victims.priority() < group.priority();
+  if (reason == DrainReason::kPreempted) {
+    return MayBePreempted(victims.record(), victim.record.index) &&
+           victims.priority() < group.priority();
+  }
+  const bool agrees =
+      reason == DrainReason::kMoved ? IsPreemptible(victims.record()) : GivesWay(victims.record());
+  return agrees && victims.priority() <= group.priority();
 }
 
 }  // namespace

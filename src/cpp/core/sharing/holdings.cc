@@ -12,7 +12,8 @@ void Holdings::Add(const ClusterCache& cluster, Bundle& bundle, bool busy, bool 
     std::vector<size_t>& there = by_node[cluster.Find(node_id) - cluster.nodes().data()];
     if (there.empty() || there.back() != all.size()) there.push_back(all.size());
   }
-  all.push_back({holders.size() - 1, &bundle, busy, going});
+  const bool kept = !MayBePreempted(holders.back().group->record(), bundle.record.index);
+  all.push_back({holders.size() - 1, &bundle, busy, going, kept});
 }
 
 void Holdings::Take(size_t holding, bool moved) {
@@ -46,7 +47,8 @@ void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
   // Ray could put a sibling where a replacement is to go.
   const bool unsettled =
       placement.Unsure() || !placement.waiting.empty() || !placement.leaving.empty();
-  const bool movable = group.settings().strategy != Strategy::kStrictPack &&
+  const bool movable = IsPreemptible(group.record()) &&
+                       group.settings().strategy != Strategy::kStrictPack &&
                        !(IsConstrained(group.settings()) && unsettled);
   holdings.holders.push_back(
       {&group, &placement.by_node, group.priority(), SpareOf(group), 0, movable});
@@ -54,6 +56,10 @@ void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
   for (auto& [index, bundle] : group.bundles()) {
     const BundleRecord& record = bundle.record;
     if (record.node_draining) continue;
+    if (!IsPreemptible(group.record()) && TakesWork(record.state) &&
+        !MayBePreempted(group.record(), index)) {
+      continue;
+    }
     if (record.state == BundleState::kDraining) {
       const bool for_nobody =
           !IsLeaving(record) && (!record.yields || record.yields->group_id.empty());

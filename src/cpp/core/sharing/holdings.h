@@ -6,7 +6,7 @@
 
 namespace rpg {
 
-// A preemptible group.
+// A group that gives way.
 struct Holder {
   Group* group = nullptr;
   const BundlesByNode* by_node = nullptr;
@@ -22,6 +22,7 @@ struct Holding {
   Bundle* bundle = nullptr;
   bool busy = false;
   bool going = false;  // It drains or moves already, and is soon gone.
+  bool kept = false;   // It may only be moved.
   bool taken = false;
 };
 

@@ -8,7 +8,14 @@ namespace {
 // Its replacements need indexes.
 bool Yielding(const Group* group) {
   return group != nullptr && !group->removed() && !group->record().closing &&
-         IsPreemptible(group->record()) && group->record().next_index < kMostIndexes - kMostBundles;
+         GivesWay(group->record()) && group->record().next_index < kMostIndexes - kMostBundles;
+}
+
+// Quick, and never too few.
+int64_t MostToPreempt(const Group& group) {
+  const auto& offered = SharingOf(group.record()).offered;
+  return std::clamp<int64_t>(group.Count(BundleState::kReady) - MinBundlesOf(group.record()), 0,
+                             offered ? offered->indexes.size() : kMostBundles);
 }
 
 }  // namespace
@@ -44,8 +51,9 @@ const Prospects::Summary& Prospects::Summed() const {
     const Group* group = FindGroup(groups_, *it);
     it = Yielding(group) ? std::next(it) : preemptible_.erase(it);
     if (!Yielding(group)) continue;
-    summary.lowest = std::min(summary.lowest, group->priority());
-    if (group->Count(BundleState::kReady) <= MinBundlesOf(group->record())) continue;
+    // An equal can only move its bundles.
+    summary.lowest = std::min(summary.lowest, group->priority() + !IsPreemptible(group->record()));
+    if (MostToPreempt(*group) == 0) continue;
     summary.lowest_with_spare = std::min(summary.lowest_with_spare, group->priority());
   }
   return summary;
@@ -75,8 +83,7 @@ bool Prospects::MightDo(const Group& group, const Demand& demand) {
       for (uint32_t index : other->draining()) most.Add(other->At(index).shape->whole().resources);
       for (uint32_t index : other->moves()) most.Add(other->At(index).shape->whole().resources);
       if (other->priority() == group.priority()) continue;
-      const int64_t spare =
-          std::max<int64_t>(other->Count(BundleState::kReady) - MinBundlesOf(other->record()), 0);
+      const int64_t spare = MostToPreempt(*other);
       for (const auto& [spec, indexes] : other->by_spec()) {
         most.Add(other->At(*indexes.begin()).shape->whole().resources,
                  std::min<int64_t>(indexes.size(), spare));

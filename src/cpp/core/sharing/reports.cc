@@ -46,12 +46,12 @@ void EachHeld(const Group& group, const Batches& batches, Visit visit) {
   }
 }
 
-Ground GroundOf(const Group& holder, const Group& group, bool all_leave) {
+Ground GroundOf(const Group& holder, const Group& group, bool all_leave, bool any_offered) {
   if (all_leave) return Ground::kLeaving;
   if (&holder == &group) return Ground::kOwn;
-  if (!IsPreemptible(holder.record())) return Ground::kNotPreemptible;
+  if (!IsPreemptible(holder.record()) && !any_offered) return Ground::kNotPreemptible;
   if (holder.priority() >= group.priority()) return Ground::kPriority;
-  return SpareOf(holder) <= 0 ? Ground::kMinBundles : Ground::kNotEnough;
+  return !any_offered || SpareOf(holder) <= 0 ? Ground::kMinBundles : Ground::kNotEnough;
 }
 
 std::vector<RoomHolder> HoldersFor(const Bundle& waiting, const Group& group, const Groups& groups,
@@ -80,16 +80,21 @@ std::vector<RoomHolder> HoldersFor(const Bundle& waiting, const Group& group, co
   };
   for (const auto& [id, holder] : groups) {
     Resources held;
-    bool all_leave = true;
+    bool all_leave = true, any_offered = false;
     EachHeld(holder, batches,
              [&](const Resources& part, const std::string& node_id, const Bundle& bundle) {
                if (nodes.count(node_id) == 0 || !part.Overlaps(need)) return;
                held.Add(part);
                all_leave &= !TakesWork(bundle.record.state) || bundle.record.yields;
+               any_offered |= MayBePreempted(holder.record(), bundle.record.index);
              });
     if (held.empty()) continue;
     taken.Add(held, -1);
-    note({id, holder.settings().name, holder.priority(), {}, GroundOf(holder, group, all_leave)},
+    note({id,
+          holder.settings().name,
+          holder.priority(),
+          {},
+          GroundOf(holder, group, all_leave, any_offered)},
          held);
   }
   note({"", "", 0, {}, Ground::kNotResizable}, taken.Beyond({}));

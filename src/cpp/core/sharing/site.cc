@@ -128,7 +128,7 @@ std::optional<size_t> Site::Destination(size_t holding, size_t from,
     const auto it = labels.find(settings.topology_label);
     return it == labels.end() ? std::nullopt : std::optional<std::string_view>(it->second);
   };
-  const bool apart = settings.strategy == Strategy::kStrictSpread;
+  const bool apart = MostPerNode(settings) > 0;
   std::vector<size_t>& nodes = NodesWithRoomFor(shape);
   // Whether the strategy rules out all these nodes for every bundle of the group.
   bool ruled_out = holder.group->by_spec().size() == 1;
@@ -194,8 +194,9 @@ bool Site::AssignFates(size_t node, std::vector<Option>& options, bool move_the_
   const auto dearest = [&](const Option& a, const Option& b) {
     const auto key = [&](const Option& each) {
       const size_t holder = holdings_.all[each.loss.holding].holder;
-      return std::tuple(holdings_.holders[holder].spare <= preempted_[holder], each.loss.level,
-                        each.cover);
+      return std::tuple(holdings_.all[each.loss.holding].kept ||
+                            holdings_.holders[holder].spare <= preempted_[holder],
+                        each.loss.level, each.cover);
     };
     return key(b) < key(a);
   };
@@ -218,7 +219,7 @@ bool Site::AssignFates(size_t node, std::vector<Option>& options, bool move_the_
     const int64_t spare = holdings_.holders[holder].spare - preempted_[holder];
     option.usable =
         option.loss.level.fate != Level::kPreempted ||
-        (option.loss.level.priority < priority_ &&
+        (option.loss.level.priority < priority_ && !holdings_.all[option.loss.holding].kept &&
          (spare >= static_cast<int64_t>(options.size()) || preempted[holder]++ < spare));
   }
   return !moves.empty();

@@ -143,6 +143,7 @@ void Group::Configure(const Sharing& changes) {
   if (changes.preemptible) sharing.preemptible = changes.preemptible;
   if (changes.min_bundles) sharing.min_bundles = changes.min_bundles;
   if (changes.notice_s) sharing.notice_s = changes.notice_s;
+  if (changes.offered) sharing.offered = changes.offered;
   record_.sharing = sharing;
   SetState(record_.state);
 }
