@@ -27,6 +27,7 @@ SECTIONS = {
     "selectors": "scale",
     "long_queue": "scale",
     "requests": "serving",
+    "spike": "serving",
     "headroom": "serving",
     "core": "core",
 }

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import http.client
+import math
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import ray
 from ray import serve
 
+import ray_pg_resize as rpg
 import ray_pg_resize.serve as rserve
-from benchmarks.harness import Result, alternate, cluster, ms, wait_for
+from benchmarks.harness import Actor, Result, alternate, cluster, inside, ms, ready, wait_for
 from tests.autoscaling import autoscaling_cluster, worker_nodes
 from tests.serve import support
 
@@ -67,6 +73,66 @@ def requests() -> Iterator[Result]:
         yield Result("Serve: request latency", "ms", *samples, at_most=1.03)
         samples = alternate(lambda: scale_up("elastic"), lambda: scale_up("plain"), 7)
         yield Result("Serve: scale-up on a cluster with room", "ms", *samples, at_most=1.1)
+        serve.shutdown()
+
+
+def spike() -> Iterator[Result]:
+    scaling = {
+        "min_replicas": 1,
+        "max_replicas": 2,
+        "target_ongoing_requests": 2,
+        "metrics_interval_s": 0.2,
+        "look_back_period_s": 0.5,
+        "upscale_delay_s": 0,
+        "downscale_delay_s": 0.5,
+    }
+
+    class Model:
+        async def __call__(self) -> None:
+            await asyncio.sleep(0.5)
+
+    def to_a_new_replica(handle: Any, full: bool, patience_s: float = 120) -> float:
+        """Infinite if none came. The batch work is busy, and is given no notice."""
+        batch = ready(rpg.placement_group([{"GPU": 1}] * 3 * full, preemptible=True, notice_s=0))
+        busy = Actor.options(num_cpus=0, num_gpus=1, **inside(batch))
+        actors = [busy.remote() for _ in batch.bundles()]
+        ray.get([each.call.remote(int) for each in actors])
+        time.sleep(3)  # For Ray to start the idle workers that it keeps.
+        first, calm, start = support.pids(), threading.Event(), time.monotonic()
+
+        def load(_: int) -> None:
+            while not calm.is_set():
+                handle.remote().result()
+
+        with ThreadPoolExecutor(8) as threads:
+            loads = threads.map(load, range(8))
+            wait_for(lambda: support.pids() - first or time.monotonic() > start + patience_s, 0.05)
+            took = (time.monotonic() - start) * 1000 if support.pids() - first else math.inf
+            calm.set()
+            list(loads)
+        wait_for(lambda: len(support.replicas(state=None)) == 1, 0.1)
+        ray.util.remove_placement_group(batch)
+        wait_for(lambda: support.free("GPU") == 3, 0.1)
+        return took
+
+    with cluster({"num_cpus": 4, "num_gpus": 4}):
+        rserve.start(proxy_location="Disabled")
+        options = {
+            "cls": Model,
+            "autoscaling_config": scaling,
+            "ray_actor_options": {"num_gpus": 1},
+        }
+        handle = rserve.run(support.elastic(priority=1, **options).bind(), name="app")
+        samples = alternate(
+            lambda: to_a_new_replica(handle, True), lambda: to_a_new_replica(handle, False), 9
+        )
+        name = "Serve: from a load spike to a new replica, on a cluster full of batch work"
+        yield Result(f"{name} (against an empty one)", "ms", *samples, at_most=1.3)
+        handle = rserve.run(
+            support.plain(graceful_shutdown_timeout_s=2, **options).bind(), name="app"
+        )
+        got = sum(to_a_new_replica(handle, True, 15) < math.inf for _ in range(3))
+        yield Result("Plain Serve gets a replica there within 15 s", "of 3", [got])
         serve.shutdown()
 
 

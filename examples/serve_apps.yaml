@@ -16,7 +16,8 @@ applications:
           runtime_env:
             env_vars:
               RAY_PG_RESIZE_STRATEGY: spread
-              RAY_PG_RESIZE_HEADROOM: "1"
+              RAY_PG_RESIZE_HEADROOM: 1
+              RAY_PG_RESIZE_PRIORITY: 10
 
   - name: tokenizer
     route_prefix: /tokenize

@@ -1,6 +1,8 @@
 """Modules that name the same NODES run one after another, on one cluster."""
 
 import contextlib
+import os
+import subprocess
 
 import pytest
 
@@ -60,3 +62,21 @@ def clean(cluster):
     yield cluster
     rpg.uninstall()
     support.remove_everything()
+
+
+@pytest.fixture
+def cli(cluster):
+    def run(*arguments, code=0, answer=""):
+        done = subprocess.run(
+            [*support.CLI, *arguments],
+            env=os.environ | {"RAY_ADDRESS": cluster.address, "COLUMNS": "80"},
+            input=answer,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "logging.cc" not in done.stdout + done.stderr
+        return done.stdout if code == 0 else done.stderr
+
+    return run

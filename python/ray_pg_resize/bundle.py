@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -69,6 +69,8 @@ class Bundle:
     drain_reason: DrainReason | None = field(default=None, kw_only=True, repr=False)
     #: When its work will be ended, in Unix seconds: by its drain or with its node, if either says.
     deadline: float | None = field(default=None, kw_only=True, repr=False)
+    #: What it has on each node, by id, if it is on several. Only Serve's bundles can be.
+    by_node: dict[str, dict[str, float]] | None = field(default=None, kw_only=True, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         reason = state.get("drain_reason")
@@ -101,6 +103,17 @@ def total_of(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
         for name, amount in part.items():
             total[name] = total.get(name, 0.0) + amount
     return dict(sorted(total.items()))
+
+
+def shares_of(
+    parts: Iterable[Mapping[str, float]], node_ids: Sequence[str]
+) -> dict[str, dict[str, float]] | None:
+    if len(set(node_ids)) < 2:
+        return None
+    shares: dict[str, dict[str, float]] = {}
+    for part, node_id in zip(parts, node_ids, strict=True):
+        shares[node_id] = total_of([shares.get(node_id, {}), part])
+    return shares
 
 
 def resources_of(spec: records_pb2.BundleSpec) -> dict[str, float]:
@@ -151,6 +164,7 @@ def fields_of(record: records_pb2.BundleRecord) -> dict[str, Any]:
         "placed_anew": why_placed_anew(record),
         "drain_reason": _drain_reason(record),
         "deadline": _deadline(record),
+        "by_node": shares_of((part.resources for part in record.spec.parts), record.node_ids),
     }
 
 

@@ -16,24 +16,6 @@ NODES = TWO_NODES
 pytestmark = pytest.mark.usefixtures("clean")
 
 
-@pytest.fixture
-def cli(cluster):
-    def run(*arguments, code=0, answer=""):
-        done = subprocess.run(
-            [*CLI, *arguments],
-            env=os.environ | {"RAY_ADDRESS": cluster.address, "COLUMNS": "80"},
-            input=answer,
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert done.returncode == code, done.stdout + done.stderr
-        assert "logging.cc" not in done.stdout + done.stderr
-        return done.stdout if code == 0 else done.stderr
-
-    return run
-
-
 def test_reading_starts_nothing(cli):
     forget_service()
     assert cli("list") == "No resizable groups.\n"
@@ -65,6 +47,15 @@ def test_a_group_is_listed_shown_grown_and_explained(cli):
     assert yaml.safe_load(cli("list", "--format", "yaml"))[0]["name"] == name
     bundles = json.loads(cli("show", name, "--format", "JSON"))["bundles"]
     assert [bundle["node_id"] for bundle in bundles] == nodes_of(pg)
+
+
+def test_mistakes_are_answered_in_the_command_lines_own_terms(cli):
+    name = "a-group-with-a-name-that-is-far-too-long-for-its-column-" * 2
+    ready_group([CPU, {"CPU": 2}], name=name)
+    assert name in cli("list")
+    assert "zero or more" in cli("add", name, "CPU=-1", code=2)
+    assert "as in `resize GROUP 4 CPU=1`" in cli("resize", name, "3", code=1)
+    assert "no node is large enough" in cli("add", name, "CPU=9", "--timeout", "1s", code=1)
 
 
 def test_removing_asks_before_it_kills_work(cli):

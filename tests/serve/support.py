@@ -1,4 +1,6 @@
+import concurrent.futures
 import sys
+import threading
 
 import pytest
 import ray
@@ -29,15 +31,48 @@ def plain(name="App", cls=App, cpus=1, **options):
     return serve.deployment(name=name, **options)(cls)
 
 
-def elastic(name="App", strategy="PACK", headroom=0, group=None, **options):
-    return rserve.elastic(strategy=strategy, headroom=headroom, group=group)(plain(name, **options))
+def elastic(name="App", **options):
+    names = "strategy", "headroom", "group", "priority", "preemptible"
+    settings = {name: options.pop(name) for name in names if name in options}
+    return rserve.elastic(**settings)(plain(name, **options))
+
+
+def with_variables(options=None, **variables):
+    return plain(ray_actor_options={"runtime_env": {"env_vars": variables}}, **options or {})
 
 
 def run(deployment, app="app", label="", **options):
+    """Serve's own autoscaler decides if the deployment has one. Otherwise `scale` does."""
     options.setdefault("timeout_s", 90)
-    return rserve.run(
-        deployment.bind(label), name=app, route_prefix=None, external_scaler_enabled=True, **options
-    )
+    options["external_scaler_enabled"] = not deployment._deployment_config.autoscaling_config
+    return rserve.run(deployment.bind(label), name=app, route_prefix=f"/{app}", **options)
+
+
+@contextlib.contextmanager
+def no_request_fails(url, *apps, clients=2):
+    """Keeps requests going to each application meanwhile. Yields the answers so far."""
+    done, answers = threading.Event(), []
+
+    def load(app):
+        while not done.wait(0.05):
+            reply = http("GET", f"{url}/{app}")
+            assert reply.status_code == 200, reply.text
+            answers.append(reply.text)
+
+    targets = (apps or ("app",)) * clients
+    with concurrent.futures.ThreadPoolExecutor(len(targets)) as threads:
+        loads = [threads.submit(load, app) for app in targets]
+        try:
+            yield answers
+            seen = len(answers)
+            until(lambda: len(answers) > seen + len(targets) or any(each.done() for each in loads))
+        finally:
+            done.set()
+    assert [each.result() for each in loads] == [None] * len(loads)
+
+
+def described(name="App", app="app"):
+    return compat.applications()[app]["deployments"][name]
 
 
 def controller():
@@ -89,9 +124,13 @@ def kill_controller():
 
 
 @pytest.fixture(scope="module")
-def url(cluster):
-    port = free_port()
-    rserve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+def url(cluster, request):
+    port, variables = free_port(), getattr(request.module, "CONTROLLER_VARIABLES", {})
+    rserve.start(
+        proxy_location="HeadOnly",
+        http_options={"host": "127.0.0.1", "port": port},
+        controller_options={"runtime_env": {"env_vars": variables}},
+    )
     yield f"http://127.0.0.1:{port}"
     serve.shutdown()
     assert_nothing_reserved()

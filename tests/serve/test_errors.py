@@ -84,43 +84,6 @@ def test_a_failing_constructor_is_reported_with_its_traceback_beside_a_healthy_a
     assert "bad  DEPLOY_FAILED" in printed and "no [bold]weights[/bold]" in printed
 
 
-def with_variables(**variables):
-    return plain(ray_actor_options={"runtime_env": {"env_vars": variables}})
-
-
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (
-            lambda: with_variables(RAY_PG_RESIZE_STRATEGY="tight"),
-            "one of PACK, SPREAD, STRICT_PACK",
-        ),
-        (lambda: elastic(max_replicas_per_node=2), "max_replicas_per_node works .* only with"),
-        (
-            lambda: elastic(num_replicas=2, gang_scheduling_config={"gang_size": 2}),
-            "gang_scheduling_config cannot be used",
-        ),
-        (
-            lambda: elastic(ray_actor_options={"fallback_strategy": [{"label_selector": {}}]}),
-            "fallback_strategy cannot be used",
-        ),
-        (
-            lambda: elastic(strategy="STRICT_SPREAD", max_surge_percent=50),
-            "max_surge_percent cannot be used with STRICT_SPREAD",
-        ),
-        (
-            lambda: elastic(strategy="STRICT_SPREAD", placement_group_bundles=[CPU, CPU]),
-            "placement_group_strategy cannot be a bundle: .*STRICT_PACK",
-        ),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(make, words):
-    with pytest.raises(rserve.FailedDeployment, match=words):
-        run(make())
-    run(with_variables(ray_pg_resize_strategy=" Strict-Pack "))
-    assert settle(1).strategy == "STRICT_PACK"
-
-
 def test_deleting_shows_and_unknown_names_are_errors(capsys):
     run(elastic(graceful_shutdown_wait_loop_s=3))
     serve.delete("app", _blocking=False)
@@ -133,7 +96,7 @@ def test_deleting_shows_and_unknown_names_are_errors(capsys):
         rserve.placement_group_of("Other", "app")
 
 
-def test_a_controller_without_the_integration_is_pointed_out(capsys):
+def test_a_controller_without_the_integration_is_pointed_out(capsys, cli):
     serve.shutdown()
     rserve.print_app_status()
     assert "Serve is not running." in capsys.readouterr().out.splitlines()
@@ -142,4 +105,5 @@ def test_a_controller_without_the_integration_is_pointed_out(capsys):
         run(elastic())
     rserve.print_app_status()
     assert "without ray-pg-resize" in capsys.readouterr().out
+    assert "without ray-pg-resize" in cli("serve", "status")
     assert compat.applications() == {}

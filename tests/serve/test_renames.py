@@ -18,7 +18,7 @@ RENAMES = {
         serve.actor_options_of = lambda info: info.renamed
     """,
     "read at each tick": """
-        from ray_pg_resize.compat.serve import Controller
+        from ray_pg_resize.compat.serve_scheduler import Controller
         Controller.deployments = lambda self: self._manager._renamed
     """,
 }

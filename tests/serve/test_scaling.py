@@ -113,6 +113,17 @@ def test_scaling_down_frees_a_node():
     assert len(set(nodes_of(settle(2)))) == 1
 
 
+def test_scaling_a_spread_deployment_down_leaves_it_spread():
+    racked = {"ray_actor_options": {"label_selector": {"rack": "1"}}}
+    run(elastic(strategy="SPREAD", headroom=1, num_replicas=3, **racked))
+    settle(3, spares=1)
+    scale(2)
+    settle(2, spares=1)
+    assert len(set(replica_nodes())) == 2
+    scale(1)
+    assert len(set(nodes_of(settle(1, spares=1)))) == 2
+
+
 @pytest.mark.slow
 def test_deployments_that_share_a_strict_pack_group_stay_on_one_node():
     shared = {"strategy": "STRICT_PACK", "group": "together", "cpus": 0.5}

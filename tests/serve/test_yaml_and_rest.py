@@ -87,6 +87,57 @@ def test_the_rest_api(dashboard, config):
     rest(dashboard, "DELETE")
 
 
+def variables_of(settings):
+    (deployment,) = settings["applications"][0]["deployments"]
+    return deployment["ray_actor_options"]["runtime_env"]["env_vars"]
+
+
+@pytest.mark.slow
+def test_mistakes_in_a_file_stop_no_replica_and_spares_follow_the_capacity(dashboard, config):
+    settings, path = config
+    del settings["applications"][1]
+    variables_of(settings)["RAY_PG_RESIZE_HEADROOM"] = 2
+    del variables_of(settings)["RAY_PG_RESIZE_PRIORITY"]
+    settings["applications"][0]["runtime_env"] = {"env_vars": {"RAY_PG_RESIZE_PRIORITY": 5}}
+    rest(dashboard, "PUT", settings)
+    until(lambda: replicas("Model", "model"), 90)
+    pg, before = settle(1, 2, "Model", "model"), pids("Model", "model")
+    assert pg.sharing["priority"] == 5
+
+    with no_request_fails(f"http://127.0.0.1:{settings['http_options']['port']}", "model"):
+        variables_of(settings)["RAY_PG_RESIZE_HEADROM"] = "1"
+        path.write_text(yaml.safe_dump(settings))
+        subprocess.run([*SERVE, "deploy", path, "--address", dashboard], check=True)
+        with pytest.raises(rserve.FailedDeployment, match="Did you mean RAY_PG_RESIZE_HEADROOM"):
+            rserve.wait_for_deployment("model", 60)
+        del variables_of(settings)["RAY_PG_RESIZE_HEADROM"]
+        rest(dashboard, "PUT", settings | {"target_capacity": 50})
+        settle(1, 1, "Model", "model")
+    assert pids("Model", "model") == before
+    rest(dashboard, "PUT", settings | {"target_capacity": 0})
+    settle(0, 0, "Model", "model")
+    rest(dashboard, "DELETE")
+
+
+@pytest.mark.slow
+def test_a_files_actor_options_keep_the_decorators_settings(dashboard, config, tmp_path):
+    settings = config[0]
+    (tmp_path / "decorated.py").write_text(
+        "from serve_app import Model\nimport ray_pg_resize.serve as rserve\n"
+        "app = rserve.elastic(strategy='SPREAD', headroom=1)(Model).bind()\n"
+    )
+    deployment = {"name": "Model", "ray_actor_options": {"num_cpus": 0.25}}
+    environment = {"env_vars": {"PYTHONPATH": f"{tmp_path}:{EXAMPLES}"}}
+    settings["applications"] = [
+        {"import_path": "decorated:app", "runtime_env": environment, "deployments": [deployment]}
+    ]
+    rest(dashboard, "PUT", settings)
+    until(lambda: replicas("Model", "default"), 90)
+    pg = settle(1, 1, "Model", "default")
+    assert (pg.strategy, pg.bundles()[0].resources) == ("SPREAD", {"CPU": 0.25})
+    rest(dashboard, "DELETE")
+
+
 @pytest.mark.slow
 def test_a_rest_delete_leaves_nothing_even_if_the_controller_dies_half_way(dashboard, config):
     settings = config[0]

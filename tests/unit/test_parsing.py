@@ -41,6 +41,8 @@ def test_it_reads(parse, text, meaning):
     [
         (parsing.bundle, "CPU", "has no '='"),
         (parsing.bundle, "CPU=1,5", "'5' has no '='"),
+        (parsing.bundle, "CPU=-1", "zero or more"),
+        (parsing.bundle, "CPU=0", "must reserve something"),
         (parsing.bundle, "CPU=2G", "must be a number"),
         (parsing.bundle, "memory=4 gigs", "such as 512MiB"),
         (parsing.bundle, '{"CPU": 1, "CPU": 2}', "'CPU' twice"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import socket
@@ -59,11 +60,31 @@ def summaries(namespace: str | None) -> list[service_pb2.GroupSummary]:
     return sorted(found, key=lambda each: (each.group.settings.name, each.group.id))
 
 
-def find_group(name_or_id: str, namespace: str | None) -> service_pb2.GroupSummary:
+def _matching(name_or_id: str, namespace: str | None) -> list[service_pb2.GroupSummary]:
     groups = summaries(namespace)
     found = [each for each in groups if name_or_id and each.group.settings.name == name_or_id]
     if not found and len(name_or_id) >= _SHORTEST_ID:
         found = [each for each in groups if each.group.id.startswith(name_or_id.lower())]
+    return found
+
+
+def find_groups(name: str, namespace: str | None) -> list[service_pb2.GroupSummary]:
+    """A group, or else those of a Serve application or of APP/DEPLOYMENT."""
+    if not _matching(name, namespace):
+        with contextlib.suppress(ImportError):  # Serve is not installed.
+            from ray_pg_resize.serve import discovery
+
+            if found := discovery.groups_named(name):
+                return sorted(found, key=lambda each: each.group.settings.name)
+            if found is not None:
+                raise click.ClickException(
+                    f"Serve's {name!r} has no resizable group. See: ray-pg-resize serve status"
+                )
+    return [find_group(name, namespace)]
+
+
+def find_group(name_or_id: str, namespace: str | None) -> service_pb2.GroupSummary:
+    found = _matching(name_or_id, namespace)
     if not found:
         where = "" if namespace is None else f" in namespace {namespace!r}"
         raise click.ClickException(

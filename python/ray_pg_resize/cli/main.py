@@ -9,7 +9,7 @@ import click
 from rich.live import Live
 
 import ray_pg_resize as rpg
-from ray_pg_resize.cli import connection, parsing, render, sharing
+from ray_pg_resize.cli import connection, parsing, render, serve, sharing
 from ray_pg_resize.cli.options import (
     agreed_drain,
     conclude,
@@ -32,12 +32,13 @@ if TYPE_CHECKING:
 def main() -> None:
     """See and resize Ray placement groups while their work keeps running.
 
-    GROUP is a group's name, or the start of its id. A BUNDLE is written CPU=2,GPU=1,memory=4GiB or
+    GROUP is a group's name, or the start of its id. `show` and `explain` also take a Serve
+    application's name, or APP/DEPLOYMENT. A BUNDLE is written CPU=2,GPU=1,memory=4GiB or
     as JSON.
     """
 
 
-for command in (sharing.set_sharing, sharing.move, sharing.top):
+for command in (sharing.set_sharing, sharing.move, sharing.top, serve.serve):
     main.add_command(command)
 
 
@@ -48,21 +49,28 @@ def list_groups(namespace: str | None, format: str) -> None:
     summaries = connection.summaries(namespace)
     if format != "table":
         render.dump([render.group_data(each) for each in summaries], format)
+    elif summaries:
+        render.print_whole(render.listing(summaries))
     else:
-        render.console().print(render.listing(summaries) if summaries else "No resizable groups.")
+        click.echo("No resizable groups.")
 
 
 @main.command()
-@click.argument("group")
+@click.argument("groups", metavar="GROUP")
 @on_cluster
-def show(summary: service_pb2.GroupSummary, format: str) -> None:
-    """Draw a group's bundles on their nodes."""
-    bundles = handle(summary).bundles()
-    if format != "table":
-        described = [render.bundle_data(each) for each in bundles]
-        return render.dump({**render.group_data(summary), "bundles": described}, format)
-    nodes = render.node_titles(bundles)
-    render.console().print(render.picture(render.heading(summary), bundles, nodes))
+def show(summaries: list[service_pb2.GroupSummary], format: str) -> None:
+    """Draw a group's bundles on their nodes, or those of a Serve application."""
+    described = []
+    for summary in summaries:
+        bundles = handle(summary).bundles()
+        if format != "table":
+            data = [render.bundle_data(each) for each in bundles]
+            described.append({**render.group_data(summary), "bundles": data})
+        else:
+            nodes = render.node_titles(bundles)
+            render.console().print(render.picture(render.heading(summary), bundles, nodes))
+    if described:
+        render.dump(described if described[1:] else described[0], format)
 
 
 @main.command()
@@ -191,14 +199,16 @@ def transfer(
 
 
 @main.command()
-@click.argument("group")
+@click.argument("groups", metavar="GROUP")
 @on_cluster
-def explain(summary: service_pb2.GroupSummary, format: str) -> None:
+def explain(summaries: list[service_pb2.GroupSummary], format: str) -> None:
     """Say why each waiting bundle waits, who has its room, and what holds each drain."""
-    found = handle(summary).explain(as_data=True)
+    found = [{"id": each.group.id, **handle(each).explain(as_data=True)} for each in summaries]
     if format != "table":
-        return render.dump({"id": summary.group.id, **found}, format)
-    render.console().print("\n".join(map(printable, found["explanation"])))
+        return render.dump(found if found[1:] else found[0], format)
+    for summary, each in zip(summaries, found, strict=True):
+        heading = [f"{summary.group.settings.name}:"] * bool(found[1:])
+        render.console().print("\n".join(map(printable, heading + each["explanation"])))
 
 
 @main.command()

@@ -22,6 +22,37 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 
+formats = click.option(
+    "--format", type=click.Choice(["table", "json", "yaml"], case_sensitive=False), default="table"
+)
+
+# The service's advice is for Python.
+_AS_TYPED = {
+    "resize(4, {'CPU': 1})": "`resize GROUP 4 CPU=1`",
+    "such as {'CPU': 1}": "such as CPU=1",
+    "with wait() or ready(), or create it empty": "which `show` and `explain` follow",
+    "drain_timeout_s=math.inf": "--drain inf",
+    "use resize()": "use `resize`",
+}
+
+
+def _as_typed(message: str) -> str:
+    for python, typed in _AS_TYPED.items():
+        message = message.replace(python, typed)
+    return printable(message)
+
+
+def needs_serve(command: Command) -> Command:
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except ImportError as error:
+            raise click.ClickException(str(error)) from None
+
+    return run
+
+
 def on_cluster(command: Command) -> Command:
     """Adds the options that Ray's own commands have, connects, and makes errors one line."""
 
@@ -29,11 +60,7 @@ def on_cluster(command: Command) -> Command:
         "--address", envvar="RAY_ADDRESS", help="The GCS. By default, the local cluster's."
     )
     @click.option("--namespace", help="Look only in this namespace.")
-    @click.option(
-        "--format",
-        type=click.Choice(["table", "json", "yaml"], case_sensitive=False),
-        default="table",
-    )
+    @formats
     @functools.wraps(command)
     def run(address: str | None, namespace: str | None, **options: Any) -> None:
         connection.connect(address)
@@ -45,10 +72,12 @@ def on_cluster(command: Command) -> Command:
         try:
             if "group" in options:
                 command(connection.find_group(options.pop("group"), namespace), **options)
+            elif "groups" in options:
+                command(connection.find_groups(options.pop("groups"), namespace), **options)
             else:
                 command(namespace, **options)
         except (RayError, ValueError, TypeError, UnsupportedRayError) as error:
-            raise click.ClickException(printable(str(error))) from None
+            raise click.ClickException(_as_typed(str(error))) from None
 
     return run
 
@@ -56,12 +85,15 @@ def on_cluster(command: Command) -> Command:
 def waits(command: Command) -> Command:
     wait = click.option("--wait", is_flag=True, help="Show progress until the change is complete.")
     timeout = click.option(
-        "--timeout",
-        type=Parsed(parsing.duration),
-        default="inf",
-        help="Fail if --wait takes longer.",
+        "--timeout", type=Parsed(parsing.duration), help="Wait, and fail if that takes longer."
     )
-    return wait(timeout(command))
+
+    @functools.wraps(command)
+    def run(wait: bool, timeout: float | None, **options: Any) -> None:
+        patience_s = math.inf if timeout is None else timeout
+        command(wait=wait or timeout is not None, timeout=patience_s, **options)
+
+    return wait(timeout(run))
 
 
 def shrinks(command: Command) -> Command:

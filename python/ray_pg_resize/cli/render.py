@@ -35,6 +35,13 @@ def console() -> Console:
     return Console(highlight=False, markup=False, emoji=False)
 
 
+def print_whole(table: Table) -> None:
+    """A line for each row, however long, so that names can be copied and searched for."""
+    screen = console()
+    screen.width = screen.measure(table, options=screen.options.update_width(1 << 20)).maximum
+    screen.print(table)
+
+
 def dump(data: Any, format: str, *, streaming: bool = False) -> None:
     if format == "json":
         click.echo(json.dumps(data, indent=None if streaming else 2))
@@ -62,7 +69,7 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
 def bundle_data(bundle: Bundle) -> dict[str, Any]:
     data = {**dataclasses.asdict(bundle), "state": bundle.state.value}
     data["drain_reason"] = bundle.drain_reason and bundle.drain_reason.value
-    rare = ("placed_anew", "drain_reason", "deadline")
+    rare = ("placed_anew", "drain_reason", "deadline", "by_node")
     return {name: value for name, value in data.items() if value is not None or name not in rare}
 
 
@@ -90,9 +97,7 @@ def shape(resources: Mapping[str, float]) -> str:
 
 
 def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for heading in ("ID", "NAME", "NAMESPACE", "STRATEGY", "BUNDLES"):
-        table.add_column(heading, no_wrap=heading in ("ID", "STRATEGY"), overflow="fold")
+    table = Table("ID", "NAME", "NAMESPACE", "STRATEGY", "BUNDLES", box=None, pad_edge=False)
     for summary in summaries:
         data = group_data(summary)
         # A job that names no namespace gets a long random one.
@@ -114,6 +119,8 @@ def _rows(bundles: Sequence[Bundle], notes: Mapping[int, str], shape_width: int)
     alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
     for bundle in bundles:
         idle = drain_note(bundle) or ("idle" if bundle.idle and bundle.node_id else "")
+        if bundle.by_node:
+            idle = f"{idle} on {len(bundle.by_node)} nodes".strip()
         alike[bundle.state.value, shape(bundle.resources), notes.get(bundle.index, idle)].append(
             bundle.index
         )
@@ -143,7 +150,9 @@ def picture(
     """A box for each node, titled as ``nodes`` says, and one for the bundles that wait."""
     by_node: dict[str | None, list[Bundle]] = {node_id: [] for node_id in nodes}
     for bundle in sorted(bundles, key=lambda each: each.node_id is None):
-        by_node.setdefault(bundle.node_id, []).append(bundle)
+        shares: dict[Any, dict[str, float]] = bundle.by_node or {bundle.node_id: bundle.resources}
+        for node_id, share in shares.items():
+            by_node.setdefault(node_id, []).append(dataclasses.replace(bundle, resources=share))
     # The same in every box, so that the columns line up.
     shape_width = min(max((len(shape(each.resources)) for each in bundles), default=0), 30)
     boxes: list[RenderableType] = [Text(printable(heading), "bold")]
@@ -173,7 +182,7 @@ def heading(summary: service_pb2.GroupSummary) -> str:
 def node_titles(bundles: Iterable[Bundle]) -> dict[str, str]:
     import ray
 
-    used = {bundle.node_id for bundle in bundles}
+    used = {node_id for each in bundles for node_id in each.by_node or [each.node_id]}
     return {
         node["NodeID"]: f"node {node['NodeID'][:8]}  {node['NodeManagerAddress']}"
         for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])

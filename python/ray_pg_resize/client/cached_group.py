@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize.bundle import STATES, Bundle, fields_of, total_of, why_placed_anew
+from ray_pg_resize.bundle import STATES, Bundle, fields_of, shares_of, total_of, why_placed_anew
 from ray_pg_resize.client import _view
 from ray_pg_resize.client.connection import Client
 from ray_pg_resize.protocol import features, ids
@@ -129,7 +129,20 @@ class CachedGroup:
             return None
         parts, state, node_ids, draining = found
         node_id = node_ids[0] if node_ids else None
-        return Bundle(index, total_of(parts), STATES[state], node_id, draining, idle=False)
+        shares = shares_of(parts, node_ids)
+        return Bundle(
+            index, total_of(parts), STATES[state], node_id, draining, False, by_node=shares
+        )
+
+    def replaced_by(self, index: int) -> int | None:
+        """The index of the bundle that this one was added to take the place of."""
+        replaces = (self.view.eventful_record(index) or {}).get("replaces")
+        return None if replaces is None else int(replaces.get("index", 0))
+
+    def was_asked_for(self, index: int) -> bool:
+        """Whether it is the new bundle of a move that the group's owner asked for."""
+        replaces = (self.view.eventful_record(index) or {}).get("replaces") or {}
+        return replaces.get("drain_timeout_s") is not None
 
     def surely_has(self, index: int, carrier: str) -> bool:
         """No carrier is transferred before each of its group's submitters has seen it drain."""

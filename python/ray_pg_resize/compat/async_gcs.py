@@ -11,7 +11,14 @@ import grpc
 from ray.exceptions import RayError
 
 from ray_pg_resize.compat import process, ray_names, require, transport
-from ray_pg_resize.compat.gcs import NOT_FOUND, common, creation_request, messages, why_killed
+from ray_pg_resize.compat.gcs import (
+    LIVE_ACTOR_STATES,
+    NOT_FOUND,
+    common,
+    creation_request,
+    messages,
+    why_killed,
+)
 from ray_pg_resize.protos import records_pb2
 from ray_pg_resize.protos.core_pb2 import (
     ActorInfo,
@@ -310,8 +317,7 @@ class AsyncGcs:
     async def live_actors(self) -> list[ActorInfo]:
         """Those in placement groups. With show_dead_jobs the GCS would load its whole table."""
         actors = {}
-        # In the order that actors go through them, so that none slips between two lists.
-        for state in ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "ALIVE", "RESTARTING", "ALIVE"):
+        for state in LIVE_ACTOR_STATES:
             request = messages.GetAllActorInfoRequest(filters={"state": state})
             for data in (await self._call(self._actors.GetAllActorInfo, request)).actor_table_data:
                 if data.placement_group_id.strip(b"\xff"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -33,6 +33,8 @@ autoscaler: Any = autoscaler_pb2
 
 HEAD_RESOURCE = "node:__internal_head__"
 NOT_FOUND = 17
+#: In the order that actors go through them, so that none slips between two listings.
+LIVE_ACTOR_STATES = ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "ALIVE", "RESTARTING", "ALIVE")
 
 
 def creation_request(
@@ -186,6 +188,22 @@ class Gcs:
     def placement_of_actor(self, actor_id: str) -> str:
         """The id of its native placement group, if it has one."""
         return str(self._actor(actor_id).placement_group_id.hex())
+
+    def kill_actors_in(self, group_ids: Collection[str]) -> set[str]:
+        """Ends the actors of those native groups for good. Returns the groups that had any."""
+        actors = gcs_service_pb2_grpc.ActorInfoGcsServiceStub(self._channel)
+        found = {}
+        for state in LIVE_ACTOR_STATES:
+            request = messages.GetAllActorInfoRequest(filters={"state": state})
+            for data in self._call(actors.GetAllActorInfo, request).actor_table_data:
+                if data.placement_group_id.hex() in group_ids:
+                    found[data.actor_id] = data.placement_group_id.hex()
+        for actor_id in found:
+            kill = messages.KillActorViaGcsRequest(
+                actor_id=actor_id, force_kill=True, no_restart=True
+            )
+            self._call(actors.KillActorViaGcs, kill, allow=NOT_FOUND)
+        return set(found.values())
 
     def autoscaler_status(self) -> AutoscalerStatus:
         stub = autoscaler_pb2_grpc.AutoscalerStateServiceStub(self._channel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -139,6 +140,16 @@ def group_id_by_name(name: str, namespace: str | None) -> str | None:
 
 def native_table(group_id: Any = None) -> dict[str, Any]:
     return dict(global_state.placement_group_table(group_id))
+
+
+def native_groups_in_use() -> set[str]:
+    """Those of which a task or actor held anything, at the raylets' last reports."""
+    free = ray.available_resources()
+    return {
+        name[-36:]
+        for name, total in ray.cluster_resources().items()
+        if "_group_" in name and not math.isclose(free.get(name, 0), total, rel_tol=1e-12)
+    }
 
 
 def remove_native_group(group_id: Any) -> None:

@@ -29,7 +29,7 @@ from ray_pg_resize.serve.errors import (
 )
 
 try:
-    from ray_pg_resize.serve.api import elastic, placement_group_of, run, run_many, start
+    from ray_pg_resize.serve.api import configure, elastic, placement_group_of, run, run_many, start
     from ray_pg_resize.serve.status import print_app_status
     from ray_pg_resize.serve.waiting import wait_for_deployment
 except UnsupportedRayError as error:
@@ -45,6 +45,7 @@ __all__ = [
     "FailedDeployment",
     "InsufficientResources",
     "RunTarget",
+    "configure",
     "elastic",
     "enable",
     "placement_group_of",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,28 +21,75 @@ from ray_pg_resize.serve.waiting import wait_for_deployment
 _GROUP_APPEARS_WITHIN_S = 10
 
 
+class _ElasticDeployment(serve.Deployment):
+    """It keeps its settings when its ``ray_actor_options`` are replaced."""
+
+    def options(self, *args: Any, **kwargs: Any) -> serve.Deployment:
+        return _with_settings(
+            super().options(*args, **kwargs), settings.variables_of(self.ray_actor_options)
+        )
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return object.__new__, (serve.Deployment,), vars(self)  # A replica may lack the package.
+
+
+def _with_settings(deployment: serve.Deployment, variables: settings.Variables) -> serve.Deployment:
+    """Those that it names itself stand."""
+    options = dict(deployment.ray_actor_options or {})
+    settings.keep(variables, options)
+    if options != deployment.ray_actor_options:
+        deployment = serve.Deployment.options(deployment, ray_actor_options=options)
+    deployment.__class__ = _ElasticDeployment
+    return deployment
+
+
+def _variables(**given: Any) -> dict[str, str]:
+    """Checked, and without those that are None."""
+    readers: dict[str, tuple[str, Callable[[Any, str], object]]] = {
+        "strategy": (settings.STRATEGY, arguments.text),
+        "headroom": (settings.HEADROOM, arguments.integer),
+        "group": (settings.GROUP, arguments.text),
+        "priority": (settings.PRIORITY, arguments.integer),
+        "preemptible": (settings.PREEMPTIBLE, arguments.flag),
+    }
+    variables = {
+        readers[name][0]: str(readers[name][1](value, name))
+        for name, value in given.items()
+        if value is not None
+    }
+    settings.read(variables)
+    return variables
+
+
 def elastic(
-    *misplaced: object, strategy: str = "PACK", headroom: int = 0, group: str | None = None
+    *misplaced: object,
+    strategy: str = "PACK",
+    headroom: int = 0,
+    group: str | None = None,
+    priority: int = 0,
+    preemptible: bool = False,
 ) -> Callable[[serve.Deployment], serve.Deployment]:
-    """Puts a deployment's replicas in a resizable group, one bundle each.
+    """Puts a deployment's replicas in a resizable group, one bundle for each replica or gang.
 
     It goes above ``@serve.deployment``, and works by setting the replicas' environment variables.
-    So a later ``.options(ray_actor_options=...)`` undoes it.
 
     Args:
         strategy: How the replicas are placed: PACK, SPREAD, STRICT_PACK or STRICT_SPREAD.
         headroom: How many spare bundles to keep reserved for the next replicas.
         group: Deployments that name the same group share it, in one application or several.
+        priority: It takes room from preemptible groups and deployments of a lower one.
+        preemptible: Whether a higher priority may take its replicas beyond ``min_replicas``.
     """
     if misplaced:
         raise TypeError("Write @rserve.elastic(), with brackets and keyword arguments only.")
-    variables = {
-        settings.STRATEGY: arguments.text(strategy, "strategy"),
-        settings.HEADROOM: str(arguments.integer(headroom, "headroom")),
-    }
-    if group is not None:
-        variables[settings.GROUP] = arguments.text(group, "group")
-    settings.read(variables)
+    # Defaults that are new are left out, because another variable would restart the replicas.
+    variables = _variables(
+        strategy=arguments.text(strategy, "strategy"),
+        headroom=arguments.integer(headroom, "headroom"),
+        group=group,
+        priority=arguments.integer(priority, "priority") or None,
+        preemptible=arguments.flag(preemptible, "preemptible") or None,
+    )
 
     def decorate(deployment: serve.Deployment) -> serve.Deployment:
         if not isinstance(deployment, serve.Deployment):
@@ -51,15 +97,43 @@ def elastic(
                 f"rserve.elastic() takes a deployment, not {deployment!r}. Put it above "
                 "@serve.deployment."
             )
-        options = copy.deepcopy(deployment.ray_actor_options or {})
-        runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
-        others = (runtime_env.get("env_vars") or {}).items()
-        runtime_env["env_vars"] = {
-            k: v for k, v in others if not settings.is_setting(k)
-        } | variables
-        return deployment.options(ray_actor_options=options)
+        options = dict(deployment.ray_actor_options or {})
+        others = {
+            k: v for k, v in settings.variables_of(options).items() if not settings.is_setting(k)
+        }
+        options["runtime_env"] = {**(options.get("runtime_env") or {}), "env_vars": others}
+        return _with_settings(
+            serve.Deployment.options(deployment, ray_actor_options=options), variables
+        )
 
     return decorate
+
+
+def configure(
+    deployment: str,
+    app: str = "default",
+    *,
+    headroom: int | None = None,
+    priority: int | None = None,
+    preemptible: bool | None = None,
+) -> dict[str, Any]:
+    """Changes a running deployment's settings, and restarts no replica. Returns all of them.
+
+    A change lasts until a deploy changes that setting, or the deployment is deleted.
+    """
+    given = {"headroom": headroom, "priority": priority, "preemptible": preemptible}
+    read = settings.read(_variables(**given))
+    changes = {name: getattr(read, name) for name, value in given.items() if value is not None}
+    process.connect()
+    discovery.find_deployment(app, deployment)
+    now = compat.ask_policy("configure", app, deployment, changes)
+    if now is None:
+        raise DeploymentException(
+            "Serve's controller runs an earlier release of ray-pg-resize. Restart it first."
+        )
+    if not now:
+        raise ValueError(f"Deployment {deployment!r} of application {app!r} is not elastic.")
+    return dict(now)
 
 
 def start(*, controller_options: Any = None, **options: Any) -> None:
@@ -129,19 +203,9 @@ def run(
 def placement_group_of(deployment: str, app: str = "default") -> ResizablePlacementGroup:
     """The group of an elastic deployment. Anyone may read it. Only Serve may change it."""
     process.connect()
-    if discovery.lacks_integration():
-        raise DeploymentException(discovery.NOT_ENABLED)
     deadline = time.monotonic() + _GROUP_APPEARS_WITHIN_S
     while True:
-        applications = compat.applications()
-        if app not in applications:
-            raise ValueError(f"There is no application {app!r}. Serve has {sorted(applications)}.")
-        deployments = applications[app]["deployments"]
-        if deployment not in deployments:
-            raise ValueError(
-                f"{app!r} has no deployment {deployment!r}, only {sorted(deployments)}."
-            )
-        name = discovery.group_name(app, deployments[deployment])
+        name = discovery.group_name(app, discovery.find_deployment(app, deployment))
         if summary := discovery.groups().get(name or ""):
             return ResizablePlacementGroup.from_hex(summary.group.id)
         if name is None or time.monotonic() > deadline:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import ray
@@ -10,7 +11,7 @@ from ray_pg_resize.bundle import resources_of
 from ray_pg_resize.client import session
 from ray_pg_resize.compat import serve
 from ray_pg_resize.protos import records_pb2
-from ray_pg_resize.serve import settings
+from ray_pg_resize.serve import plan
 from ray_pg_resize.serve.errors import InsufficientResources
 
 
@@ -31,25 +32,36 @@ def _lack(
     return None
 
 
-def shortage(app: str, deployment: str) -> InsufficientResources | None:
-    replica = serve.deployed_options(app, deployment)
-    if replica is None:
-        return None
-    spec = settings.replica_spec(replica)
-    # With a fallback, Serve may place it without its selectors.
-    picky = not any(option.endswith("fallback_strategy") for option in replica.placement_options)
-    parts = [
-        (dict(sorted(p.resources.items())), [dict(p.label_selector)] * picky) for p in spec.parts
-    ]
-    pieces = parts
+def lacks(
+    spec: records_pb2.BundleSpec, nodes: list[dict[str, Any]]
+) -> Iterator[tuple[dict[str, float], str, str]]:
+    """For each piece that no node could hold: what it needs, the scarce name, and the words."""
+    pieces = [(dict(sorted(p.resources.items())), [dict(p.label_selector)]) for p in spec.parts]
     if spec.strategy == records_pb2.STRICT_PACK:
-        pieces = [(resources_of(spec), [each for _, selectors in parts for each in selectors])]
+        pieces = [(resources_of(spec), [each for _, selectors in pieces for each in selectors])]
+    for need, selectors in pieces:
+        if lack := _lack(need, selectors, nodes):
+            yield need, *lack
+
+
+def shortage(app: str, deployment: str) -> InsufficientResources | None:
+    """Of its first choice, if its fallbacks fare no better."""
+    replica = serve.deployed_options(app, deployment)
+    try:
+        specs = plan.bundle_specs(replica) if replica else []
+    except (TypeError, ValueError):
+        return None  # Ray will say what is wrong with a plain deployment's options.
     # The autoscaler first: a node that it has stopped adding is then among the nodes.
     autoscaler = session.current().autoscaler()
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    for need, selectors in pieces:
-        lack = _lack(need, selectors, nodes)
-        if lack and any(autoscaler.cannot_supply(each) for each in [need, *(p for p, _ in parts)]):
-            why = lack[1] + (". The autoscaler can add none" if autoscaler.present else "")
-            return InsufficientResources(app, deployment, need, lack[0], why)
-    return None
+
+    def for_good(spec: records_pb2.BundleSpec) -> InsufficientResources | None:
+        parts = [dict(sorted(part.resources.items())) for part in spec.parts]
+        for need, name, why in lacks(spec, nodes):
+            if any(map(autoscaler.cannot_supply, [need, *parts])):
+                why += ". The autoscaler can add none" * autoscaler.present
+                return InsufficientResources(app, deployment, need, name, why)
+        return None
+
+    errors = list(map(for_good, specs))
+    return errors[0] if errors and all(errors) else None

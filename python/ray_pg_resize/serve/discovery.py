@@ -12,6 +12,7 @@ from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.serve import settings
 from ray_pg_resize.serve.controller.groups import manager_name
 from ray_pg_resize.serve.controller.start import ENABLED_KEY
+from ray_pg_resize.serve.errors import DeploymentException
 
 CALLBACK = "ray_pg_resize.serve.enable"
 NOT_ENABLED = (
@@ -40,7 +41,31 @@ def groups() -> dict[str, service_pb2.GroupSummary]:
 def group_name(app: str, deployment: dict[str, Any]) -> str | None:
     """For a deployment as the REST API describes it. None unless it is validly elastic."""
     with contextlib.suppress(ValueError):
-        options = deployment["deployment_config"].get("ray_actor_options") or {}
-        if found := settings.of_actor_options(options):
-            return found.group_name(app, deployment["name"])
+        config = deployment["deployment_config"]
+        if found := settings.read(settings.variables_of(config.get("ray_actor_options"))):
+            return found.group_name(app, deployment["name"], config.get("max_replicas_per_node"))
     return None
+
+
+def find_deployment(app: str, deployment: str) -> dict[str, Any]:
+    """As the REST API describes it."""
+    if lacks_integration():
+        raise DeploymentException(NOT_ENABLED)
+    applications = serve.applications()
+    if app not in applications:
+        raise ValueError(f"There is no application {app!r}. Serve has {sorted(applications)}.")
+    deployments: dict[str, dict[str, Any]] = applications[app]["deployments"]
+    if deployment not in deployments:
+        raise ValueError(f"{app!r} has no deployment {deployment!r}, only {sorted(deployments)}.")
+    return deployments[deployment]
+
+
+def groups_named(name: str) -> list[service_pb2.GroupSummary] | None:
+    """Those of an application, or of APP/DEPLOYMENT. None if Serve has no such thing."""
+    names = [
+        group_name(app, each)
+        for app, described in serve.applications().items()
+        for each in described["deployments"].values()
+        if name in (app, f"{app}/{each['name']}")
+    ]
+    return [summary for key, summary in groups().items() if key in names] if names else None

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from ray_pg_resize._core import check_group
 from ray_pg_resize.client import arguments
-from ray_pg_resize.compat import submission
-from ray_pg_resize.compat.serve import ReplicaOptions
+from ray_pg_resize.compat import ANY_RAY_VARIABLE
 from ray_pg_resize.protocol import PORT_VARIABLE
-from ray_pg_resize.protos import records_pb2
 
 _PREFIX = "RAY_PG_RESIZE_"
-STRATEGY, HEADROOM, GROUP = (_PREFIX + name for name in ("STRATEGY", "HEADROOM", "GROUP"))
+NAMES = STRATEGY, HEADROOM, GROUP, PRIORITY, PREEMPTIBLE, ELASTIC = tuple(
+    _PREFIX + name
+    for name in ("STRATEGY", "HEADROOM", "GROUP", "PRIORITY", "PREEMPTIBLE", "ELASTIC")
+)
+_NOT_SERVES = PORT_VARIABLE, ANY_RAY_VARIABLE
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_MOST_PRIORITY = 1_000_000
+
+#: As people write them, so a key or a value may be anything that YAML has.
+Variables = Mapping[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -24,94 +33,119 @@ class Settings:
     strategy: str = "PACK"
     headroom: int = 0
     group: str | None = None
+    priority: int = 0
+    preemptible: bool = False
 
-    def group_name(self, app: str, deployment: str) -> str:
-        """With the strategy, because old and new groups overlap while that is being changed."""
+    def most_per_node(self, max_replicas_per_node: int | None) -> int:
+        """The limit that its group needs, or zero."""
+        return 0 if self.strategy == "STRICT_SPREAD" else max_replicas_per_node or 0
+
+    def group_name(self, app: str, deployment: str, max_replicas_per_node: int | None) -> str:
+        """With all that a group cannot change, because old and new overlap during an update."""
         owner = self.group or f"{quote(app, safe='')}/{quote(deployment, safe='')}"
-        return f"serve/{owner}/{self.strategy}"
+        most = self.most_per_node(max_replicas_per_node)
+        return f"serve/{owner}/{self.strategy}" + f"/{most}-per-node" * bool(most)
 
 
-def is_setting(variable: str) -> bool:
-    name = variable.strip().upper()
-    return name.startswith(_PREFIX) and name != PORT_VARIABLE
+def _name(variable: object) -> str:
+    return str(variable).strip().upper()
 
 
-def read(variables: Mapping[str, str]) -> Settings | None:
+def is_setting(variable: object) -> bool:
+    return _name(variable).startswith(_PREFIX) and _name(variable) not in _NOT_SERVES
+
+
+def meant_by(variable: object) -> str | None:
+    """The setting that it is, or is a slip for."""
+    name = _name(variable).replace("-", "_")
+    if name in _NOT_SERVES or len(name) > 2 * len(PREEMPTIBLE):
+        return None
+    return next(iter(difflib.get_close_matches(name, NAMES, 1, cutoff=0.85)), None)
+
+
+def variables_of(actor_options: Mapping[str, Any] | None) -> dict[Any, Any]:
+    """Their own dictionary, if they have one."""
+    variables = ((actor_options or {}).get("runtime_env") or {}).get("env_vars") or {}
+    return variables if isinstance(variables, dict) else {}
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None else str(value)
+
+
+def quote_values(variables: dict[Any, Any]) -> None:
+    """Ray takes only strings, and YAML makes numbers and booleans of what people type."""
+    for variable, value in variables.items():
+        if not isinstance(value, str) and (is_setting(variable) or meant_by(variable)):
+            variables[variable] = _text(value)
+
+
+def keep(earlier: Variables, holder: dict[str, Any]) -> None:
+    """Adds the settings among ``earlier`` that the holder's ``runtime_env`` does not name."""
+    own = variables_of(holder)
+    named = set(map(_name, own))
+    kept = {k: v for k, v in earlier.items() if is_setting(k) and _name(k) not in named}
+    if kept:
+        holder["runtime_env"] = {**(holder.get("runtime_env") or {}), "env_vars": own | kept}
+
+
+def _whole(given: Mapping[str, str], name: str, least: int, most: int) -> int:
+    text = given.get(name, "0")
+    if not re.fullmatch(r"[-+]?[0-9]{1,9}", text) or not least <= int(text) <= most:
+        raise ValueError(
+            f"Invalid {name} {text[:80]!r}: it must be a whole number from {least} to {most}."
+        )
+    return int(text)
+
+
+def _flag(given: Mapping[str, str], name: str, default: str) -> bool:
+    if (text := given.get(name, default)) not in _FLAGS:
+        raise ValueError(f"Invalid {name} {text[:80]!r}: it must be true or false.")
+    return _FLAGS[text]
+
+
+def read(variables: Variables) -> Settings | None:
     """None for a deployment that has not opted in."""
     given: dict[str, str] = {}
     for variable, value in variables.items():
         if not is_setting(variable):
             continue
-        name = variable.strip().upper()
-        if name not in (STRATEGY, HEADROOM, GROUP):
-            raise ValueError(
-                f"Unknown setting {variable!r}. Use {STRATEGY}, {HEADROOM} or {GROUP}."
-            )
-        if given.setdefault(name, value.strip().lower()) != value.strip().lower():
+        name, text = _name(variable), _text(value).strip().lower()
+        if name not in NAMES:
+            meant = meant_by(name)
+            advice = f"Did you mean {meant}?" if meant else f"Use {', '.join(NAMES)}."
+            raise ValueError(f"Unknown setting {variable[:80]!r}. {advice}")
+        if given.setdefault(name, text) != text:
             raise ValueError(f"{name} is set twice, to different values.")
-    if not given:
+    if not given or not _flag(given, ELASTIC, "true"):
         return None
-    strategy = given.get(STRATEGY, "pack").upper().replace("-", "_")
+    strategy, group = given.get(STRATEGY, "pack").upper().replace("-", "_"), given.get(GROUP)
     arguments.strategy_number(strategy, STRATEGY)
-    headroom, group = given.get(HEADROOM, "0"), given.get(GROUP)
-    if not re.fullmatch(r"[0-9]{1,5}", headroom) or int(headroom) > arguments.MOST_BUNDLES:
-        raise ValueError(
-            f"Invalid {HEADROOM} {headroom[:80]!r}: it must be a whole number from 0 to "
-            f"{arguments.MOST_BUNDLES}."
-        )
     if group is not None and not re.fullmatch(r"[\w.-]{1,100}", group):
         raise ValueError(
             f"Invalid {GROUP} {group[:80]!r}: it must be 1 to 100 letters, digits, '_', '.' or '-'."
         )
-    return Settings(strategy, int(headroom), group)
+    return Settings(
+        strategy,
+        _whole(given, HEADROOM, 0, arguments.MOST_BUNDLES),
+        group,
+        _whole(given, PRIORITY, -_MOST_PRIORITY, _MOST_PRIORITY),
+        _flag(given, PREEMPTIBLE, "false"),
+    )
 
 
-def of_actor_options(options: Mapping[str, Any]) -> Settings | None:
-    return read((options.get("runtime_env") or {}).get("env_vars") or {})
-
-
-def replica_spec(replica: ReplicaOptions) -> records_pb2.BundleSpec:
-    """The bundle that one replica needs, in the form in which the service keeps it."""
-    own_selector = replica.actor_options.get("label_selector") or {}
-    if replica.bundles:
-        shapes, selectors = replica.bundles, replica.bundle_selectors or [{}]
-        selectors = selectors * len(shapes) if len(selectors) == 1 else selectors
-    else:
-        shapes, selectors = [submission.actor_resources(replica.actor_options)[1]], [{}]
-    parts = [
-        records_pb2.Part(
-            # A bundle cannot be empty, so a replica that needs nothing reserves one byte.
-            resources={name: amount for name, amount in shape.items() if amount} or {"memory": 1},
-            label_selector=selector,
-        )
-        for shape, selector in zip(shapes, selectors, strict=True)
+def slips(variables: Variables) -> list[str]:
+    """A warning for each variable that is nearly a setting."""
+    return [
+        f"{str(variable)!r} is not a setting, and does nothing. Did you mean {meant}?"
+        for variable in variables
+        if not is_setting(variable) and (meant := meant_by(variable))
     ]
-    parts[0].label_selector.update(own_selector)
-    strategy = arguments.strategy_number(replica.bundle_strategy if parts[1:] else "PACK")
-    return records_pb2.BundleSpec(parts=parts, strategy=strategy)
 
 
-def check(settings: Settings, replica: ReplicaOptions) -> None:
-    """Refuses, by name, what a resizable group cannot honour."""
-    one_per_node = settings.strategy == "STRICT_SPREAD"
-    for option in replica.placement_options:
-        if option == "max_replicas_per_node" and not one_per_node:
-            why = "works in an elastic deployment only with STRICT_SPREAD, which allows one"
-        elif option == "max_surge_percent" and one_per_node:
-            why = (
-                "cannot be used with STRICT_SPREAD: the update would wait for ever for a spare node"
-            )
-        elif option not in ("max_replicas_per_node", "max_surge_percent"):
-            why = "cannot be used in an elastic deployment"
-        else:
-            continue
-        raise ValueError(f"{option} {why}.")
-    strategy = arguments.strategy_number(settings.strategy)
-    group = records_pb2.GroupSettings(strategy=strategy, manager="Ray Serve")
-    if why := check_group(group, [replica_spec(replica)]):
-        named = (
-            "placement_group_bundles and placement_group_strategy"
-            if replica.bundles
-            else "resources"
-        )
-        raise ValueError(f"The replica's {named} cannot be a bundle: {why.partition(': ')[2]}")
+def missing_from(variables: Variables, text: bytes) -> list[str]:
+    """The settings that the text names and the variables lack."""
+    own, lowered = set(map(_name, variables)), text.lower()
+    return [name for name in NAMES if name not in own and name.lower().encode() in lowered]

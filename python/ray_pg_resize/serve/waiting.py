@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from ray_pg_resize.client import arguments
 from ray_pg_resize.compat import process, serve
 from ray_pg_resize.serve import capacity
+from ray_pg_resize.serve.controller.admission import MARK
 from ray_pg_resize.serve.errors import DeploymentException, DeploymentTimeout, FailedDeployment
 from ray_pg_resize.serve.status import running_replicas, status_of
 from ray_pg_resize.text import printable
@@ -38,6 +39,7 @@ class _Display:
             disable=not console.is_terminal,
         )
         self._rows: dict[str, tuple[Any, tuple[int, int, str] | None]] = {}
+        self._warned: set[str] = set()
 
     def show(self, name: str, app: dict[str, Any]) -> None:
         for deployment in app["deployments"].values():
@@ -50,6 +52,10 @@ class _Display:
             task, before = self._rows.get(label) or (self.bars.add_task(label, status=""), None)
             self._rows[label] = task, now
             self.bars.update(task, completed=now[0], total=now[1], status=now[2])
+            warning = deployment["message"].partition(MARK)[2]
+            if warning and label not in self._warned:
+                self._warned.add(label)
+                self._console.out(f"Warning: {label}: {printable(warning)}", highlight=False)
             if now != before and not self._console.is_terminal:
                 self._console.out(f"{label}: {now[0]}/{now[1]} replicas, {now[2]}", highlight=False)
 

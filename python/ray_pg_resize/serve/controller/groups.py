@@ -1,4 +1,4 @@
-"""Finds, creates, sizes and removes the controller's groups, on a thread of its own, so that the
+"""Finds, creates, keeps and removes the controller's groups, on a thread of its own, so that the
 controller's loop makes no call to the service.
 
 Nothing is stored for it: a restarted controller finds its groups by their manager, and its
@@ -18,10 +18,12 @@ import ray
 from ray.exceptions import RaySystemError
 
 from ray_pg_resize.client import arguments, groups, session
-from ray_pg_resize.client.sizing import Difference, Shape, Sizer, SizingThread
+from ray_pg_resize.client.cached_group import CachedGroup
+from ray_pg_resize.client.sizing import SizingThread
 from ray_pg_resize.compat import process, serve
 from ray_pg_resize.protocol import features, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.serve.controller.keeper import Keeper
 from ray_pg_resize.serve.controller.pool import Holding, Pool
 
 logger = logging.getLogger("ray.serve")
@@ -44,16 +46,16 @@ def _bundle_with(carrier: str) -> tuple[str, int]:
 
 
 class ControllerGroups:
-    def __init__(self) -> None:
+    def __init__(self, controller_id: str) -> None:
         self.lock = threading.Lock()
         self.pools: dict[str, Pool] = {}
         #: Replicas from before a restart, whose bundles are not known yet, and whether they stop.
         self.recovering: dict[Any, bool] = {}
         #: Until then, a bundle that looks free may have a replica in it.
         self.recovered = False
-        self._controller_id = ray.get_runtime_context().get_actor_id() or ""
+        self._controller_id = controller_id
         self._manager = manager_name(self._controller_id)
-        self._sizers: dict[str, Sizer] = {}  # By the pool's name.
+        self._keepers: dict[str, Keeper] = {}  # By the pool's name.
         self.thread = SizingThread(self._run_round)
 
     def _run_round(self) -> float:
@@ -82,52 +84,51 @@ class ControllerGroups:
         here, found, placements = session.current(), {}, {}
         for summary in groups.summaries():
             if summary.group.settings.manager == self._manager:
-                found[summary.group.id] = here.group(summary.group.id)
-                found[summary.group.id].join()
+                found[summary.group.id] = here.group(summary.group.id), summary.group
+                found[summary.group.id][0].join()
         with self.lock:
             replicas = list(self.recovering) if found else []
         for replica_id in replicas:
             if actor_id := serve.replica_actor_id(replica_id):
                 placements[replica_id] = _bundle_with(here.gcs.placement_of_actor(actor_id))
         with self.lock:
-            for group in found.values():
-                name, strategy = group.settings.name, group.settings.strategy
-                pool = self.pools.setdefault(name, Pool(name, records_pb2.Strategy.Name(strategy)))
-                pool.group, self._sizers[name] = group, Sizer(group)
+            pools = {id: self._adopt(*each) for id, each in found.items()}
             for replica_id, (group_id, index) in placements.items():
-                if group_id in found:
-                    pool = self.pools[found[group_id].settings.name]
-                    # Which kind it is can no longer be told, so its bundle is not used again.
-                    stopping = self.recovering[replica_id]
-                    pool.held[replica_id] = Holding(index, stopping, True)
+                if group_id in pools:
+                    holding = pools[group_id].hold_again(
+                        index, Holding(serve.deployment_of(replica_id))
+                    )
+                    holding.replicas.add(replica_id)
+                    holding.stopping |= self.recovering[replica_id]
+            for group_id, pool in pools.items():
+                # A replica that died meanwhile may have left children in any of the others.
+                for index in filter(pool.node_of, found[group_id][0].view.indexes(True)):
+                    pool.hold_again(index, Holding(stopping=True))
             self.recovering.clear()
             self.recovered = True
 
+    def _adopt(self, group: CachedGroup, record: records_pb2.GroupRecord) -> Pool:
+        own = record.settings
+        strategy = records_pb2.Strategy.Name(own.strategy)
+        pool = self.pools.setdefault(own.name, Pool(own.name, strategy, own.most_per_node))
+        pool.group, pool.offered = group, set(record.sharing.offered.indexes)
+        sharing = record.sharing if record.HasField("sharing") else None
+        self._keepers[pool.name] = Keeper(pool, self.lock, group, sharing)
+        return pool
+
     def _reconcile(self, pool: Pool) -> None:
+        if keeper := self._keepers.get(pool.name):
+            keeper.vacater.run()
         with self.lock:
-            stopping = [replica for replica, holding in pool.held.items() if holding.stopping]
-        stopped = [replica for replica in stopping if serve.replica_actor_id(replica) is None]
-        with self.lock:
-            for replica_id in stopped:
-                pool.release(replica_id)
-            abandoned = not pool.wanted and not pool.held
+            abandoned = pool.demand is None and not pool.held
             if abandoned:
                 pool.free.clear()
         if abandoned:
             return self._close(pool)
         if pool.group is None or pool.group.view.removed:
             self._open(pool)
-
-        def difference(shapes: dict[int, Shape]) -> Difference:
-            with self.lock:
-                pool.update(shapes)
-                return pool.rebalance()
-
-        sizer = self._sizers[pool.name]
-        if sizer.reconcile(difference):
-            shapes = sizer.shapes()
-            with self.lock:
-                pool.update(shapes)
+        if self._keepers[pool.name].run():
+            self.thread.wake()
 
     def _open(self, pool: Pool) -> None:
         # An anchor with this name was left by an earlier controller, or an interrupted creation.
@@ -139,19 +140,20 @@ class ControllerGroups:
             strategy=arguments.strategy_number(pool.strategy),
             manager=self._manager,
             manager_actor_id=self._controller_id,
+            most_per_node=pool.most_per_node,
         )
         group = session.current().group(groups.create(settings, [], detached=True))
-        self._sizers[pool.name] = Sizer(group)
+        self._keepers[pool.name] = Keeper(pool, self.lock, group, None)
         with self.lock:
             pool.group = group
-            for index_keyed in (pool.held, pool.free, pool.shapes, pool.leaving):
+            for index_keyed in (pool.held, pool.free, pool.shapes, pool.leaving, pool.offered):
                 index_keyed.clear()
 
     def _close(self, pool: Pool) -> None:
         if pool.group is not None:
             groups.remove(pool.group.id, self._manager)
-        self._sizers.pop(pool.name, None)
+        self._keepers.pop(pool.name, None)
         with self.lock:
             pool.group = None
-            if not pool.wanted:
+            if pool.demand is None:
                 del self.pools[pool.name]

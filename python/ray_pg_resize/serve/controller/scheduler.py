@@ -1,103 +1,117 @@
-"""Gives each replica of an elastic deployment a bundle. It runs in the controller's loop."""
+"""Gives each elastic replica or gang a bundle. It runs in the controller's loop."""
 
 from __future__ import annotations
 
-import dataclasses
-import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+import ray
 
 from ray_pg_resize.client import _view
 from ray_pg_resize.client.cached_group import ActorCreated
-from ray_pg_resize.client.sizing import Shape, shape_of
 from ray_pg_resize.compat import serve, submission
-from ray_pg_resize.serve import settings as serve_settings
+from ray_pg_resize.compat.serve_scheduler import (
+    Controller,
+    gang_of,
+    replica_of,
+    requested_options_of,
+)
+from ray_pg_resize.serve.controller.deployments import Deployments
 from ray_pg_resize.serve.controller.groups import ControllerGroups
-from ray_pg_resize.serve.controller.pool import Holding, Pool
-from ray_pg_resize.serve.settings import Settings
+from ray_pg_resize.serve.controller.pool import Demand, Holding, Need, Pool
+from ray_pg_resize.serve.plan import Kind, Plan
 
-logger = logging.getLogger("ray.serve")
-
-
-@dataclasses.dataclass
-class _Elastic:
-    """A deployment that has opted in, as of one version of it."""
-
-    settings: Settings = dataclasses.field(default_factory=Settings)
-    pool_name: str = ""
-    shape: Shape = b""
-    captures: bool = False
-    max_replicas: int | None = None
-    #: Why none of its replicas can start.
-    error: str = ""
+_SERVING = "RUNNING", "PENDING_MIGRATION"
+_COUNTED = "STARTING", "RECOVERING", "UPDATING", "RUNNING"
 
 
-def _read(deployment_id: Any, info: Any) -> _Elastic | None:
-    options = serve.actor_options_of(info)  # If this fails, no deployment may be taken for elastic.
-    try:
-        settings = serve_settings.of_actor_options(options)
-        if settings is None:
-            return None
-        replica = serve.replica_options_of(info)
-        serve_settings.check(settings, replica)
-        return _Elastic(
-            settings,
-            settings.group_name(*serve.app_and_name_of(deployment_id)),
-            shape_of(serve_settings.replica_spec(replica)),
-            bool(replica.bundles),
-            replica.max_replicas,
-        )
-    except Exception as error:  # It fails this deployment alone.
-        logger.error("%s has invalid ray-pg-resize settings: %s", deployment_id, error)
-        return _Elastic(error=f"Invalid ray-pg-resize settings: {error}")
+class _Waiting(NamedTuple):
+    """A replica or a gang that has no bundle yet."""
+
+    deployment: Any
+    #: Of the version that it is of.
+    plan: Plan
+    #: By replica id.
+    requests: dict[Any, Any]
 
 
 class Scheduler:
-    def __init__(self, controller: serve.Controller) -> None:
+    def __init__(self, controller: Controller) -> None:
+        controller_id = ray.get_runtime_context().get_actor_id() or ""
         self._controller = controller
-        self._groups = ControllerGroups()
-        self._infos: dict[Any, Any] = {}
-        # In the order in which they took their present group and strategy.
-        self._elastic: dict[Any, _Elastic] = {}
-        self._deleting: set[Any] = set()
-        # Requests that wait for a bundle, by replica id, each with the version that it is of.
-        self._waiting: dict[Any, tuple[Any, _Elastic]] = {}
+        self._deployments = Deployments(controller, controller_id)
+        self._groups = ControllerGroups(controller_id)
+        self._waiting: dict[object, _Waiting] = {}
+        self._failed: dict[Any, str] = {}
+        # The pools hear of these together with the need for their successors.
+        self._stopping: set[Any] = set()
+        self._evictions: dict[Any, dict[Any, float]] = {}
 
-    def _refresh(self) -> None:
-        deployments = self._controller.deployments()
-        for deployment_id in self._infos.keys() - deployments.keys():
-            del self._infos[deployment_id]
-            self._elastic.pop(deployment_id, None)
-        for deployment_id, (info, _) in deployments.items():
-            if self._infos.get(deployment_id) is info:
-                continue
-            old, new = self._elastic.get(deployment_id), _read(deployment_id, info)
-            self._infos[deployment_id] = info
-            if old is not None and (new is None or new.pool_name != old.pool_name):
-                del self._elastic[deployment_id]
-            if new is not None:
-                self._elastic[deployment_id] = new
-        self._deleting = {id for id, (_, deleting) in deployments.items() if deleting}
+    def schedules(self, deployment_id: Any) -> bool:
+        self._deployments.refresh()
+        return deployment_id in self._deployments.plans or deployment_id in self._deployments.errors
 
     def take(self, requests: Iterable[Any]) -> list[Any]:
-        self._refresh()
+        self._deployments.refresh()
         others = []
         for request in requests:
-            if elastic := self._elastic.get(serve.deployment_of(serve.replica_of(request))):
-                self._waiting[serve.replica_of(request)] = request, elastic
+            id = serve.deployment_of(replica_of(request))
+            if plan := self._deployments.plans.get(id):
+                waiting = self._waiting.setdefault(gang_of(request), _Waiting(id, plan, {}))
+                waiting.requests[replica_of(request)] = request
+            elif why := self._deployments.errors.get(id):
+                self._failed[replica_of(request)] = why
             else:
                 others.append(request)
         return others
 
     def first_to_stop(self, deployment_id: Any, count: int) -> list[Any]:
-        """Those that still wait for a bundle, the newest first."""
-        waiting = (
-            each for each in reversed(self._waiting) if serve.deployment_of(each) == deployment_id
-        )
-        return list(waiting)[:count]
+        """Those that still wait for a bundle, the newest first. Then what keeps SPREAD spread."""
+        chosen: list[Any] = []
+        for each in reversed(self._waiting.values()):
+            if each.deployment == deployment_id and len(chosen) + len(each.requests) <= count:
+                chosen += each.requests.keys() - self._stopping
+        plan = self._deployments.plans.get(deployment_id)
+        if plan and plan.settings.strategy == "SPREAD" and not plan.replica.gang_size:
+            with self._groups.lock:
+                if pool := self._groups.pools.get(plan.group_name):
+                    chosen += self._most_crowded(
+                        pool, deployment_id, plan.kind, count - len(chosen)
+                    )
+        return chosen
+
+    def _most_crowded(self, pool: Pool, deployment_id: Any, kind: Kind, count: int) -> list[Any]:
+        states = self._controller.replicas(deployment_id)
+        first, by_node = [], defaultdict(list)
+        for index, holding in sorted(pool.held.items()):
+            for replica_id in holding.replicas:
+                if (state := states.get(replica_id)) == "RUNNING" and pool.shapes.get(
+                    index
+                ) == kind[0]:
+                    by_node[pool.node_of(index)].append(replica_id)
+                elif state in _COUNTED:  # As in Serve: one that does not serve yet, or a fallback.
+                    first.append((state == "RUNNING", -index, replica_id))
+        chosen = [replica_id for *_, replica_id in sorted(first, key=lambda each: each[:2])[:count]]
+        crowds, spares = pool.crowds(), Counter(map(pool.node_of, pool.free))
+        while len(chosen) < count and any(by_node.values()):
+            node = max(filter(by_node.get, reversed(by_node)), key=lambda n: (crowds[n], spares[n]))
+            crowds[node] -= 1
+            chosen.append(by_node[node].pop())
+        return chosen
+
+    def evictions(self, deployment_id: Any) -> dict[Any, float]:
+        return self._evictions.get(deployment_id, {})
+
+    def fixed_nodes(self) -> set[str]:
+        """Any strategy but PACK is a wish that compaction would undo."""
+        with self._groups.lock:
+            return {
+                node_id
+                for pool in self._groups.pools.values()
+                for index in (pool.shapes if pool.strategy != "PACK" else ())
+                if (node_id := pool.node_of(index))
+            }
 
     def on_replica_recovering(self, replica_id: Any) -> None:
         with self._groups.lock:
@@ -105,133 +119,142 @@ class Scheduler:
 
     def on_replica_stopping(self, replica_id: Any) -> None:
         """It only begins to drain now. Its bundle is taken back once it is dead."""
-        self._waiting.pop(replica_id, None)
-        with self._groups.lock:
-            if replica_id in self._groups.recovering:
-                self._groups.recovering[replica_id] = True
-            for pool in self._groups.pools.values():
-                if replica_id in pool.held:
-                    pool.held[replica_id].stopping = True
+        self._stopping.add(replica_id)
 
     def run(self) -> list[Any]:
         groups = self._groups
-        if groups.recovered and not (self._elastic or groups.pools or self._waiting):
-            return []
         with groups.lock:
-            conflicts = self._conflicts()
-            failed = self._start_replicas(conflicts) if groups.recovered else {}
-            if self._state_needs(conflicts) or not groups.recovered:
+            busy = self._note_stops()
+            if groups.recovered:
+                busy |= self._start_replicas()
+            if self._state_demands() or busy or not groups.recovered:
                 groups.thread.wake()
-            stranded = self._stranded() if self._controller.draining_nodes() else []
+            self._note_evictions()
+        failed, self._failed = self._failed, {}
         for replica_id, why in failed.items():
-            del self._waiting[replica_id]
             self._controller.record_failure(serve.deployment_of(replica_id), why)
-        return [*failed, *stranded]
+        return list(failed)
 
-    def _stranded(self) -> list[Any]:
-        """A draining node starts no actor, and Serve cannot tell where an unstarted one waits."""
-        there = (each for pool in self._groups.pools.values() for each in pool.on_draining_nodes())
-        return list(filter(self._controller.is_launching, there))
+    def _note_stops(self) -> bool:
+        """Returns whether any bundle is on its way back."""
+        stopping, self._stopping = self._stopping, set()
+        for key, each in list(self._waiting.items()) if stopping else ():
+            if not stopping.isdisjoint(each.requests):
+                del self._waiting[key]
+                why = "Another replica of its gang was stopped."
+                self._failed |= dict.fromkeys(each.requests.keys() - stopping, why)
+        for replica_id in stopping & self._groups.recovering.keys():
+            self._groups.recovering[replica_id] = True
+        returning = False
+        for pool in self._groups.pools.values():
+            for holding in pool.held.values():
+                holding.stopping |= not stopping.isdisjoint(holding.replicas)
+                returning |= holding.stopping
+        return returning
 
-    def _conflicts(self) -> dict[Any, str]:
-        """In a shared group, the strategy of a deployment that is running in it wins."""
+    def _note_evictions(self) -> None:
+        self._evictions = {}
+        any_node_drains = bool(self._controller.draining_nodes())
+        for pool in self._groups.pools.values():
+            if pool.group and (any_node_drains or pool.group.view.has_draining):
+                pool.renew_offers()
+                for id, replicas in pool.evictions().items():
+                    self._evictions.setdefault(id, {}).update(replicas)
 
-        pools = self._groups.pools.values()
-        running = {
-            (serve.deployment_of(replica), pool.name) for pool in pools for replica in pool.held
-        }
-        sharing = [
-            entry
-            for entry in self._elastic.items()
-            if entry[1].settings.group and entry[0] not in self._deleting
-        ]
-        firsts: dict[str | None, tuple[Any, str]] = {}
-        conflicts = {}
-        sharing.sort(key=lambda entry: (entry[0], entry[1].pool_name) not in running)
-        for deployment_id, elastic in sharing:
-            own = elastic.settings
-            first, strategy = firsts.setdefault(own.group, (deployment_id, own.strategy))
-            if strategy != own.strategy:
-                app, name = serve.app_and_name_of(first)
-                conflicts[deployment_id] = (
-                    f"Conflicting strategies for group {own.group!r}: this deployment asks for "
-                    f"{own.strategy}, but {name!r} of application {app!r} uses "
-                    f"{strategy}. Deployments that share a group must name the same strategy."
-                )
-        return conflicts
-
-    def _start_replicas(self, conflicts: dict[Any, str]) -> dict[Any, str]:
-        """Returns why, for each replica that cannot start."""
-        failed = {}
+    def _start_replicas(self) -> bool:
+        """Returns whether any got a bundle."""
         # The controller can hear of a drain, and start to migrate, before the views do.
-        draining = self._controller.draining_nodes()
-        ready: dict[tuple[str, Shape], list[int]] = {}
-        for replica_id, (request, elastic) in list(self._waiting.items()):
-            pool = self._groups.pools.get(elastic.pool_name)
-            if why := elastic.error or conflicts.get(serve.deployment_of(replica_id)):
-                failed[replica_id] = why
-            elif pool is not None:
-                key = pool.name, elastic.shape
-                indexes = ready[key] = (
-                    ready[key] if key in ready else pool.ready_for(elastic.shape, draining)
-                )
-                if not indexes:
-                    continue
-                if self._launch(request, elastic, pool, indexes.pop(0)):
-                    del self._waiting[replica_id]
-                else:
-                    failed[replica_id] = "Its actor could not be created. See the controller's log."
-        return failed
+        draining = self._controller.draining_nodes() if self._waiting else ()
+        ready: dict[tuple[str, Kind], list[int]] = {}
+        before = len(self._waiting)
+        for key, (id, plan, requests) in list(self._waiting.items()):
+            if (pool := self._groups.pools.get(plan.group_name)) is None:
+                continue
+            if (pool.name, plan.kind) not in ready:
+                ready[pool.name, plan.kind] = pool.ready_for(plan.kind, draining)[::-1]
+            indexes, holding = (
+                ready[pool.name, plan.kind],
+                Holding(id, set(requests), plan.captures),
+            )
+            while indexes and key in self._waiting:
+                if (index := indexes.pop()) in pool.free and pool.hold(index, holding):
+                    del self._waiting[key]
+                    if not all(self._launch(each, pool, index) for each in requests.values()):
+                        why = "Its actor could not be created. See the controller's log."
+                        self._failed |= dict.fromkeys(requests, why)
+        return len(self._waiting) < before
 
-    def _launch(self, request: Any, elastic: _Elastic, pool: Pool, index: int) -> bool:
+    def _launch(self, request: Any, pool: Pool, index: int) -> bool:
         group = pool.group
         assert group is not None
-        held = _view.Need(submission.actor_resources(serve.requested_options_of(request))[1])
+        held = _view.Need(submission.actor_resources(requested_options_of(request))[1])
 
         def on_created(actor: Any) -> None:
-            # So that the bundle does not read as idle.
+            # So that the service knows of it even if the controller dies.
             actor_id = submission.actor_id_of(actor)
             created = ActorCreated(actor_id=actor_id, index=index, resources=held.amounts)
             group.note_actor(created, held)
 
         carrier, _ = group.carrier(index, held)
-        strategy = PlacementGroupSchedulingStrategy(carrier, 0, elastic.captures)
-        if not self._controller.launch(request, strategy, on_created):
-            return False
-        del pool.free[index]
-        pool.held[serve.replica_of(request)] = Holding(index, captures=elastic.captures)
-        return True
+        return self._controller.launch(request, carrier, pool.held[index].captures, on_created)
 
-    def _state_needs(self, conflicts: dict[Any, str]) -> bool:
-        """Tells each pool what is wanted of it. Returns whether there is any resizing to do."""
+    def _state_demands(self) -> bool:
+        """Tells each pool what is wanted of it. Returns whether that has changed."""
         pools = self._groups.pools
-        replicas = Counter(
-            serve.deployment_of(each) for pool in pools.values() for each in pool.held
+        held = [each for pool in pools.values() for each in pool.held.values() if not each.stopping]
+        demands = self._deployments.demands(
+            Counter(each.deployment for each in held)
+            + Counter(each.deployment for each in self._waiting.values())
         )
-        needs: dict[str, tuple[Counter[Shape], Counter[Shape]]] = {}
+        for _, plan, _ in self._waiting.values():
+            demand = demands.setdefault(plan.group_name, Demand())
+            demand.needs.setdefault(plan.kind, Need()).waiting += 1
+        for plan in (*self._deployments.plans.values(), *(w.plan for w in self._waiting.values())):
+            if plan.group_name in demands and plan.group_name not in pools:
+                pools[plan.group_name] = Pool(
+                    plan.group_name, plan.settings.strategy, plan.most_per_node
+                )
 
-        def needs_of(elastic: _Elastic) -> tuple[Counter[Shape], Counter[Shape]]:
-            if elastic.pool_name not in pools:
-                pools[elastic.pool_name] = Pool(elastic.pool_name, elastic.settings.strategy)
-            return needs.setdefault(elastic.pool_name, (Counter(), Counter()))
-
-        for replica_id, (_, elastic) in self._waiting.items():
-            if not elastic.error and serve.deployment_of(replica_id) not in conflicts:
-                replicas[serve.deployment_of(replica_id)] += 1
-                needs_of(elastic)[0][elastic.shape] += 1
-        for deployment_id, elastic in self._elastic.items():
-            if elastic.error or deployment_id in conflicts or deployment_id in self._deleting:
-                continue
-            spares = elastic.settings.headroom
-            if elastic.max_replicas is not None:
-                spares = min(spares, max(elastic.max_replicas - replicas[deployment_id], 0))
-            needs_of(elastic)[1][elastic.shape] += spares
-
-        busy = False
+        states: dict[Any, str] = {}
+        for demand in demands.values():
+            demand.compacting = self._controller.compacting_node()
+            for id in demand.floors:
+                states |= self._controller.replicas(id)
+        changed = False
+        for holding in held:
+            running = all(states.get(each) in _SERVING for each in holding.replicas)
+            changed |= running != holding.running
+            holding.running = running
         for name, pool in pools.items():
-            need = (name in needs, *needs.get(name, (Counter(), Counter())))
-            busy |= need != (pool.wanted, pool.waiting, pool.spares)
-            pool.wanted, pool.waiting, pool.spares = need
-            busy |= len(pool.free) < pool.spares.total() and not pool.waiting
-            busy |= any(holding.stopping for holding in pool.held.values())
-        return busy
+            changed |= pool.demand != demands.get(name)
+            pool.demand = demands.get(name)
+        return changed
+
+    # For other processes.
+
+    def describe(self) -> dict[tuple[str, str], dict[str, Any]]:
+        """Each elastic deployment's settings, its replicas' bundles and its spares."""
+        described = {}
+        with self._groups.lock:
+            spares = {name: pool.spares() for name, pool in self._groups.pools.items()}
+            bundles: defaultdict[tuple[str, Any], dict[str, int]] = defaultdict(dict)
+            for name, pool in self._groups.pools.items():
+                for index, holding in pool.held.items():
+                    replicas = map(serve.short_id_of, holding.replicas)
+                    bundles[name, holding.deployment] |= dict.fromkeys(replicas, index)
+        for id, plan in self._deployments.plans.items():
+            described[serve.app_and_name_of(id)] = {
+                **self._deployments.describe(id),
+                "bundles": bundles[plan.group_name, id],
+                "spares": spares.get(plan.group_name, {}).get(plan.kind, []),
+            }
+        return described
+
+    def configure(self, app: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
+        """Returns the deployment's settings, or nothing if it is not elastic."""
+        self._deployments.refresh()
+        for id, plan in self._deployments.plans.items():
+            if serve.app_and_name_of(id) == (app, name):
+                self._deployments.overrides.set((app, name), plan.settings, changes)
+                return dict(self._deployments.describe(id)["settings"])
+        return {}

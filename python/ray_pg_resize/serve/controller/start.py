@@ -30,7 +30,8 @@ def enable() -> None:
         return
     try:
         compat.check_ray_version()
-        from ray_pg_resize.compat import process, serve
+        from ray_pg_resize.compat import process, serve_applications, serve_scheduler
+        from ray_pg_resize.serve.controller.admission import Admission
         from ray_pg_resize.serve.controller.scheduler import Scheduler
     except compat.UnsupportedRayError as error:
         return logger.error("Elastic deployments will be scheduled as plain ones: %s", error)
@@ -38,5 +39,6 @@ def enable() -> None:
     def say_whether_on(on: bool) -> None:
         process.kv_put(ENABLED_KEY, actor_id.encode() if on else b"off", protocol.NAMESPACE)
 
-    serve.install_policy(Scheduler, say_whether_on)
+    serve_scheduler.install_policy(Scheduler, say_whether_on)
+    serve_applications.install_gate(Admission())
     _enabled = True

@@ -1,0 +1,129 @@
+"""Keeps one pool's group as its deployments want it. It runs on the sizing thread."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ray_pg_resize.bundle import BundleState
+from ray_pg_resize.client import session
+from ray_pg_resize.client.cached_group import CachedGroup
+from ray_pg_resize.client.sizing import Difference, Shape, Sizer
+from ray_pg_resize.protocol import features
+from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.serve.controller import fallbacks
+from ray_pg_resize.serve.controller.pool import Demand, Pool
+from ray_pg_resize.serve.controller.vacating import Vacater
+
+
+class Keeper:
+    def __init__(
+        self,
+        pool: Pool,
+        lock: threading.Lock,
+        group: CachedGroup,
+        sharing: records_pb2.Sharing | None,
+    ) -> None:
+        self._pool, self._lock, self._group = pool, lock, group
+        self._sizer = Sizer(group)
+        self.vacater = Vacater(pool, lock)
+        #: As the service has it. None if it has never been told any.
+        self._sharing = sharing
+
+    def run(self) -> bool:
+        """One round. Returns whether another should follow at once."""
+        shapes = self._sizer.shapes()
+        with self._lock:
+            self._pool.update(shapes)
+        # First, so that new bundles ask with the right priority.
+        self._share()
+        self._resize(self._pool.rebalance)
+        self._share()
+        if not session.current().client.offers(features.MANAGING):
+            return False
+        self._compact()
+        return self._fall_back()
+
+    def _resize(self, decide: Callable[[], Difference]) -> None:
+        def difference(shapes: dict[int, Shape]) -> Difference:
+            with self._lock:
+                self._pool.update(shapes)
+                return decide()
+
+        if self._sizer.reconcile(difference):
+            shapes = self._sizer.shapes()
+            with self._lock:
+                self._pool.update(shapes)
+
+    def _call(self, request: Any) -> None:
+        request.group_id, request.manager = self._group.id, self._group.settings.manager
+        request.request_id = uuid.uuid4().hex
+        self._group.call(request)
+
+    def _share(self) -> None:
+        if not session.current().client.offers(features.MANAGING):
+            return
+        with self._lock:
+            self._pool.renew_offers()
+            demand, offered = self._pool.demand, sorted(self._pool.offered)
+        if demand is None or not (self._sharing or demand.priority or demand.movable or offered):
+            return
+        sharing = records_pb2.Sharing(
+            priority=demand.priority,
+            preemptible=demand.movable,
+            notice_s=demand.notice_s,
+            offered=records_pb2.Offered(indexes=offered),
+        )
+        if sharing != self._sharing:
+            self._sharing = records_pb2.Sharing()  # Unknown, if the call gets no answer.
+            self._call(service_pb2.ConfigureRequest(sharing=sharing))
+            self._sharing = sharing
+
+    def _compact(self) -> None:
+        """Moves the bundles off the node that Serve is emptying, or calls such moves off."""
+        pool = self._pool
+        with self._lock:
+            node_id = (pool.demand or Demand()).compacting if pool.strategy == "PACK" else None
+            moves = {old.index: new for new in pool.shapes if (old := pool.replaced_by(new))}
+            there = [
+                index
+                for index in (pool.shapes.keys() - moves.keys() if node_id else ())
+                if (each := pool.bundle(index)) and each.node_id == node_id
+                if each.state == BundleState.READY
+            ]
+            in_vain = [
+                new
+                for old, new in moves.items()
+                if self._group.was_asked_for(new) and pool.node_of(old) != node_id
+                if (each := pool.bundle(new)) and each.state == BundleState.PENDING
+            ]
+        if in_vain:
+            self._call(service_pb2.RemoveBundlesRequest(indexes=in_vain))
+        for index in there:
+            with contextlib.suppress(ValueError):  # It is being preempted, or suits no other node.
+                self._call(service_pb2.MoveBundlesRequest(indexes=[index]))
+
+    def _fall_back(self) -> bool:
+        pool, changed = self._pool, False
+        for kind in list((pool.demand or Demand()).needs):
+            with self._lock:
+                unplaced = {
+                    index: shape
+                    for index, shape in pool.free.items()
+                    if kind[1:] and shape in kind and pool.node_of(index) is None
+                }
+            if unplaced and (better := fallbacks.better_shapes(self._group, kind, unplaced)):
+                self._resize(functools.partial(self._swap, better))
+                changed = True
+        return changed
+
+    def _swap(self, better: dict[int, Shape]) -> Difference:
+        still = [i for i in better if i in self._pool.free and self._pool.node_of(i) is None]
+        for index in still:
+            self._pool.let_go(index)
+        return Difference(Counter(better[index] for index in still), still)

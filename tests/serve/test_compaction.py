@@ -1,0 +1,61 @@
+"""Beside Serve's own packing of replicas, and its emptying of nodes."""
+
+import pytest
+
+import ray_pg_resize.serve as rserve
+from tests.serve.support import *
+
+NODES = HEAD_AND_THREE_NODES
+pytestmark = [pytest.mark.usefixtures("serving"), pytest.mark.slow]
+CONTROLLER_VARIABLES = {
+    "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY": "1",
+    "RAY_SERVE_NODE_COMPACTION_DELAY_S": "1",
+}
+compacts = pytest.mark.skipif(ray.__version__ < "2.60", reason="Serve compacts since Ray 2.60")
+
+
+def test_two_models_share_a_node():
+    targets = [rserve.RunTarget(elastic().bind(), app, None) for app in ("one", "two")]
+    rserve.run_many(targets)
+    assert replica_nodes(app="one") == replica_nodes(app="two")
+
+
+def on_another_node(deployment, app):
+    """It then has a node to itself, though the first has room for it."""
+    (node,) = replica_nodes(app=app)
+    tenant = ray.util.placement_group(
+        [{"CPU": 3}], bundle_label_selector=[{"ray.io/node-id": node}]
+    )
+    assert tenant.wait(30)
+    run(deployment)
+    assert node not in replica_nodes()
+    ray.util.remove_placement_group(tenant)
+
+
+@compacts
+def test_compaction_moves_packed_replicas_and_their_spares_once(serving):
+    run(elastic(strategy="STRICT_PACK"), "fixed")
+    with no_request_fails(serving, "fixed"):
+        on_another_node(elastic(headroom=1), "fixed")
+        with no_request_fails(serving):
+            pg = rserve.placement_group_of("App", "app")
+            until_equal(lambda: nodes_of(pg), replica_nodes(app="fixed") * 2, 90)
+    assert settle(1, spares=1).bundle_count == 4
+
+
+@compacts
+def test_compaction_leaves_spread_replicas_alone_and_goes_on_with_others(serving):
+    racked = {"num_replicas": 2, "ray_actor_options": {"label_selector": {"rack": "1"}}}
+    apps = "SPREAD", "STRICT_SPREAD"
+    for strategy in apps:
+        run(elastic(strategy=strategy, **racked), strategy)
+    before = [(pids(app=app), settle(2, app=app).bundle_count) for app in apps]
+    tenant = ray.util.placement_group([{"CPU": 2}] * 2, bundle_label_selector=[{"rack": "1"}] * 2)
+    assert tenant.wait(30)
+    run(plain())
+    (lone,) = replica_nodes()
+    ray.util.remove_placement_group(tenant)
+    with no_request_fails(serving, *apps):
+        until(lambda: replica_nodes() not in ([], [lone]), 90)
+    assert [(pids(app=app), settle(2, app=app).bundle_count) for app in apps] == before
+    assert all(len(set(replica_nodes(app=app))) == 2 for app in apps)

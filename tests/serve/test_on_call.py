@@ -1,0 +1,71 @@
+"""Seeing and changing running deployments from the command line."""
+
+import json
+
+import pytest
+from ray import serve
+
+import ray_pg_resize.serve as rserve
+from tests.serve.support import *
+
+NODES = TWO_NODES
+pytestmark = pytest.mark.usefixtures("serving")
+
+
+def test_status_show_and_explain(cli):
+    apart = {
+        "placement_group_bundles": [{"CPU": 1.5}] * 2,
+        "placement_group_strategy": "STRICT_SPREAD",
+    }
+    run(elastic(headroom=2, priority=3, **apart))
+    run(plain(cpus=0), "other")
+    pg = rserve.placement_group_of("App", "app")
+    until_equal(lambda: states(pg), {0: "READY", 1: "READY", 2: "PENDING"})
+
+    found = json.loads(cli("serve", "status", "--format", "json"))
+    (ours,), (other,) = (app["deployments"] for app in found["applications"])
+    assert found["integration"] and ours["elastic"] and not other["elastic"]
+    assert {ours["replicas"][0]["bundle"], *ours["spares"]} == {0, 1}
+    assert [len(each["node_ids"]) for each in ours["group"]["bundles"]] == [2, 2, 0]
+
+    table = cli("serve", "status")
+    (row,) = (line.split("  ") for line in table.splitlines() if line.startswith("app/App  "))
+    nodes = " ".join(sorted(node["NodeID"][:8] for node in ray.nodes()))
+    cells = "HEALTHY", "1 running (1 wanted)", "2 ready, 1 pending", "1 of 2", "3", nodes
+    assert [cell.strip() for cell in row if cell.strip()] == ["app/App", *cells]
+    assert "The integration is on." in table and "app/App: Bundle 2 {'CPU': 3} waits" in table
+
+    shown = cli("show", "app")
+    assert (shown.count("CPU=1.5"), shown.count("CPU=3")) == (4, 1)
+    assert "Bundle 2" in cli("explain", "app/App")
+    assert "has no resizable group" in cli("show", "other", code=1)
+
+
+@pytest.mark.slow
+def test_set_restarts_nothing_and_lasts_until_a_deploy_changes_that_setting(serving, cli):
+    run(elastic())
+    pg, before = settle(1), pids()
+    with no_request_fails(serving):
+        said = cli("serve", "set", "app/App", "--headroom", "2", "--priority", "-7")
+        assert "headroom 2 and priority -7" in said
+        assert (settle(1, spares=2).sharing["priority"], pids()) == (-7, before)
+        kill_controller()
+        assert rserve.configure("App", "app", preemptible=True)["headroom"] == 2
+        assert (settle(1, spares=2), pids()) == (pg, before)
+    run(elastic(priority=4), label="new")
+    assert settle(1, spares=2).sharing["priority"] == 4
+    run(elastic(priority=0, headroom=1))
+    assert settle(1, spares=1).sharing["priority"] == 0
+    serve.delete("app")
+    run(elastic(headroom=1))
+    assert not rserve.configure("App", "app")["preemptible"]
+
+
+def test_set_refuses_what_it_cannot_do(cli):
+    run(plain(cpus=0))
+    assert "is not elastic" in cli("serve", "set", "app/App", "--headroom", "1", code=1)
+    assert "APP/DEPLOYMENT" in cli("serve", "set", "app", "--headroom", "1", code=2)
+    with pytest.raises(ValueError, match="no deployment 'Other'"):
+        rserve.configure("Other", "app", headroom=1)
+    with pytest.raises(ValueError, match="HEADROOM '-1'"):
+        rserve.configure("App", "app", headroom=-1)

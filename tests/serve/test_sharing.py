@@ -1,0 +1,122 @@
+"""Models and batch work share a full cluster by priority."""
+
+import asyncio
+
+import pytest
+
+import ray_pg_resize.serve as rserve
+from tests.serve.support import *
+
+NODES = TWO_NODES
+pytestmark = pytest.mark.usefixtures("serving")
+
+#: Serve's autoscaler leaves it at its most.
+AT_FULL_SIZE = {"initial_replicas": 3, "max_replicas": 3, "downscale_delay_s": 3600}
+
+
+class Slow(App):
+    async def __call__(self, request=None):
+        await asyncio.sleep(0.3)
+
+
+@pytest.fixture
+def groups(serving):
+    made = []
+    yield lambda *args, **options: made.append(rpg.placement_group(*args, **options)) or made[-1]
+    for each in made:
+        ray.util.remove_placement_group(each)
+
+
+def ready(pg):
+    return len(pg.bundles(state="READY"))
+
+
+def test_a_model_takes_room_from_batch_work_and_gives_it_back(serving, groups):
+    batch = groups([CPU] * 8, preemptible=True, min_bundles=6)
+    assert batch.wait(30)
+    run(elastic(priority=1))
+    with no_request_fails(serving):
+        scale(3)
+        until_equal(lambda: (len(pids()), ready(batch)), (2, 6), 60)
+        scale(1)
+        settle(1)
+        until_equal(lambda: ready(batch), 7)
+
+
+@pytest.mark.slow
+def test_a_preempted_replica_drains_through_serve_and_min_replicas_stay(serving, tmp_path):
+    scaling = {"min_replicas": 1, **AT_FULL_SIZE}
+    run(elastic(cls=Slow, cpus=2, preemptible=True, autoscaling_config=scaling), "low")
+    run(elastic(cpus=2, priority=5))
+    low, before = settle(3, app="low"), pids(app="low")
+    gate = Gate(tmp_path)
+    _rivals = [call.remote(gate) for _ in range(2)]
+    with no_request_fails(serving, "low", "app", clients=4):
+        scale(4)
+        until_equal(lambda: len(pids()), 3, 90)
+        assert len(pids(app="low") & before) == ready(low) == 1
+        assert "min_bundles" in rserve.placement_group_of("App", "app").explain()
+        assert gate.arrivals() == 0
+        gate.open()
+        scale(1)
+        settle(3, app="low")
+
+
+@pytest.mark.slow
+def test_a_moved_replica_serves_until_its_successor_runs(serving, groups, tmp_path):
+    starting = Gate(tmp_path)
+
+    class SlowToStart(Slow):
+        def __init__(self, label):
+            if starting.path.joinpath("first").exists():
+                starting()
+            starting.path.joinpath("first").touch()
+
+    run(elastic(cls=SlowToStart, preemptible=True))
+    (node,), before = nodes_of(settle(1)), pids()
+    with no_request_fails(serving):
+        whole = groups([{"CPU": 4}], bundle_label_selector=[{"ray.io/node-id": node}])
+        until(starting.arrivals, 60)
+        assert not whole.wait(1)
+        assert {each["pid"] for each in replicas(state="PENDING_MIGRATION")} == before
+        starting.open()
+        assert whole.wait(60)
+        assert nodes_of(settle(1)) == replica_nodes() != [node]
+
+
+def test_a_spare_yields_to_a_higher_priority_but_a_replica_does_not(serving, groups):
+    run(elastic(cpus=4, headroom=1), "cheap")
+    cheap, before = settle(1, spares=1, app="cheap"), pids(app="cheap")
+    with no_request_fails(serving, "cheap"):
+        equal = groups([{"CPU": 4}])
+        assert not equal.wait(1)
+        ray.util.remove_placement_group(equal)
+        run(elastic(cpus=4, priority=1))
+        assert not groups([CPU], priority=2).wait(1)
+    assert (pids(app="cheap"), ready(cheap)) == (before, 1)
+
+
+@pytest.mark.slow
+def test_a_spare_that_was_used_while_the_service_was_away_is_kept(serving, groups):
+    run(elastic(cpus=4, headroom=1))
+    pg = settle(1, spares=1)
+    urgent = groups([], priority=9)
+    with paused(endpoint().pid):
+        scale(2)
+        until_equal(lambda: len(pids()), 2, 60)
+        kill_service()
+    before = pids()
+    with no_request_fails(serving):
+        urgent.add_bundles([CPU])
+        assert not urgent.wait(3)
+    until_equal(lambda: (pids(), ready(pg)), (before, 2))
+
+
+def test_a_failed_deployment_holds_no_spares():
+    class Broken:
+        def __init__(self, label):
+            raise KeyError
+
+    with pytest.raises(rserve.FailedDeployment):
+        run(elastic(cls=Broken, headroom=2, max_constructor_retry_count=1))
+    until_equal(rserve.placement_group_of("App", "app").bundles, [])
