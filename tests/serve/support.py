@@ -123,9 +123,9 @@ def kill_controller():
     until(lambda: has_exited(pid))
 
 
-@pytest.fixture(scope="module")
-def url(cluster, request):
-    port, variables = free_port(), getattr(request.module, "CONTROLLER_VARIABLES", {})
+def serve_with(**variables):
+    """For a fixture. The variables are the controller's."""
+    port = free_port()
     rserve.start(
         proxy_location="HeadOnly",
         http_options={"host": "127.0.0.1", "port": port},
@@ -134,6 +134,11 @@ def url(cluster, request):
     yield f"http://127.0.0.1:{port}"
     serve.shutdown()
     assert_nothing_reserved()
+
+
+@pytest.fixture(scope="module")
+def url(cluster):
+    yield from serve_with()
 
 
 @pytest.fixture

@@ -7,11 +7,15 @@ from tests.serve.support import *
 
 NODES = HEAD_AND_THREE_NODES
 pytestmark = [pytest.mark.usefixtures("serving"), pytest.mark.slow]
-CONTROLLER_VARIABLES = {
-    "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY": "1",
-    "RAY_SERVE_NODE_COMPACTION_DELAY_S": "1",
-}
 compacts = pytest.mark.skipif(ray.__version__ < "2.60", reason="Serve compacts since Ray 2.60")
+
+
+@pytest.fixture
+def url(cluster):
+    """A controller that has emptied a node empties no other until that one has gone."""
+    yield from serve_with(
+        RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY="1", RAY_SERVE_NODE_COMPACTION_DELAY_S="1"
+    )
 
 
 def test_two_models_share_a_node():
@@ -33,14 +37,16 @@ def on_another_node(deployment, app):
 
 
 @compacts
-def test_compaction_moves_packed_replicas_and_their_spares_once(serving):
+@pytest.mark.parametrize("spares", [0, 1])
+def test_compaction_moves_packed_replicas_and_their_spares_once(serving, spares):
     run(elastic(strategy="STRICT_PACK"), "fixed")
     with no_request_fails(serving, "fixed"):
-        on_another_node(elastic(headroom=1), "fixed")
+        on_another_node(elastic(headroom=spares, graceful_shutdown_timeout_s=60), "fixed")
         with no_request_fails(serving):
             pg = rserve.placement_group_of("App", "app")
-            until_equal(lambda: nodes_of(pg), replica_nodes(app="fixed") * 2, 90)
-    assert settle(1, spares=1).bundle_count == 4
+            until(lambda: replicas(state="PENDING_MIGRATION"), 60)
+            until_equal(lambda: nodes_of(pg), replica_nodes(app="fixed") * (1 + spares), 90)
+    assert settle(1, spares).bundle_count == 2 + 2 * spares
 
 
 @compacts

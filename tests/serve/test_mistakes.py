@@ -68,6 +68,20 @@ def test_one_mistake_holds_back_the_whole_application_also_for_a_restarted_contr
     assert set(answers) == {"old"}
 
 
+def test_a_refused_deploy_under_other_names_leaves_the_old_ones_in_charge(serving):
+    run(elastic("Old", autoscaling_config={"max_replicas": 2}), label="old")
+    mistaken = with_variables(
+        {"autoscaling_config": {"max_replicas": 2}}, RAY_PG_RESIZE_HEADROOM="x"
+    )
+    with no_request_fails(serving), pytest.raises(rserve.FailedDeployment):
+        rserve.run(mistaken.bind(), name="app", route_prefix="/other")
+    assert serve.get_app_handle("app").remote().result(timeout_s=30) == "old"
+    assert compat.applications()["app"]["route_prefix"] == "/app"
+    settle(1, name="Old")
+    run(elastic(autoscaling_config={"max_replicas": 2}), label="new")
+    assert http("GET", f"{serving}/app").text == "new"
+
+
 def test_a_first_deploy_that_wants_no_replica_yet_fails_at_once():
     scaling = {"autoscaling_config": {"min_replicas": 0, "max_replicas": 1}}
     with pytest.raises(RuntimeError, match="RAY_PG_RESIZE_STRATEGY 'SPRAD'"):

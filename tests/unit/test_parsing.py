@@ -93,7 +93,7 @@ def test_serve_settings_read_the_same_in_any_case(variables, meaning):
         ({"RAY_PG_RESIZE_HEADROOM": "-1"}, "whole number from 0 to 10000"),
         ({"RAY_PG_RESIZE_HEADROOM": "1.5"}, "whole number"),
         ({"RAY_PG_RESIZE_GROUP": "a/b"}, "letters, digits"),
-        ({"RAY_PG_RESIZE_HEADROM": "1"}, "Use RAY_PG_RESIZE_STRATEGY, RAY_PG_RESIZE_HEADROOM or"),
+        ({"RAY_PG_RESIZE_HEADROM": "1"}, "Did you mean RAY_PG_RESIZE_HEADROOM"),
         ({"RAY_PG_RESIZE_GROUP": "a", "ray_pg_resize_group": "b"}, "set twice"),
     ],
 )

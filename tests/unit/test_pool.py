@@ -66,6 +66,7 @@ def test_a_bundle_whose_add_went_unanswered_is_used_and_not_added_again():
 
 def test_a_held_bundle_counts_as_work_until_it_is_released():
     pool = pool_of(READY, draining("PREEMPTED"), expected=1)
+    pool.free[1] = SMALL  # It has begun to drain since the last update.
     assert (pool.hold(0, running()), pool.hold(1, running())) == (True, False)
     assert pool.group.view.busy() == [0]
     pool.release(0)
@@ -95,7 +96,8 @@ def test_the_spare_that_stays_suits_the_strategy():
 
 def test_a_moves_new_bundle_is_kept_for_the_moved_replica():
     new = {**READY, "replaces": {"index": 0, "off_node_ids": ["a"]}}
-    before, after = (pool_of(old, new, held={0: running()}) for old in (READY, draining("MOVED")))
+    before = pool_of(READY, new, held={0: running()})
+    after = pool_of(draining("MOVED"), READY, held={0: running()})
     assert (before.ready_for((SMALL,), ()), before.rebalance()) == ([], ({}, []))
     assert (after.ready_for((SMALL,), ()), after.rebalance()) == ([1], ({}, []))
     assert after.evictions() == {"app": {"a": 9}}
@@ -107,6 +109,14 @@ def test_spares_are_offered_and_replicas_only_beyond_a_floor():
         pool = pool_of(*[READY] * 5, held=held, floors=floors, waiting=1, spares=1)
         pool.renew_offers()
         assert pool.offered == offered
+
+
+def test_a_replica_whose_node_is_lost_does_not_count_towards_the_floor():
+    held = {0: running("lost"), 1: running()}
+    pool = pool_of({"state": "RESCHEDULING"}, READY, held=held, floors={"app": 1})
+    pool.offered = {1}
+    pool.renew_offers()
+    assert pool.offered == {0}
 
 
 def test_a_preempted_replica_goes_at_once_unless_the_floor_has_come_to_need_it():

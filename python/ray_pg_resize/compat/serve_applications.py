@@ -25,6 +25,10 @@ with ray_names():
         "apply_app_config",
         "_reconcile_target_deployments",
         "_determine_app_status",
+        "target_deployments",
+        "route_prefix",
+        "ingress_deployment",
+        "ingress_request_router_deployment",
     )
     require(deployment_state.DeploymentState, "curr_status_info")
 
@@ -111,6 +115,7 @@ def _review_targets(ask: Guard) -> None:
                 # serve.run waits for it to exist before it looks at any status.
                 placeholder = copy.deepcopy(info)
                 placeholder.version = PLACEHOLDER
+                placeholder.deployment_config.deployment_actors = None
                 changed |= manager.deploy(id, placeholder)
             if (state := manager._deployment_states.get(id)) is not None:
                 state._refusal, state._remark = refusals.get(name, ""), remarks.get(name, "")
@@ -126,6 +131,38 @@ def _review_targets(ask: Guard) -> None:
     app_class.__init__ = functools.wraps(initialize)(remember)
     app_class._reconcile_target_deployments = reconcile_unless_refused
     app_class._determine_app_status = status
+
+
+def _keep_what_runs_in_view() -> None:
+    """Serve routes, autoscales and describes an application by its target, even if refused."""
+    app_class: Any = application_state.ApplicationState
+
+    def running(app: Any) -> dict[str, Any]:
+        targets = targets_of(app._deployment_state_manager).items() if app._refusals else ()
+        return {
+            id.name: info for id, (info, going) in targets if id.app_name == app._name and not going
+        }
+
+    def while_refused(name: str, instead: Callable[[dict[str, Any], Any], Any]) -> None:
+        def read(self: Any) -> Any:
+            infos = running(self)
+            return instead(infos, original(self)) if infos else original(self)
+
+        original = getattr(app_class, name).fget
+        setattr(app_class, name, property(read))
+
+    def the_one_that_is(role: str) -> Callable[[dict[str, Any], Any], Any]:
+        return lambda infos, _: next((name for name in infos if getattr(infos[name], role)), None)
+
+    while_refused(
+        "target_deployments", lambda infos, wanted: list({**dict.fromkeys(wanted), **infos})
+    )
+    while_refused(
+        "route_prefix",
+        lambda infos, _: next(filter(None, (info.route_prefix for info in infos.values())), None),
+    )
+    while_refused("ingress_deployment", the_one_that_is("ingress"))
+    while_refused("ingress_request_router_deployment", the_one_that_is("ingress_request_router"))
 
 
 def _mend_configs(ask: Guard) -> None:
@@ -150,4 +187,5 @@ def install_gate(gate: Gate) -> None:
     ask = Guard(gate)
     _show_verdicts()
     _review_targets(ask)
+    _keep_what_runs_in_view()
     _mend_configs(ask)

@@ -34,7 +34,7 @@ with ray_names():
         types.SimpleNamespace(**deployment_scheduler.ReplicaSchedulingRequest.__dataclass_fields__),
         "replica_id",
         "actor_options",
-        "gang_pg_index",
+        "gang_placement_group",
     )
 
 logger = logging.getLogger("ray.serve")
@@ -82,7 +82,8 @@ class Controller:
 
     def replicas(self, deployment_id: Any) -> dict[Any, str]:
         """The name of each one's state."""
-        replicas = self._manager._deployment_states[deployment_id]._replicas.get()
+        state = self._manager._deployment_states.get(deployment_id)
+        replicas = state._replicas.get() if state else ()
         return {each.replica_id: each.actor_details.state.value for each in replicas}
 
     def draining_nodes(self) -> Collection[str]:
@@ -106,10 +107,12 @@ class Controller:
             # If Serve knew of the carrier, it would remove it with the replica.
             request.on_scheduled(actor, placement_group=None)
 
+        index = 0
         if request.gang_placement_group is not None:
+            gang = request.on_scheduled.__self__.gang_context
+            index = gang.rank * group.bundle_count // gang.world_size
             # ray.serve.llm looks the gang's group up by this name.
-            name = process.native_table(group.id)["name"]
-            request.on_scheduled.__self__.gang_context.pg_name = name
+            gang.pg_name = process.native_table(group.id)["name"]
         chosen = ("label_selector", "fallback_strategy")  # The carrier is where they allow.
         plain = dataclasses.replace(
             request,
@@ -119,7 +122,7 @@ class Controller:
             max_replicas_per_node=None,
             on_scheduled=on_scheduled,
         )
-        strategy = PlacementGroupSchedulingStrategy(group, request.gang_pg_index or 0, captures)
+        strategy = PlacementGroupSchedulingStrategy(group, index, captures)
         pending = self._scheduler._pending_replicas[request.replica_id.deployment_id]
         pending[request.replica_id] = plain
         try:

@@ -11,11 +11,14 @@ from rich.console import Console
 from rich.text import Text
 
 from ray_pg_resize.bundle import BundleState
+from ray_pg_resize.client import session
 from ray_pg_resize.compat import process, serve
 from ray_pg_resize.errors import ResizeError
 from ray_pg_resize.group import ResizablePlacementGroup
+from ray_pg_resize.protocol import features
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.serve import discovery
+from ray_pg_resize.serve.controller.keeper import OLD_SERVICE
 from ray_pg_resize.text import printable, state_counts
 
 COLOURS = {
@@ -93,6 +96,8 @@ def survey() -> dict[str, Any]:
         groups = {name: _group(summary) for name, summary in discovery.groups().items() if on}
     except ResizeError as error:
         notes.append(f"Bundles are not shown. {error}")
+    if groups and not session.current().client.offers(features.MANAGING):
+        notes.append(OLD_SERVICE)
     if running and not applications:
         notes.append("Serve has no applications.")
     return {

@@ -53,7 +53,8 @@ class _Display:
             self._rows[label] = task, now
             self.bars.update(task, completed=now[0], total=now[1], status=now[2])
             warning = deployment["message"].partition(MARK)[2]
-            if warning and label not in self._warned:
+            # Before that, it may still be the last deploy's.
+            if warning and status_of(app) == "RUNNING" and label not in self._warned:
                 self._warned.add(label)
                 self._console.out(f"Warning: {label}: {printable(warning)}", highlight=False)
             if now != before and not self._console.is_terminal:

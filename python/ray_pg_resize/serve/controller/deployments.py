@@ -33,7 +33,8 @@ class Deployments:
 
     def refresh(self) -> None:
         targets = self._controller.deployments()
-        self._deleting = {id for id, (_, deleting) in targets.items() if deleting}
+        deleting = {id for id, (_, going) in targets.items() if going}
+        newly_deleting, self._deleting = deleting - self._deleting, deleting
         infos = {id: info for id, (info, _) in targets.items()}
         changed = [id for id in {*infos, *self._infos} if infos.get(id) is not self._infos.get(id)]
         for id in changed:
@@ -41,7 +42,7 @@ class Deployments:
             self.errors.pop(id, None)
             if id in infos:
                 self._read(id, infos[id])
-        if changed:
+        if changed or newly_deleting:
             self.overrides.drop_outdated(
                 {
                     serve.app_and_name_of(id): plan.settings
@@ -74,7 +75,9 @@ class Deployments:
                 plan.group_name, Demand(priority=own.priority, movable=True)
             )
             demand.priority = max(demand.priority, own.priority)
-            demand.movable &= own.preemptible
+            # Serve would not replace a replica of one that has failed.
+            failed = self._controller.has_failed(id)
+            demand.movable &= own.preemptible and not failed
             demand.notice_s = max(demand.notice_s, _LONGEST_START_S + replica.graceful_s)
             if own.preemptible:
                 least = 1 if replica.min_replicas is None else replica.min_replicas
@@ -82,7 +85,7 @@ class Deployments:
                     serve.at_capacity(least, replica.target_capacity) / size
                 )
             need = demand.needs.setdefault(plan.kind, Need())
-            if self._controller.has_failed(id):
+            if failed:
                 continue
             expected = self._controller.shortfall(id) // size
             spares = serve.at_capacity(own.headroom, replica.target_capacity)

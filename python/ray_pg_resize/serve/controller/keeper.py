@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import threading
 import uuid
 from collections import Counter
@@ -20,6 +21,13 @@ from ray_pg_resize.serve.controller import fallbacks
 from ray_pg_resize.serve.controller.pool import Demand, Pool
 from ray_pg_resize.serve.controller.vacating import Vacater
 
+logger = logging.getLogger("ray.serve")
+
+OLD_SERVICE = (
+    "The service runs an earlier release of ray-pg-resize, so priorities, fallbacks and compaction "
+    "have no effect, and spares do not yield. Run: ray-pg-resize restart-service"
+)
+
 
 class Keeper:
     def __init__(
@@ -34,6 +42,7 @@ class Keeper:
         self.vacater = Vacater(pool, lock)
         #: As the service has it. None if it has never been told any.
         self._sharing = sharing
+        self._warned = False
 
     def run(self) -> bool:
         """One round. Returns whether another should follow at once."""
@@ -66,12 +75,15 @@ class Keeper:
         self._group.call(request)
 
     def _share(self) -> None:
-        if not session.current().client.offers(features.MANAGING):
-            return
         with self._lock:
             self._pool.renew_offers()
             demand, offered = self._pool.demand, sorted(self._pool.offered)
         if demand is None or not (self._sharing or demand.priority or demand.movable or offered):
+            return
+        if not session.current().client.offers(features.MANAGING):
+            if not self._warned:
+                logger.warning("%s", OLD_SERVICE)
+            self._warned = True
             return
         sharing = records_pb2.Sharing(
             priority=demand.priority,
@@ -88,7 +100,8 @@ class Keeper:
         """Moves the bundles off the node that Serve is emptying, or calls such moves off."""
         pool = self._pool
         with self._lock:
-            node_id = (pool.demand or Demand()).compacting if pool.strategy == "PACK" else None
+            demand = pool.demand or Demand()
+            node_id = demand.compacting if pool.strategy == "PACK" else None
             moves = {old.index: new for new in pool.shapes if (old := pool.replaced_by(new))}
             there = [
                 index
@@ -96,6 +109,9 @@ class Keeper:
                 if (each := pool.bundle(index)) and each.node_id == node_id
                 if each.state == BundleState.READY
             ]
+            # Serve has found room for the replicas alone, so the spares go after them.
+            if any(pool.node_of(index) == node_id for index in pool.held):
+                there = [index for index in there if index in pool.held]
             in_vain = [
                 new
                 for old, new in moves.items()
@@ -106,7 +122,9 @@ class Keeper:
             self._call(service_pb2.RemoveBundlesRequest(indexes=in_vain))
         for index in there:
             with contextlib.suppress(ValueError):  # It is being preempted, or suits no other node.
-                self._call(service_pb2.MoveBundlesRequest(indexes=[index]))
+                self._call(
+                    service_pb2.MoveBundlesRequest(indexes=[index], drain_timeout_s=demand.notice_s)
+                )
 
     def _fall_back(self) -> bool:
         pool, changed = self._pool, False

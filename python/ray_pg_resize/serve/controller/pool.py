@@ -32,6 +32,10 @@ class Holding:
     captures: bool = True
     stopping: bool = False
     running: bool = False
+    #: Serve has asked for their successors.
+    migrating: bool = False
+    #: None if the bundle was already draining when it was found.
+    shape: Shape | None = None
 
 
 @dataclass
@@ -90,7 +94,7 @@ class Pool:
     def hold(self, index: int, holding: Holding) -> bool:
         """False if the bundle has just begun to drain."""
         assert self.group is not None
-        self.free.pop(index, None)
+        holding.shape = self.free.pop(index)
         if self.group.view.bind(index, _HOLD)[0] not in (_view.BOUND, _view.BOUND_UNPLACED):
             return False
         self.held[index] = holding
@@ -118,6 +122,8 @@ class Pool:
     def update(self, shapes: dict[int, Shape]) -> None:
         """Takes the group's bundles as they now are. Those that are new here are free."""
         self.shapes = shapes
+        for index, holding in self.held.items():
+            holding.shape = shapes.get(index, holding.shape)
         self.leaving = {index for index in self.leaving if self.bundle(index)}
         self.free = {
             index: shapes[index]
@@ -160,37 +166,45 @@ class Pool:
         return Counter(self.node_of(i) for i, holding in self.held.items() if not holding.stopping)
 
     def _best_first(self, bundles: list[Bundle], kind: Kind) -> list[Bundle]:
-        """Placed ones, then those that a moved replica is coming to, then as the strategy likes."""
+        """Placed ones, then those of a better shape, then as the strategy likes."""
         crowds, ranks = self.crowds(), {}
         for each in bundles:
             crowds[each.node_id] += 1
             ranks[each.index] = crowds[each.node_id]
 
-        def rank(each: Bundle) -> tuple[bool, bool, int, int]:
+        def rank(each: Bundle) -> tuple[bool, int, int]:
             place = ranks[each.index] if self.strategy == "SPREAD" else -crowds[each.node_id]
-            pledged = self.replaced_by(each.index) is not None
-            return each.node_id is None, not pledged, kind.index(self.free[each.index]), place
+            return each.node_id is None, kind.index(self.free[each.index]), place
 
         return sorted(bundles, key=rank)
+
+    def _about_to_migrate(self) -> list[Holding]:
+        """Their bundles drain, and Serve has yet to hear of it."""
+        if self.group is None or not self.group.view.has_draining:
+            return []
+        return [
+            holding
+            for index, holding in self.held.items()
+            if not holding.stopping and not holding.migrating
+            if (each := self.bundle(index)) and each.state == BundleState.DRAINING
+        ]
 
     def _allotted(self) -> Iterator[tuple[Kind, Need, list[Bundle]]]:
         """The free bundles that each need keeps."""
         needs = self.demand.needs if self.demand else {}
         # A spare on a draining node would keep the node, and take in a replica that is fleeing.
         left = {i: each for i in self.free if (each := self.bundle(i)) and not each.node_draining}
+        leavers = self._about_to_migrate()
         for kind, need in needs.items():
+            expected = need.expected + sum(each.shape in (*kind, None) for each in leavers)
             have = self._best_first([left[i] for i in left if self.free[i] in kind], kind)
-            wanted = need.waiting + need.expected + need.spares
+            spares = need.spares
             if any(other.waiting for other in needs.values() if other is not need):
                 # New room must go to the replicas that wait, not to another kind's spare.
                 placed = sum(each.state == BundleState.READY for each in have)
-                wanted = min(wanted, max(placed, need.waiting + need.expected))
-            kept = [left.pop(each.index) for each in have[:wanted]]
-            yield (
-                kind,
-                Need(need.waiting, need.expected, wanted - need.waiting - need.expected),
-                kept,
-            )
+                spares = min(spares, max(placed - need.waiting - expected, 0))
+            kept = [left.pop(each.index) for each in have[: need.waiting + expected + spares]]
+            yield kind, Need(need.waiting, expected, spares), kept
 
     def spares(self) -> dict[Kind, list[int]]:
         """The free bundles that no replica is coming to."""
@@ -218,9 +232,7 @@ class Pool:
                 0,
             )
         for index in unwanted:
-            # Serve has yet to ask for the successor of a replica whose bundle has begun to drain.
-            if self.replaced_by(index) is None:
-                self.let_go(index)
+            self.let_go(index)
         return Difference(+missing, sorted(self.leaving))
 
     def renew_offers(self) -> None:
@@ -234,7 +246,9 @@ class Pool:
                 and not holding.stopping
                 and (each := self.bundle(index))
             ):
-                goes = each.node_draining or each.drain_reason not in (None, DrainReason.PREEMPTED)
+                # Serve learns of a lost node only at a replica's next health check.
+                goes = each.node_id is None or each.node_draining
+                goes |= each.drain_reason not in (None, DrainReason.PREEMPTED)
                 ranked[holding.deployment].append(
                     (goes, not holding.running, index in self.offered, index)
                 )

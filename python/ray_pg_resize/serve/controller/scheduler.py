@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -22,7 +23,9 @@ from ray_pg_resize.serve.controller.groups import ControllerGroups
 from ray_pg_resize.serve.controller.pool import Demand, Holding, Need, Pool
 from ray_pg_resize.serve.plan import Kind, Plan
 
-_SERVING = "RUNNING", "PENDING_MIGRATION"
+logger = logging.getLogger("ray.serve")
+
+_SERVING = {"RUNNING", "UPDATING", "PENDING_MIGRATION"}
 _COUNTED = "STARTING", "RECOVERING", "UPDATING", "RUNNING"
 
 
@@ -196,7 +199,11 @@ class Scheduler:
             group.note_actor(created, held)
 
         carrier, _ = group.carrier(index, held)
-        return self._controller.launch(request, carrier, pool.held[index].captures, on_created)
+        try:
+            return self._controller.launch(request, carrier, pool.held[index].captures, on_created)
+        except Exception:  # Serve must hear of it, or it would wait for the replica for ever.
+            logger.exception("ray-pg-resize could not start %s.", replica_of(request))
+            return False
 
     def _state_demands(self) -> bool:
         """Tells each pool what is wanted of it. Returns whether that has changed."""
@@ -218,13 +225,15 @@ class Scheduler:
         states: dict[Any, str] = {}
         for demand in demands.values():
             demand.compacting = self._controller.compacting_node()
-            for id in demand.floors:
-                states |= self._controller.replicas(id)
+        watched = {id for demand in demands.values() for id in demand.floors} | set(self._evictions)
+        for id in watched:
+            states |= self._controller.replicas(id)
         changed = False
         for holding in held:
-            running = all(states.get(each) in _SERVING for each in holding.replicas)
-            changed |= running != holding.running
-            holding.running = running
+            own = {states.get(each, "") for each in holding.replicas}
+            now = own <= _SERVING, "PENDING_MIGRATION" in own
+            changed |= now != (holding.running, holding.migrating)
+            holding.running, holding.migrating = now
         for name, pool in pools.items():
             changed |= pool.demand != demands.get(name)
             pool.demand = demands.get(name)
