@@ -51,6 +51,12 @@ def test_a_spare_on_a_draining_node_is_not_handed_out_whoever_hears_of_the_drain
     assert pool.rebalance() == ({SMALL: 1}, [0])
 
 
+def test_a_spare_on_a_node_that_serve_is_emptying_is_handed_out_last():
+    pool = pool_of(READY, {**READY, "node_ids": ["b"]}, spares=2)
+    pool.demand.compacting = "a"
+    assert pool.ready_for((SMALL,), ()) == [1, 0]
+
+
 def test_a_removal_that_failed_is_asked_for_again_and_its_bundle_is_not_handed_out():
     pool = pool_of(READY)
     assert pool.rebalance() == ({}, [0])

@@ -138,12 +138,15 @@ class Pool:
         bundles = (
             self.bundle(i) for shape in kind for i, each in self.free.items() if each == shape
         )
-        return [
-            each.index
+        ready = [
+            each
             for each in bundles
             if each and each.state == BundleState.READY
             if not each.node_draining and each.node_id not in draining_nodes
         ]
+        # A replica that started there would call the compaction off.
+        compacting = self.demand.compacting if self.demand else None
+        return [each.index for each in sorted(ready, key=lambda each: each.node_id == compacting)]
 
     def evictions(self) -> dict[Any, dict[Any, float]]:
         """By deployment and replica: the Unix time by which it must have left its bundle."""
