@@ -22,6 +22,9 @@ class BuildPyWithProtos(build_py):
         arguments = ["-Iprotos", f"-I{well_known}", f"--python_out={out}", f"--pyi_out={out}"]
         if protoc.main(["protoc", *arguments, *glob("protos/**/*.proto", recursive=True)]) != 0:
             raise RuntimeError("protoc failed")
+        # Python runs a .pth file only from the top of the wheel, which an editable one has too.
+        top = self.get_finalized_command("install").install_lib if self.editable_mode else out
+        self.copy_file("python/ray_pg_resize_install.pth", str(top))
 
 
 def sources(*folders: str) -> list[str]:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     )
     from ray_pg_resize.executor import ElasticExecutor, TaskFuture
     from ray_pg_resize.group import ResizablePlacementGroup
+    from ray_pg_resize.snapshot import GroupSnapshot
     from ray_pg_resize.submission.context import BindAtSubmission
 
 __version__ = RELEASE
@@ -48,6 +49,7 @@ __all__ = [
     "ElasticExecutor",
     "GroupRemovedError",
     "GroupSchedulingError",
+    "GroupSnapshot",
     "InvalidBundleIndexError",
     "ResizablePlacementGroup",
     "ResizeError",

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from ray_pg_resize.bundle import DEFAULT_NOTICE_S, Bundle
-from ray_pg_resize.client import arguments, groups, session
+from ray_pg_resize.client import arguments, groups, remote, session
 from ray_pg_resize.compat import process
-from ray_pg_resize.compat.redirect import Redirect
-from ray_pg_resize.group import ResizablePlacementGroup
+from ray_pg_resize.group import ResizablePlacementGroup, handle_for
 from ray_pg_resize.protocol import ids
-from ray_pg_resize.submission import context, hooks
+from ray_pg_resize.submission import context, installing
 
 
+@remote.on_cluster
 def placement_group(
     bundles: Sequence[Mapping[str, float]],
     strategy: str | None = None,
@@ -45,8 +43,11 @@ def placement_group(
     """
     if lifetime not in (None, "detached"):
         raise ValueError(f"Invalid lifetime {lifetime!r}: it must be None or 'detached'.")
-    settings = arguments.group_settings(strategy, name, _soft_target_node_id, topology_strategy)
-    specs = arguments.bundle_specs(bundles, bundle_label_selector)
+    try:
+        settings = arguments.group_settings(strategy, name, _soft_target_node_id, topology_strategy)
+        specs = arguments.bundle_specs(bundles, bundle_label_selector)
+    except TypeError as error:
+        raise arguments.WrongTypeError(str(error)) from None
     sharing = arguments.sharing(
         priority=priority, preemptible=preemptible, min_bundles=min_bundles, notice_s=notice_s
     )
@@ -58,6 +59,7 @@ def placement_group(
     return ResizablePlacementGroup.from_hex(group_id)
 
 
+@remote.on_cluster
 def get_placement_group(name: str, *, namespace: str | None = None) -> PlacementGroup:
     """The group with this name, in this job's namespace or the one given.
 
@@ -76,10 +78,11 @@ def get_placement_group(name: str, *, namespace: str | None = None) -> Placement
 
 
 def get_current_placement_group() -> PlacementGroup | None:
-    """The group that this task or actor runs in, resizable or not."""
-    process.connect()
-    if context.current_bundle() is not None:
-        hooks.activate(ResizablePlacementGroup)
+    """The group that this task or actor runs in, resizable or not. It is never a snapshot."""
+    if not process.is_ray_client():
+        process.connect()
+        if (bundle := context.current_bundle()) is not None:
+            return ResizablePlacementGroup.from_hex(bundle[0])
     return ray.util.get_current_placement_group()
 
 
@@ -93,6 +96,8 @@ def get_current_bundle() -> Bundle | None:
         if bundle.state == "DRAINING" or bundle.node_draining:
             save_checkpoint()
     """
+    if process.is_ray_client():
+        return None
     process.connect()
     own = context.current_bundle()
     if own is None:
@@ -103,19 +108,10 @@ def get_current_bundle() -> Bundle | None:
     return group.bundle(own[1])
 
 
+@remote.on_cluster
 def list_placement_groups() -> list[ResizablePlacementGroup]:
     """The cluster's resizable groups that are not removed, in every namespace."""
     return [ResizablePlacementGroup.from_hex(each.group.id) for each in groups.summaries()]
-
-
-_rays_own = Redirect(ray.util.placement_group)
-
-
-def _by_caller(*args: Any, **kwargs: Any) -> Any:
-    # Frame 1 is ray.util.placement_group itself.
-    caller = sys._getframe(2).f_globals.get("__name__", "")
-    create = _rays_own.original if caller.partition(".")[0] == "ray" else placement_group
-    return create(*args, **kwargs)
 
 
 def install() -> None:
@@ -123,11 +119,9 @@ def install() -> None:
 
     Ray's own libraries, such as Tune, Train and Serve, still get native ones.
     """
-    process.refuse_ray_client()
-    hooks.activate(ResizablePlacementGroup)
-    _rays_own.to(_by_caller)
+    installing.install(placement_group, handle_for)
 
 
 def uninstall() -> None:
     """Undoes ``install()``. Resizable groups that exist keep working."""
-    _rays_own.undo()
+    installing.uninstall()

@@ -13,13 +13,16 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of, sharing_of
-from ray_pg_resize.client import arguments, explain, session
+from ray_pg_resize.client import arguments, explain, remote, session
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.connection import NoAnswerError
-from ray_pg_resize.client.watch import Watch
+from ray_pg_resize.client.watch import OverRayClient, Watch
+from ray_pg_resize.compat import process
+from ray_pg_resize.errors import InvalidBundleIndexError
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.submission import hooks
+from ray_pg_resize.snapshot import GroupSnapshot
+from ray_pg_resize.submission import hooks, members
 from ray_pg_resize.submission.context import group_id_of
 
 # A long wait is cut into pieces, so that it can tell a slow group from a silent service.
@@ -34,11 +37,11 @@ class ResizablePlacementGroup(PlacementGroup):
     """
 
     def __init__(self, id: Any, bundle_cache: Any = None) -> None:
-        super().__init__(id)
+        self.id = id
         self._group_id: str = id.hex()
         if ids.kind_of(self._group_id) != ids.ANCHOR:
             raise ValueError(f"{self._group_id} is not the id of a resizable placement group.")
-        hooks.activate(ResizablePlacementGroup)
+        hooks.activate(handle_for)
 
     @classmethod
     def from_hex(cls, group_id: str) -> ResizablePlacementGroup:
@@ -54,7 +57,10 @@ class ResizablePlacementGroup(PlacementGroup):
         return f"ResizablePlacementGroup({self._group_id})"
 
     def _cached(self) -> CachedGroup:
-        return session.current().group(self._group_id)
+        group = session.current().group(self._group_id)
+        if remote.for_a_client.get():
+            group.refresh()
+        return group
 
     def _change(self, request: Any) -> service_pb2.Answer:
         request.group_id, request.request_id = self._group_id, uuid.uuid4().hex
@@ -63,6 +69,7 @@ class ResizablePlacementGroup(PlacementGroup):
         here.infeasible.note_added(self._group_id, list(answer.added))
         return answer
 
+    @remote.on_cluster
     def add_bundles(
         self,
         bundles: Sequence[Mapping[str, float]],
@@ -78,6 +85,7 @@ class ResizablePlacementGroup(PlacementGroup):
         specs = arguments.bundle_specs(bundles, bundle_label_selector)
         return list(self._change(service_pb2.AddBundlesRequest(bundles=specs)).added)
 
+    @remote.on_cluster
     def remove_bundles(
         self, bundles: Iterable[int | Bundle], *, drain_timeout_s: float = 0
     ) -> None:
@@ -94,6 +102,7 @@ class ResizablePlacementGroup(PlacementGroup):
         )
         self._change(request)
 
+    @remote.on_cluster
     def transfer_bundles(
         self, bundles: Iterable[int | Bundle], to: PlacementGroup, *, drain_timeout_s: float = 0
     ) -> list[int]:
@@ -123,6 +132,7 @@ class ResizablePlacementGroup(PlacementGroup):
             receiver.refresh()
         return added
 
+    @remote.on_cluster
     def move_bundles(
         self, bundles: Iterable[int | Bundle], *, drain_timeout_s: float | None = None
     ) -> list[int]:
@@ -138,6 +148,7 @@ class ResizablePlacementGroup(PlacementGroup):
             request.drain_timeout_s = arguments.seconds(drain_timeout_s, "drain_timeout_s")
         return list(self._change(request).added)
 
+    @remote.on_cluster
     def configure(
         self,
         *,
@@ -162,6 +173,7 @@ class ResizablePlacementGroup(PlacementGroup):
         self._change(service_pb2.ConfigureRequest(sharing=sharing))
 
     @property
+    @remote.on_cluster
     def sharing(self) -> dict[str, Any]:
         """The four settings that ``configure`` takes, as the service has them now."""
         request = service_pb2.GetGroupRequest(
@@ -169,6 +181,7 @@ class ResizablePlacementGroup(PlacementGroup):
         )
         return sharing_of(session.current().call(request).update.group)
 
+    @remote.on_cluster
     def resize(
         self,
         count: int,
@@ -219,6 +232,7 @@ class ResizablePlacementGroup(PlacementGroup):
         finally:
             sizing.stop()
 
+    @remote.on_cluster
     def bundles(
         self, *, node_id: str | None = None, state: str | None = None, idle: bool | None = None
     ) -> list[Bundle]:
@@ -251,12 +265,36 @@ class ResizablePlacementGroup(PlacementGroup):
             each for each in bundles if state in (None, each.state) and idle in (None, each.idle)
         ]
 
+    @remote.on_cluster
+    def snapshot(self, bundles: Iterable[int | Bundle] | None = None) -> GroupSnapshot:
+        """A fixed group of the bundles that are READY now, or of those named, numbered from 0.
+
+        It suits code that expects a native group. Removing it ends no work and frees nothing.
+
+        >>> _ = pg.wait(30, bundles=pg.add_bundles([{"CPU": 2}]))
+        >>> pg.snapshot([1]).bundle_specs
+        [{'CPU': 2.0}]
+        """
+        named = None if bundles is None else arguments.indexes(bundles)
+        self.wait(0, bundles=named or [])  # It refuses a removed group, or a bundle that has gone.
+        ready = {each.index: each.resources for each in self.bundles(state="READY")}
+        indexes = tuple(ready if named is None else named)
+        if unready := [index for index in indexes if index not in ready]:
+            raise InvalidBundleIndexError(
+                f"Invalid bundle index {unready[0]}: it is not READY. Wait for it first."
+            )
+        if len(set(indexes)) < len(indexes):
+            raise ValueError("Invalid bundles: a snapshot has each bundle only once.")
+        return GroupSnapshot(self, members.of(self._group_id, indexes, [ready[i] for i in indexes]))
+
     @property
+    @remote.on_cluster
     def bundle_indexes(self) -> list[int]:
         """The indexes that take new work: those that are PENDING, READY or RESCHEDULING."""
         return self._cached().view.indexes(False)
 
     @property
+    @remote.on_cluster
     def bundle_specs(self) -> list[dict[str, float]]:
         """Each bundle's resources, at its index. A removed bundle's are ``{}``."""
         group = self._cached()
@@ -264,15 +302,23 @@ class ResizablePlacementGroup(PlacementGroup):
         return [bundle.resources if bundle else {} for bundle in bundles]
 
     @property
+    def bundle_cache(self) -> list[dict[str, float]]:  # type: ignore[override]
+        """Programs for native groups read this in place of ``bundle_specs``."""
+        return self.bundle_specs
+
+    @property
+    @remote.on_cluster
     def bundle_count(self) -> int:
         """The length of ``bundle_specs``, which counts removed bundles too."""
         return self._cached().view.next_index
 
     @property
+    @remote.on_cluster
     def name(self) -> str:
         return self._cached().settings.name
 
     @property
+    @remote.on_cluster
     def strategy(self) -> str:
         return str(records_pb2.Strategy.Name(self._cached().settings.strategy))
 
@@ -285,6 +331,7 @@ class ResizablePlacementGroup(PlacementGroup):
             min_ready=0 if min_ready is None else arguments.integer(min_ready, "min_ready"),
         )
 
+    @remote.on_cluster
     def wait(
         self,
         timeout_seconds: float = 30,
@@ -330,7 +377,11 @@ class ResizablePlacementGroup(PlacementGroup):
         True
         """
         request = self._wait_request(bundles, min_ready)
-        ref: ray.ObjectRef[Any] = session.current().readiness.ref_for(request)
+        ref: ray.ObjectRef[Any] = (
+            remote.submit(_when_ready, request)
+            if process.is_ray_client()
+            else session.current().readiness.ref_for(request)
+        )
         return ref
 
     def watch(self, since: int | None = None, *, timeout_s: float | None = None) -> Watch:
@@ -346,12 +397,14 @@ class ResizablePlacementGroup(PlacementGroup):
         if since < 0:
             raise ValueError(f"Invalid since {since}: it must be an event's version.")
         timeout = math.inf if timeout_s is None else arguments.seconds(timeout_s, "timeout_s")
-        return Watch(session.current().client, self._group_id, since, timeout)
+        client = OverRayClient() if process.is_ray_client() else session.current().client
+        return Watch(client, self._group_id, since, timeout)
 
     @overload
     def explain(self, *, as_data: Literal[False] = False) -> str: ...
     @overload
     def explain(self, *, as_data: Literal[True]) -> dict[str, Any]: ...
+    @remote.on_cluster
     def explain(self, *, as_data: bool = False) -> str | dict[str, Any]:
         """Says why each waiting bundle waits, who has its room or drains for it, and what would
         help; what holds each drain; and how much work waits for room.
@@ -375,3 +428,14 @@ class ResizablePlacementGroup(PlacementGroup):
             lambda: [each.index for each in self.bundles(state="DRAINING")],
         )
         return found if as_data else "\n".join(found["explanation"])
+
+
+def _when_ready(request: service_pb2.WaitReadyRequest) -> Any:
+    return ray.get(session.current().readiness.ref_for(request))
+
+
+def handle_for(id: Any) -> PlacementGroup:
+    """From the PlacementGroupID of a resizable group, or of a snapshot that this process knows."""
+    if snapshot := members.find(id.hex()):
+        return GroupSnapshot(ResizablePlacementGroup.from_hex(snapshot.group_id), snapshot)
+    return ResizablePlacementGroup(id)

@@ -9,7 +9,6 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from ray_pg_resize.local import local_cluster
 from tests.support import *
 
 WORKS_AND_THEN_A_BARE_CALL = """
@@ -95,27 +94,3 @@ def test_the_port_is_the_one_asked_for_and_a_bad_one_is_explained():
         )
     assert "RAY_PG_RESIZE_PORT is 'eighty', which is not a port" in output
     assert "Free the port, or set RAY_PG_RESIZE_PORT to another" in output
-
-
-def test_over_ray_client_the_error_says_to_use_ray_jobs(monkeypatch):
-    # Ray's proxy forks a server for each client, and gRPC's fork handlers break one in ten.
-    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
-    port = free_port()
-    with local_cluster({"num_cpus": 1, "ray_client_server_port": port}):
-        output = run_script(
-            f"""
-            rpg.install()
-            ray.init("ray://127.0.0.1:{port}")
-            for use in (
-                rpg.install,
-                rpg.list_placement_groups,
-                lambda: rpg.placement_group([CPU]),
-                lambda: ray.util.placement_group([CPU]),
-            ):
-                try:
-                    use()
-                except RuntimeError as error:
-                    print(error)
-            """
-        )
-    assert output.count("Run the script on the cluster with Ray Jobs") == 4

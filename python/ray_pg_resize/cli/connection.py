@@ -21,10 +21,11 @@ _SHORTEST_ID = 6
 def connect(address: str | None) -> None:
     """Joins as a job, and never starts a cluster."""
     address = (address or "").strip() or "auto"
-    if "://" in address or address == "local":
+    over_client = address.startswith("ray://")
+    if ("://" in address and not over_client) or address == "local":
         raise click.ClickException(
-            f"The address must be a GCS's, such as 10.0.0.1:6379, not {address!r}. From outside "
-            "the cluster, use Ray Jobs: ray job submit -- ray-pg-resize list"
+            f"The address must be a GCS's, such as 10.0.0.1:6379, or a Ray Client server's, "
+            f"such as ray://10.0.0.1:10001, not {address!r}."
         )
     os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")
     import ray
@@ -36,11 +37,11 @@ def connect(address: str | None) -> None:
 
     logging.getLogger("ray").setLevel(logging.CRITICAL)
     try:
-        gcs = process.find_gcs_address(address)
+        gcs = address if over_client else process.find_gcs_address(address)
         if gcs is None:
             raise click.ClickException("No Ray cluster is running here. Name one with --address.")
         # Ray itself would keep trying for minutes.
-        host, _, port = gcs.rpartition(":")
+        host, _, port = gcs.removeprefix("ray://").rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         with starting_ray():
             ray.init(address=gcs, logging_level=logging.CRITICAL, log_to_driver=False)
@@ -52,7 +53,7 @@ def connect(address: str | None) -> None:
 def summaries(namespace: str | None) -> list[service_pb2.GroupSummary]:
     from ray_pg_resize.client import groups, launch
 
-    if launch.has_ever_run() and launch.find_actor() is None:
+    if launch.was_stopped():
         raise click.ClickException(
             "The service has been stopped. Start it with: ray-pg-resize restart-service"
         )

@@ -57,7 +57,9 @@ def on_cluster(command: Command) -> Command:
     """Adds the options that Ray's own commands have, connects, and makes errors one line."""
 
     @click.option(
-        "--address", envvar="RAY_ADDRESS", help="The GCS. By default, the local cluster's."
+        "--address",
+        envvar="RAY_ADDRESS",
+        help="The GCS, or ray://HOST:PORT. By default, the local cluster.",
     )
     @click.option("--namespace", help="Look only in this namespace.")
     @formats
@@ -67,6 +69,7 @@ def on_cluster(command: Command) -> Command:
         from ray.exceptions import RayError
 
         from ray_pg_resize.compat import UnsupportedRayError
+        from ray_pg_resize.compat.process import RayClientError
 
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
         try:
@@ -76,7 +79,7 @@ def on_cluster(command: Command) -> Command:
                 command(connection.find_groups(options.pop("groups"), namespace), **options)
             else:
                 command(namespace, **options)
-        except (RayError, ValueError, TypeError, UnsupportedRayError) as error:
+        except (RayError, ValueError, TypeError, UnsupportedRayError, RayClientError) as error:
             raise click.ClickException(_as_typed(str(error))) from None
 
     return run

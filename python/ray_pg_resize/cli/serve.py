@@ -97,10 +97,10 @@ def set_settings(namespace: str | None, target: str, format: str, **changes: Any
     if all(value is None for value in changes.values()):
         raise click.UsageError("Give --headroom, --priority or --preemptible.")
     import ray_pg_resize.serve as rserve
-    from ray_pg_resize.compat.serve import applications
+    from ray_pg_resize.serve.discovery import application_names
 
     # Either name may have a slash in it.
-    apps = [app for app in applications() if target.startswith(f"{app}/")]
+    apps = [app for app in application_names() if target.startswith(f"{app}/")]
     app = max(apps, key=len, default=target.partition("/")[0])
     if not target[len(app) + 1 :]:
         raise click.UsageError("Name it as APP/DEPLOYMENT. See: ray-pg-resize serve status")

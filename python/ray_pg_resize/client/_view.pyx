@@ -88,6 +88,7 @@ cdef extern from "view/view.h" namespace "rpg":
         const BundleRecord* Find(int64_t)
         vector[uint32_t] Indexes(bool) except +
         vector[uint32_t] Busy() except +
+        uint32_t ActorsIn(uint32_t)
         bool HasDraining()
         bool GivesAway(uint32_t)
         bool WasOusted(uint32_t)
@@ -177,6 +178,9 @@ cdef class View:
 
     def release(self, uint32_t index, Need need not None):
         return self.view.get().Release(index, need.resources)
+
+    def actors_in(self, uint32_t index):
+        return self.view.get().ActorsIn(index)
 
     def mark_used(self, uint32_t index):
         self.view.get().MarkUsed(index)

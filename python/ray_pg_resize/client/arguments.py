@@ -25,6 +25,10 @@ _USUAL_NAMES = {
 }
 
 
+class WrongTypeError(TypeError, ValueError):
+    """Ray raises ValueError for these, where earlier releases of this package raised TypeError."""
+
+
 def _shown(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
@@ -83,6 +87,12 @@ def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
     for name, amount in resources.items():
         text(name, f"A resource's name in {what}")
         result.resources[name] = number(amount, f"Resource {_shown(name)} in {what}")
+        if name == "object_store_memory":
+            warnings.warn(
+                "A bundle's 'object_store_memory' reserves nothing, and Ray has deprecated it.",
+                DeprecationWarning,
+                stacklevel=_users_stack_level(),
+            )
         usual = _USUAL_NAMES.get(name.strip().lower(), name)
         if usual != name:
             warnings.warn(

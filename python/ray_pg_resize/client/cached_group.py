@@ -6,7 +6,7 @@ import logging
 import random
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +18,7 @@ from ray_pg_resize.client import _view
 from ray_pg_resize.client.connection import Client
 from ray_pg_resize.protocol import features, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.text import bundles_named
 
 logger = logging.getLogger("ray_pg_resize")
 
@@ -59,6 +60,8 @@ class CachedGroup:
         #: While it has any, the version that it has acted on. Later drains wait for it.
         self.acted_on: int | None = None
         self._waiting, self._counted_at = (0, 0), 0.0
+        # The bundles in which this process has created actors, and whether any may restart.
+        self._own_actors: dict[int, bool] = {}
         self._joining = threading.Lock()
         self._carriers: dict[int, tuple[PlacementGroup, int]] = {}
         # Orders reports against the new actors that they must include.
@@ -91,14 +94,48 @@ class CachedGroup:
             if (why := why_placed_anew(record)) and self.view.is_arriving(record.index):
                 where = f"Bundle {record.index} of placement group {self.id}"
                 logger.warning("%s is being placed anew, because %s.", where, why)
+        if self._own_actors:
+            self._say_why_actors_end(update)
         lost = self.view.apply(update, in_order)
         for index in lost:
+            if not self.view.is_live(index):
+                self._own_actors.pop(index, None)
             self._carriers.pop(index, None)
         if self.view.has_draining:
             self.report_soon()
         self._on_update(self, lost)
         for listener in tuple(self.listeners):
             listener(lost)
+
+    def _say_why_actors_end(self, update: records_pb2.Update) -> None:
+        """Ray's error names only a carrier, or says that the actor was killed."""
+        whole = update.group.state == update.group.REMOVED
+        ended: defaultdict[str, list[int]] = defaultdict(list)
+        for record in update.bundles:
+            evicted = record.transfer.stage == record.transfer.EVICTED
+            if record.index not in self._own_actors or not (
+                evicted or record.state == record.REMOVED
+            ):
+                continue
+            restarts = self._own_actors.pop(record.index, False)
+            was_idle = not (evicted or whole) and record.drain_deadline_ms > 1000 * (
+                time.time() + 1
+            )
+            if self.view.actors_in(record.index) and not was_idle and (restarts or not whole):
+                reason = fields_of(record)["drain_reason"] or "REQUESTED"
+                ended["removed" if reason == "REQUESTED" else reason.lower()].append(record.index)
+        name = f"{self.settings.name!r} ({self.id})" if self.settings.name else self.id
+        for how, indexes in ended.items():
+            logger.warning(
+                "%s of placement group %s %s %s, which ends this process's actors there.",
+                bundles_named(sorted(indexes)).capitalize(),
+                name,
+                "were" if indexes[1:] else "was",
+                how,
+            )
+
+    def note_own_actor(self, index: int, *, restarts: bool) -> None:
+        self._own_actors[index] = restarts or self._own_actors.get(index, False)
 
     def refresh(self, patience_s: float | None = None) -> None:
         request = service_pb2.GetGroupRequest(group_id=self.id, since=self.view.version)

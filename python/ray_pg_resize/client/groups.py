@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 import ray
 
 from ray_pg_resize._core import check_group
-from ray_pg_resize.client import launch, session
+from ray_pg_resize.client import launch, remote, session
 from ray_pg_resize.compat import process
 from ray_pg_resize.compat.gcs import HEAD_RESOURCE, Gcs
-from ray_pg_resize.protocol import ids
+from ray_pg_resize.protocol import INSTALL_VARIABLE, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
+
+# An anchor reserves nothing. This is what a process without the package is shown of its bundle, in
+# tables and in Ray's error for work that does not fit.
+_ADVICE = (
+    "this group is resizable: install ray-pg-resize, and call ray_pg_resize.install() or set "
+    f"{INSTALL_VARIABLE}=1"
+)
+
+
+@functools.lru_cache(maxsize=1)
+def _head_id(_service_run: str) -> str:
+    heads = (node for node in ray.nodes() if node["Alive"] and HEAD_RESOURCE in node["Resources"])
+    return next((node["NodeID"] for node in heads), "")
 
 
 def _create_anchor(gcs: Gcs, group_id: str, name: str, *, detached: bool) -> None:
     """With the name and the lifetime that a native group created here would have."""
-    actor_id = ray.get_runtime_context().get_actor_id()
+    actor_id, connection = (
+        ray.get_runtime_context().get_actor_id(),
+        session.current().client.connection,
+    )
     gcs.create_group(
         group_id,
         name or f"rpg/{group_id[:12]}/anchor",
-        {HEAD_RESOURCE: 0.0001},
+        {_ADVICE: 0},
+        node_id=_head_id(connection.endpoint.run_id if connection else group_id),
         detached=detached,
         creator_actor_id=actor_id,
         outlives_job=actor_id is not None and gcs.is_detached(actor_id),
@@ -57,6 +75,7 @@ def create(
     return group_id
 
 
+@remote.on_cluster
 def remove(group_id: str, manager: str = "") -> None:
     here = session.current()
     here.client.call(service_pb2.RemoveGroupRequest(group_id=group_id, manager=manager))
@@ -66,6 +85,7 @@ def remove(group_id: str, manager: str = "") -> None:
         group.refresh()
 
 
+@remote.on_cluster
 def summaries(*, with_removed: bool = False) -> list[service_pb2.GroupSummary]:
     """It starts the service only on a cluster that has had one."""
     process.connect()
@@ -79,10 +99,12 @@ def summaries(*, with_removed: bool = False) -> list[service_pb2.GroupSummary]:
     ]
 
 
+@remote.on_cluster
 def survey() -> service_pb2.Answer:
     return session.current().client.call(service_pb2.SurveyRequest())
 
 
+@remote.on_cluster
 def preview(group_id: str, **request: Any) -> service_pb2.Answer:
     client = session.current().client
     client.call(service_pb2.ExplainRequest(group_id=group_id))  # It reads the nodes anew.

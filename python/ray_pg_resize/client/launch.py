@@ -20,6 +20,7 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 from ray_pg_resize import protocol
+from ray_pg_resize.client import remote
 from ray_pg_resize.compat import process, submission
 from ray_pg_resize.compat.gcs import HEAD_RESOURCE, Gcs
 from ray_pg_resize.errors import ServiceUnavailableError
@@ -175,6 +176,12 @@ def _end_run(actor: Any) -> service_pb2.Endpoint | None:
     return old
 
 
+@remote.on_cluster
+def was_stopped() -> bool:
+    return has_ever_run() and find_actor() is None
+
+
+@remote.on_cluster
 def restart(timeout_s: float = 60) -> service_pb2.Endpoint | None:
     """Returns the new run's endpoint, or None if the cluster has never had a service."""
     deadline, old = time.monotonic() + timeout_s, None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 
-from ray_pg_resize.bundle import STATES, resources_of
-from ray_pg_resize.client import groups, session
+from ray_pg_resize.bundle import STATES, resources_of, total_of
+from ray_pg_resize.client import groups, remote, session
 from ray_pg_resize.compat import process
+from ray_pg_resize.errors import GroupRemovedError
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
 
@@ -18,29 +20,81 @@ def _read(group_id: str) -> records_pb2.Update:
     return session.current().call(request).update
 
 
+def _scheduling_state(group: records_pb2.GroupRecord, bundles: Sequence[Any]) -> str:
+    """Of a group with bundles that wait, in Ray's words."""
+    kinds = service_pb2.Explanation
+    try:
+        found = (
+            session.current()
+            .client.call(service_pb2.ExplainRequest(group_id=group.id))
+            .explanations
+        )
+    except GroupRemovedError:
+        return "REMOVED"
+    obstacles = {each.obstacle for each in found}
+    infeasible = obstacles & {kinds.TOO_LARGE, kinds.SELECTOR, kinds.STRATEGY, kinds.DRAINING}
+    if infeasible or (obstacles & {kinds.BATCH, kinds.BUSY} and _needs_other_nodes(group, bundles)):
+        return "INFEASIBLE"
+    return "SCHEDULING_STARTED" if obstacles <= {kinds.PLACING} else "NO_RESOURCES"
+
+
+def _needs_other_nodes(group: records_pb2.GroupRecord, bundles: Sequence[Any]) -> bool:
+    """Whether Ray would say so of a native group with that strict strategy."""
+    needs = [resources_of(each.spec) for each in bundles if each.state < each.DRAINING]
+    totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if group.settings.strategy == records_pb2.STRICT_SPREAD:
+        return len(needs) > len(totals)
+    whole = total_of(needs).items()
+    return group.settings.strategy == records_pb2.STRICT_PACK and not any(
+        all(total.get(name, 0) >= amount for name, amount in whole) for total in totals
+    )
+
+
 def _table(update: records_pb2.Update, anchor: dict[str, Any]) -> dict[str, Any]:
     group, bundles = update.group, update.bundles
+    live = [each for each in bundles if each.state != each.REMOVED]
+    states = {each.index: STATES[each.state].value for each in bundles}
+    state = records_pb2.GroupRecord.State.Name(group.state)
     table = {
         **anchor,
-        "bundles": {each.index: resources_of(each.spec) for each in bundles},
-        "bundles_to_node_id": {each.index: next(iter(each.node_ids), "") for each in bundles},
-        "state": records_pb2.GroupRecord.State.Name(group.state),
-        "bundles_state": {each.index: STATES[each.state].value for each in bundles},
+        "bundles": {index: {} for index in states}
+        | {each.index: resources_of(each.spec) for each in live},
+        "bundles_to_node_id": dict.fromkeys(states, "")
+        | {each.index: each.node_ids[0] for each in live if each.node_ids},
+        "state": "RESCHEDULING" if "RESCHEDULING" in states.values() else state,
+        "bundles_state": states,
         "bundles_status": {
             each.index: "INVALID" if each.state in (each.DRAINING, each.REMOVED) else "VALID"
             for each in bundles
         },
     }
+    if any(not each.node_ids for each in live):
+        table["stats"] = anchor["stats"] | {"scheduling_state": _scheduling_state(group, live)}
     if group.settings.job_id:
         table["name"] = group.settings.name
         table["strategy"] = records_pb2.Strategy.Name(group.settings.strategy)
     return table
 
 
-def table_of(group_id: str) -> dict[str, Any]:
-    process.connect()
-    anchor = process.native_table(ray.PlacementGroupID.from_hex(group_id))
-    return _table(_read(group_id), anchor) if anchor else {}
+def table_of(anchor: dict[str, Any]) -> dict[str, Any]:
+    """From Ray's table of its anchor."""
+    return _table(_read(anchor["placement_group_id"]), anchor)
+
+
+def table_of_snapshot(snapshot_id: str, group_id: str, indexes: Sequence[int]) -> dict[str, Any]:
+    table = table_of(process.native_table(ray.PlacementGroupID.from_hex(group_id)))
+    # The table forgets bundles that are long removed.
+    gone = {
+        "bundles": {},
+        "bundles_to_node_id": "",
+        "bundles_state": "REMOVED",
+        "bundles_status": "INVALID",
+    }
+    for key, default in gone.items():
+        table[key] = {new: table[key].get(index, default) for new, index in enumerate(indexes)}
+    if "RESCHEDULING" not in table["bundles_state"].values() and table["state"] != "REMOVED":
+        table.update(state="CREATED", stats=table["stats"] | {"scheduling_state": "FINISHED"})
+    return table | {"placement_group_id": snapshot_id, "name": ""}
 
 
 def fold_groups(native: dict[str, Any]) -> dict[str, Any]:
@@ -57,3 +111,8 @@ def fold_groups(native: dict[str, Any]) -> dict[str, Any]:
         elif ids.kind_of(group_id) == ids.FOREIGN:
             tables[group_id] = table
     return tables
+
+
+@remote.on_cluster
+def all_tables() -> dict[str, Any]:
+    return fold_groups(process.native_table())

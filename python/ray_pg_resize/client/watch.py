@@ -9,14 +9,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
 from collections import deque
+from typing import Any
 
 import grpc
 
 from ray_pg_resize.bundle import BundleEvent, BundleState, fields_of
+from ray_pg_resize.client import remote, session
 from ray_pg_resize.client.connection import Client, NoAnswerError
 from ray_pg_resize.errors import ServiceUnavailableError
 from ray_pg_resize.protos import service_pb2
@@ -38,11 +41,26 @@ def _in_event_loop() -> bool:
     return True
 
 
+@remote.on_cluster
+def _call_service(method: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(session.current().client, method)(*args, **kwargs)
+
+
+class OverRayClient:
+    """What a watch needs of a Client."""
+
+    closed, connection = False, None
+    call = staticmethod(functools.partial(_call_service, "call"))
+    poll = staticmethod(functools.partial(_call_service, "poll"))
+
+
 class Watch:
     """It starts from the moment that it is created, not from its first read, unless the service is
     away just then. With no time-out it outlasts any absence of the service."""
 
-    def __init__(self, client: Client, group_id: str, since: int, timeout_s: float) -> None:
+    def __init__(
+        self, client: Client | OverRayClient, group_id: str, since: int, timeout_s: float
+    ) -> None:
         self._client = client
         self._group_id = group_id
         self._version = since
@@ -135,10 +153,10 @@ class Watch:
         while not self._events:
             if self._is_over():
                 raise StopAsyncIteration
-            if self._caught_up:
+            if self._caught_up and self._client.connection is not None:
                 self._take(await self._poll_without_blocking(self._poll_s()))
             else:
-                self._take(await asyncio.to_thread(self._ask, wait=False))
+                self._take(await asyncio.to_thread(self._ask, wait=self._caught_up))
         return self._events.popleft()
 
     async def _poll_without_blocking(self, poll_s: float) -> service_pb2.Answer | None:

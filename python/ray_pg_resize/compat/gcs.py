@@ -136,21 +136,24 @@ class Gcs:
         name: str,
         resources: Mapping[str, float],
         *,
+        node_id: str,
         detached: bool,
         creator_actor_id: str | None,
         outlives_job: bool,
     ) -> None:
-        """A native group of one bundle, in this job."""
+        """A native group of one bundle, in this job, on that node if it has room."""
         # Unless it is detached, a group goes once both its creators are marked dead.
-        lifetime: dict[str, Any] = {
+        spec: dict[str, Any] = {
+            "strategy": common.STRICT_PACK,
+            "soft_target_node_id": bytes.fromhex(node_id),
             "is_detached": detached,
             "creator_actor_dead": creator_actor_id is None,
             "creator_job_dead": outlives_job,
         }
         if creator_actor_id is not None:
-            lifetime["creator_actor_id"] = bytes.fromhex(creator_actor_id)
+            spec["creator_actor_id"] = bytes.fromhex(creator_actor_id)
         job_id, part = ray.get_runtime_context().get_job_id(), records_pb2.Part(resources=resources)
-        request = creation_request(group_id, name, job_id, [part], **lifetime)
+        request = creation_request(group_id, name, job_id, [part], **spec)
         self._call(self._groups.CreatePlacementGroup, request)
 
     def _actor(self, actor_id: str) -> Any:

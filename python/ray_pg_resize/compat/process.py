@@ -28,16 +28,31 @@ with ray_names():
 require(worker_module, "disconnect", "Worker", "WORKER_MODE")
 require(global_state, "get_placement_group_by_name", "placement_group_table")
 require(CoreWorker, "get_placement_group_id", "remove_placement_group")
+_table, _table_by_name = (
+    global_state.placement_group_table,
+    global_state.get_placement_group_by_name,
+)
 
 #: In a runtime environment, it sets the CPU priority of the worker.
 NICENESS_VARIABLE = "RAY_worker_niceness"
 
 
+class RayClientError(RuntimeError):
+    """The call needs a process on the cluster."""
+
+
+def is_ray_client() -> bool:
+    if not client_mode_should_convert() and os.environ.get("RAY_ADDRESS", "").startswith("ray://"):
+        auto_init_ray()
+    return bool(client_mode_should_convert())
+
+
 def refuse_ray_client() -> None:
     if client_mode_should_convert():
-        raise RuntimeError(
-            "Resizable placement groups do not work over Ray Client (ray://). Run the script on "
-            "the cluster with Ray Jobs instead: ray job submit -- python your_script.py"
+        raise RayClientError(
+            "This call does not work over Ray Client (ray://), because it needs a process on the "
+            "cluster. Make it in a task or an actor, or run the script with Ray Jobs: ray job "
+            "submit -- python your_script.py"
         )
 
 
@@ -133,13 +148,28 @@ def present_group_id_as(translate: Callable[[Any], Any]) -> None:
     )
 
 
+def present_tables_as(by_id: Callable[..., Any], by_name: Callable[..., Any]) -> None:
+    """Changes what Ray's state module says of groups. Each function is first given Ray's answer."""
+    state: Any = global_state
+    state.placement_group_table = lambda placement_group_id=None: by_id(
+        _table(placement_group_id), placement_group_id
+    )
+    state.get_placement_group_by_name = lambda *args, **kwargs: by_name(
+        _table_by_name(*args, **kwargs)
+    )
+
+
+def own_actor_class() -> type | None:
+    return None if worker.actor_id.is_nil() else type(worker.actors.get(worker.actor_id))
+
+
 def group_id_by_name(name: str, namespace: str | None) -> str | None:
-    found = global_state.get_placement_group_by_name(name, namespace or worker.namespace)
+    found = _table_by_name(name, namespace or worker.namespace)
     return None if found is None else str(found["placement_group_id"])
 
 
 def native_table(group_id: Any = None) -> dict[str, Any]:
-    return dict(global_state.placement_group_table(group_id))
+    return dict(_table(group_id))
 
 
 def native_groups_in_use() -> set[str]:

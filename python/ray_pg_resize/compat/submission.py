@@ -135,6 +135,29 @@ def name_of(target: Any) -> str:
     return str(target.__ray_metadata__.class_name)
 
 
+def with_body(function: Any, tag: str, wrap: Callable[[Any], Any]) -> Any:
+    """A copy of a remote function, with its body wrapped. The tag tells it from other copies."""
+    if function._is_cross_language:
+        return function
+    changed = copy.copy(function)
+    changed.remote = None  # It refers to the original, which could then never be collected.
+    changed._uuid = uuid.uuid5(function._uuid, tag)
+    changed._function = wrap(function._function)
+    return changed
+
+
+def with_note(cls: Any, note: object) -> Any:
+    """A copy of an actor class, whose actors find the note with ``note_on``."""
+    kind: Any = type(cls)
+    changed = kind.__new__(kind)
+    vars(changed).update(vars(cls), _ray_pg_resize_note=note)
+    return changed
+
+
+def note_on(actors_class: type | None) -> Any:
+    return getattr(actors_class, "_ray_pg_resize", None)
+
+
 class Exports:
     """Exports functions and classes a second time, each pickled inside what ``wrap`` returns.
 
@@ -192,13 +215,16 @@ class Exports:
             cls.__ray_actor_class__
         )
         # Ray made this class, so it is pickled by value, attributes and all.
-        cls._ray_pg_resize = self._wrap(None)
+        own_note = note_on(cls)  # An actor may be creating another of its class.
+        cls._ray_pg_resize = self._wrap(vars(original).get("_ray_pg_resize_note"))
         try:
             worker.function_actor_manager.export_actor_class(
                 cls, meta.actor_creation_function_descriptor, meta.method_meta.methods.keys()
             )
         finally:
             del cls._ray_pg_resize
+            if own_note is not None:
+                cls._ray_pg_resize = own_note
         meta.last_export_cluster_and_job = worker.current_cluster_and_job
         exported = types.SimpleNamespace(__ray_metadata__=meta)
         # For get_if_exists, which calls back into the class.

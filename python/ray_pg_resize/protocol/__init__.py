@@ -11,6 +11,7 @@ NAMESPACE = "ray_pg_resize"
 ACTOR_NAME = "ray-pg-resize-service"
 ENDPOINT_KEY = b"endpoint"
 PORT_VARIABLE = "RAY_PG_RESIZE_PORT"
+INSTALL_VARIABLE = "RAY_PG_RESIZE_INSTALL"
 
 # For a caller's channel. The answer about a large group passes gRPC's default of 4 MB.
 MESSAGE_LIMITS = (

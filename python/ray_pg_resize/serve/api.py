@@ -9,7 +9,7 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from ray_pg_resize.client import arguments
+from ray_pg_resize.client import arguments, remote
 from ray_pg_resize.compat import process
 from ray_pg_resize.compat import serve as compat
 from ray_pg_resize.group import ResizablePlacementGroup
@@ -109,6 +109,7 @@ def elastic(
     return decorate
 
 
+@remote.on_cluster
 def configure(
     deployment: str,
     app: str = "default",
@@ -200,6 +201,7 @@ def run(
     return handle
 
 
+@remote.on_cluster
 def placement_group_of(deployment: str, app: str = "default") -> ResizablePlacementGroup:
     """The group of an elastic deployment. Anyone may read it. Only Serve may change it."""
     process.connect()

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 from ray_pg_resize import protocol
+from ray_pg_resize.client import remote
 from ray_pg_resize.client.groups import summaries
 from ray_pg_resize.compat import process, serve
 from ray_pg_resize.protos import service_pb2
@@ -60,6 +61,12 @@ def find_deployment(app: str, deployment: str) -> dict[str, Any]:
     return deployments[deployment]
 
 
+@remote.on_cluster
+def application_names() -> list[str]:
+    return list(serve.applications())
+
+
+@remote.on_cluster
 def groups_named(name: str) -> list[service_pb2.GroupSummary] | None:
     """Those of an application, or of APP/DEPLOYMENT. None if Serve has no such thing."""
     names = [

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ray_pg_resize.bundle import BundleState
-from ray_pg_resize.client import session
+from ray_pg_resize.client import remote, session
 from ray_pg_resize.compat import process, serve
 from ray_pg_resize.errors import ResizeError
 from ray_pg_resize.group import ResizablePlacementGroup
@@ -84,6 +84,7 @@ def _deployment(
     }
 
 
+@remote.on_cluster
 def survey() -> dict[str, Any]:
     """Plain data. docs/serve.md lists the keys."""
     process.connect()

@@ -7,9 +7,9 @@ maps and unmaps a stack, which costs a tenth of a whole no-op task. Compiled, th
 
 
 cdef class Task:
-    cdef readonly object group, index, generation
+    cdef readonly object group, index, generation, need
     cdef readonly list refs
-    cdef object need, outstanding, finished, on_end
+    cdef object outstanding, finished, on_end
 
     def __init__(
         self, group, index, generation, need, list refs, outstanding, finished, on_end

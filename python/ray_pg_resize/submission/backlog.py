@@ -222,7 +222,7 @@ class Backlog:
         self._unreviewed.update(self.lanes.values())
 
     def _expects_a_bundle(self, wish: Wish) -> bool:
-        if wish.only is not None:
+        if wish.only is not None or wish.among is not None:
             return False
         return self._may_come(wish.need) or bool(wish.may_come and wish.may_come(wish.need))
 

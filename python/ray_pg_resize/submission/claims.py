@@ -82,6 +82,7 @@ class Claim:
             exported = routing.exports.of(self.cls, inherited=self._group.has_inherited(index))
             actor = submission.create_actor(exported, args, kwargs, **options)
             created.actor_id = submission.actor_id_of(actor)
+            self._group.note_own_actor(index, restarts=bool(options.get("max_restarts")))
             return actor
         finally:
             self._group.note_actor(created, self._held, self._claimed_at)

@@ -13,6 +13,7 @@ from ray_pg_resize import errors
 from ray_pg_resize.compat import process, submission
 from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protocol import ids
+from ray_pg_resize.submission import members
 
 T = TypeVar("T")
 
@@ -90,8 +91,23 @@ def group_id_of(group: object) -> str | None:
     return group_id if ids.kind_of(group_id) == ids.ANCHOR else None
 
 
+def current_group_id() -> str | None:
+    """Of the snapshot or resizable group that this code was sent to."""
+    if (bundle := current_bundle()) is None:
+        return None
+    snapshot = members.current()
+    return snapshot.id if snapshot else bundle[0]
+
+
+def ours(group: object) -> str | None:
+    """The id of a resizable group or of a snapshot."""
+    if isinstance(group, PlacementGroup) and members.find(group.id.hex()):
+        return str(group.id.hex())
+    return group_id_of(group)
+
+
 def target_of(options: Options) -> tuple[str, Any] | None:
-    """The resizable group and the index that a submission is for, by Ray's own rules."""
+    """The group or snapshot, and the index, that a submission is for, by Ray's own rules."""
     strategy = options.get("scheduling_strategy")
     if strategy is None:
         group = options.get("placement_group", "default")
@@ -103,11 +119,11 @@ def target_of(options: Options) -> tuple[str, Any] | None:
     else:
         return None
     if not isinstance(group, str):
-        group_id = group_id_of(group)
+        group_id = ours(group)
         return None if group_id is None else (group_id, index)
     if not process.in_worker() or not (
         submission.captures_by_default() if capture is None else capture
     ):
         return None
-    parent = current_bundle()
-    return parent and (parent[0], index)
+    parent = current_group_id()
+    return None if parent is None else (parent, index)

@@ -213,7 +213,7 @@ class Queue:
                 for offers in lane.standing.values()
                 for offer in offers
             )
-            if lane.wish.only is None:
+            if lane.wish.only is None and lane.wish.among is None:
                 needs[lane.wish.need] += max(lane.unblocked - places, 0)
         self.demand = Demand(+needs, self.backlog.version)
         for sizing in self.sizings if self.demand.needs else ():

@@ -19,12 +19,15 @@ from ray.util.placement_group import PlacementGroup
 from ray_pg_resize.compat import process, submission
 from ray_pg_resize.compat.redirect import Redirect
 from ray_pg_resize.compat.submission import Options
-from ray_pg_resize.submission.context import current_bundle, group_id_of, target_of
+from ray_pg_resize.protocol import ids
+from ray_pg_resize.submission import members
+from ray_pg_resize.submission.context import current_group_id, group_id_of, ours, target_of
 
-#: Makes a ResizablePlacementGroup from its PlacementGroupID.
+#: Makes a ResizablePlacementGroup or a snapshot from its PlacementGroupID.
 MakeHandle = Callable[[Any], PlacementGroup]
 
 _describing: contextvars.ContextVar[bool] = contextvars.ContextVar("describing", default=False)
+_wants_only_the_id: contextvars.ContextVar[bool] = contextvars.ContextVar("id", default=False)
 
 _lock = threading.Lock()
 _active = False
@@ -53,21 +56,22 @@ def _route_task(function: Any, args: Any, kwargs: Any, options: Options) -> Any:
     if _describing.get():
         return function, options
     target = target_of(options)
-    if target is None:
+    # Ray Client's server unpickles the group, and so routes the call in turn.
+    if target is None or process.is_ray_client():
         return submission.submit_task(function, args, kwargs, **options)
     return _entry().submit_task(function, args, kwargs, options, *target)
 
 
 def _route_actor(cls: Any, args: Any, kwargs: Any, options: Options) -> Any:
     target = target_of(options)
-    if target is None:
+    if target is None or process.is_ray_client():
         return submission.create_actor(cls, args, kwargs, **options)
     return _entry().create_actor(cls, args, kwargs, options, *target)
 
 
 def _whole_group_id(native_id: Any) -> Any:
-    bundle = current_bundle()
-    return native_id if bundle is None else ray.PlacementGroupID.from_hex(bundle[0])
+    group_id = current_group_id()
+    return native_id if group_id is None else ray.PlacementGroupID.from_hex(group_id)
 
 
 def _upgrade_results_of(look_up: Any, make_handle: MakeHandle) -> None:
@@ -75,34 +79,65 @@ def _upgrade_results_of(look_up: Any, make_handle: MakeHandle) -> None:
     redirect = Redirect(look_up)
 
     def upgraded(*args: Any, **kwargs: Any) -> Any:
-        group = redirect.original(*args, **kwargs)
-        return make_handle(group.id) if group_id_of(group) else group
+        token = _wants_only_the_id.set(True)
+        try:
+            group = redirect.original(*args, **kwargs)
+        finally:
+            _wants_only_the_id.reset(token)
+        return make_handle(group.id) if ours(group) else group
 
     redirect.to(upgraded)
 
 
-def _redirect_removal_and_table() -> None:
+def _redirect_removal() -> None:
     remove = Redirect(ray.util.remove_placement_group)
-    native_table = Redirect(ray.util.placement_group_table)
 
     def remove_placement_group(placement_group: Any) -> None:
         if group_id := group_id_of(placement_group):
             from ray_pg_resize.client import groups
 
             groups.remove(group_id)
-        else:
+        elif not ours(placement_group):  # A snapshot holds nothing of its own.
             remove.original(placement_group)
 
-    def placement_group_table(placement_group: Any = None) -> Any:
-        group_id = group_id_of(placement_group)
-        if placement_group is not None and group_id is None:
-            return native_table.original(placement_group)
-        from ray_pg_resize.client import table
-
-        return table.table_of(group_id) if group_id else table.fold_groups(native_table.original())
-
     remove.to(remove_placement_group)
-    native_table.to(placement_group_table)
+
+
+def _true_table(native: dict[str, Any] | None) -> dict[str, Any] | None:
+    if not native or ids.kind_of(native["placement_group_id"]) != ids.ANCHOR:
+        return native
+    from ray_pg_resize.client import table
+
+    return table.table_of(native)
+
+
+def _table_by_id(native: dict[str, Any], group_id: Any) -> dict[str, Any] | None:
+    snapshot = None if group_id is None else members.find(group_id.hex())
+    if snapshot is None and group_id is not None:
+        return _true_table(native)
+    if snapshot is None and all(ids.kind_of(each) == ids.FOREIGN for each in native):
+        return native
+    from ray_pg_resize.client import table
+
+    if snapshot is None:
+        return table.fold_groups(native)
+    return table.table_of_snapshot(snapshot.id, snapshot.group_id, snapshot.indexes)
+
+
+def _redirect_tables() -> None:
+    process.present_tables_as(
+        _table_by_id, lambda native: native if _wants_only_the_id.get() else _true_table(native)
+    )
+    rays_own = Redirect(ray.util.placement_group_table)
+
+    def placement_group_table(placement_group: Any = None) -> Any:
+        if placement_group is not None or not process.is_ray_client():
+            return rays_own.original(placement_group)
+        from ray_pg_resize.client import table  # Ray's task might run where no hook is active.
+
+        return table.all_tables()
+
+    rays_own.to(placement_group_table)
 
 
 def activate(make_handle: MakeHandle) -> None:
@@ -111,7 +146,8 @@ def activate(make_handle: MakeHandle) -> None:
         return
     with _lock:
         if not _active:
-            _redirect_removal_and_table()
+            _redirect_removal()
+            _redirect_tables()
             _upgrade_results_of(ray.util.get_placement_group, make_handle)
             _upgrade_results_of(ray.util.get_current_placement_group, make_handle)
             process.present_group_id_as(_whole_group_id)

@@ -17,7 +17,9 @@ _READY, _DRAINING = records_pb2.BundleRecord.READY, records_pb2.BundleRecord.DRA
 _MOST_STANDING = 128
 
 #: Label selectors in order of preference, each as its sorted items.
-Selectors = tuple[tuple[tuple[str, str], ...], ...]
+Selectors = tuple[tuple[tuple[str, Any], ...], ...]
+#: For work in a snapshot, each selector has this key, with the set of indexes that will do.
+AMONG = "the snapshot's bundles"
 #: The labels of the node with that id.
 Labels = Callable[[str], dict[str, str]]
 
@@ -30,6 +32,10 @@ class Wish(NamedTuple):
     may_come: Callable[[_view.Need], bool] | None = None
     #: The only bundle that will do, if the work names one.
     only: int | None = None
+
+    @property
+    def among(self) -> frozenset[int] | None:
+        return dict(self.selectors[0]).get(AMONG) if self.selectors else None
 
 
 _ages = itertools.count()
@@ -86,8 +92,10 @@ def matching(
 ) -> list[int]:
     """Those on the nodes that the first selector with any match allows."""
     nodes = {index: node for index in indexes if (node := view.node(index))}
-    for written in selectors:
-        selector = _view.Selector(dict(written))
+    for written in map(dict, selectors):
+        if (among := written.pop(AMONG, None)) is not None:
+            nodes = {index: node for index, node in nodes.items() if index in among}
+        selector = _view.Selector(written)
         allowed = {node for node in set(nodes.values()) if selector.matches(labels(node))}
         if allowed:
             return [index for index, node in nodes.items() if node in allowed]
@@ -182,6 +190,9 @@ class Lane:
 
     def could_be_held(self) -> bool:
         """The same, whatever the selectors say."""
+        if (among := self.wish.among) is not None:
+            large = (self.view.large_enough(self.wish.need, state) for state in range(_DRAINING))
+            return not all(map(among.isdisjoint, large))
         if self.wish.only is None:
             return self.view.could_hold(self.wish.need)
         found = self.view.find(self.wish.only)

@@ -32,6 +32,9 @@ _RECHECKS_PER_ROUND = 1000
 # More are first left to Ray, which fails a queue faster than it cancels its tasks one by one.
 _MOST_CANCELLED_AT_ONCE = 1000
 
+# Ray fails the work that it had in a carrier with errors that say more than a cancellation's.
+_LEFT_TO_RAY_S = 1.5
+
 # A result's id, and where its task ran: the group, the index and the carrier's generation.
 _Result = tuple[bytes, CachedGroup, int, int]
 
@@ -44,6 +47,9 @@ class Tracker:
         self._finished_streams: deque[_Result] = deque()
         self._rebuildable: deque[_Result] = deque()
         self._may_be_stranded = False
+        # When each carrier that still has tasks was found to be gone.
+        self._gone_since: dict[tuple[CachedGroup, int, int], float] = {}
+        self._told: set[tuple[CachedGroup, int, int]] = set()
         self._woken = threading.Event()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="rpg-tracker", daemon=True)
@@ -100,17 +106,31 @@ class Tracker:
         if not self._may_be_stranded:
             return
         self._may_be_stranded = False
-        forced = {
-            ref: task.group.view.gives_away(task.index)
-            for task in self._outstanding.copy()
-            if task.group.view.generation(task.index) != task.generation
-            for ref in task.refs[:1]
-        }
-        stranded = list(forced)
-        if not stranded:
-            return
+        now, gone_since, forced = time.monotonic(), {}, {}
+        for task in self._outstanding.copy():
+            if task.group.view.generation(task.index) == task.generation:
+                continue
+            carrier, force = (
+                (task.group, task.index, task.generation),
+                task.group.view.gives_away(task.index),
+            )
+            gone_since[carrier] = self._gone_since.get(carrier, now)
+            if force or now >= gone_since[carrier] + _LEFT_TO_RAY_S:
+                forced.update(dict.fromkeys(task.refs[:1], force))
+                if task.need is not None and carrier not in self._told:
+                    self._told.add(carrier)
+                    logger.warning(
+                        "Bundle %d of placement group %s is gone, so this process's tasks for it "
+                        "are cancelled.",
+                        task.index,
+                        task.group.id,
+                    )
+        self._gone_since = gone_since
+        self._told &= gone_since.keys()
         # Again next round: a cancellation can cross with a retry.
-        self._may_be_stranded = True
+        self._may_be_stranded |= bool(gone_since)
+        if not (stranded := list(forced)):
+            return
         signals.let_submissions_settle(stranded[-1])
         if len(stranded) > _MOST_CANCELLED_AT_ONCE and not any(forced.values()):
             self._wait_while_ray_ends(stranded[:: len(stranded) // 100])

@@ -5,14 +5,14 @@ from ray_pg_resize.submission import context, hooks
 T = TypeVar("T")
 
 
-def _handle(group_id: Any) -> Any:
-    from ray_pg_resize.group import ResizablePlacementGroup  # Most workers never need it.
+def handle_for(group_id: Any) -> Any:
+    from ray_pg_resize import group  # Most workers never need it.
 
-    return ResizablePlacementGroup(group_id)
+    return group.handle_for(group_id)
 
 
 def arrive(value: T) -> T:
     """Runs in a worker as it loads a function or class for a resizable group."""
-    hooks.activate(_handle)
+    hooks.activate(handle_for)
     context.note_work_sent()
     return value

@@ -84,6 +84,7 @@ void RemoveByHand(Stage& stage) {
   if (ids.empty()) return;
   const std::string id = random.Pick(ids);
   stage.world.Note("removed by hand", id);
+  stage.ledger.OnRemovedByHand(id);
   stage.gcs.RemoveByHand(id);
 }
 

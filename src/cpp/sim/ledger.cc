@@ -81,6 +81,7 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
     const int64_t size = SizeOf(tables_[id]);
     Apply(change, entry.snapshot, mandate);
     const bool asked = id == mandate.group_id || tables_[id].removal_asked ||
+                       mandate.met_a_cancellation ||
                        (mandate.transfer != nullptr && id == mandate.transfer->to_group_id);
     if (!asked && SizeOf(tables_[id]) != size) world_.Fail(id + " changed its size unasked");
   }
@@ -98,6 +99,8 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
   const std::string& id = change.group.id;
   Table& table = tables_[id];
   if (change.group.version < table.group.version) return world_.Fail(id + " went back in time");
+  table.removal_asked |= table.group.state == GroupState::kPending && !table.cancelled.empty() &&
+                         (change.group.state == GroupState::kRemoved || change.group.closing);
   table.group = change.group;
   table.removal_asked |= !gcs_.Registered(id);
   if ((table.group.state == GroupState::kRemoved || table.group.closing) && !table.removal_asked) {
@@ -193,6 +196,11 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
   if (row.record.state == BundleState::kRemoved || table.removal_asked) return;
   const std::string carrier_id = CarrierOf(table.group.id, record);
   const bool was_working = TakesWork(row.record.state);
+  if (row.record.state == BundleState::kPending && record.state == BundleState::kRemoved &&
+      table.cancelled.count(row.record.batch) != 0 && mandate.group_id != table.group.id) {
+    mandate.met_a_cancellation = true;
+    return world_.Note("bundle cancelled by hand");
+  }
   bool asked = mandate.resize != nullptr && was_working && !IsOusted(record);
   if (mandate.remove != nullptr || mandate.transfer != nullptr) {
     const auto& indexes = mandate.remove ? mandate.remove->indexes : mandate.transfer->indexes;
@@ -376,6 +384,17 @@ void Ledger::OnPlaced(const std::string& id) {
     if (Clash(settings, nodes[0], gcs_.Find(other_id)->node_ids[0])) {
       return world_.Fail(id + " and " + other_id + " break their group's strategy");
     }
+  }
+}
+
+void Ledger::OnRemovedByHand(const std::string& id) {
+  const auto table = tables_.find(GroupOf(id));
+  if (table == tables_.end() || last_seen_[id] == NativeState::kPlaced) return;
+  for (const auto& [record, deadline_ms] : table->second.rows) {
+    const bool stands_for_it =
+        KindOf(id) == IdKind::kProbe || id == CarrierOf(table->first, record);
+    if (stands_for_it && record.state == BundleState::kPending)
+      table->second.cancelled.insert(record.batch);
   }
 }
 

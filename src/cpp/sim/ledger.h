@@ -20,6 +20,8 @@ class Ledger {
     std::map<uint32_t, int> pending;        // By batch.
     std::map<BundleSpec, int64_t> working;  // How many bundles take work.
     bool removal_asked = false;
+    // The batches that may have been cancelled by the removal of what waited for them in Ray.
+    std::set<uint32_t> cancelled;
     bool had_arrivals = false;
     // The latest replacement of each bundle that has had one, and what it said of the drain.
     std::map<uint32_t, std::pair<uint32_t, std::optional<double>>> replaced;
@@ -36,6 +38,7 @@ class Ledger {
   void OnCreate(const std::string& id);
   void OnPlaced(const std::string& id);
   void OnRemove(const std::string& id);
+  void OnRemovedByHand(const std::string& id);
   void OnReleaseLeak(const std::string& id);
   void OnKill(const std::string& actor_id);
 
@@ -56,6 +59,7 @@ class Ledger {
     int64_t step_ms = 0;
     std::vector<uint32_t> added;
     std::set<BundleSpec> resized;
+    bool met_a_cancellation = false;
   };
 
   static Mandate MandateOf(const Request* request);

@@ -224,10 +224,14 @@ TEST_F(Crowd, HasActorsRecountedLessOftenWhenThatIsSlow) {
 
 using BundleActors = Occupied;
 
-TEST_F(BundleActors, OfARemovedBundleAreKilledAndNoOthers) {
+TEST_F(BundleActors, OfARemovedBundleAreKilledIfRayLeavesThemAndNoOthers) {
   Tell(Next({}, {Created('7', 0), Created('8', 1)}));
   Tell(ActorList{0, {Actor('7', 0), Actor('8', 1)}});
-  EXPECT_EQ(Remove({1}), "store; kill 8; reply removed 1; remove c1");
+  EXPECT_EQ(Remove({1}), "store; reply removed 1; remove c1");
+  EXPECT_FALSE(Has(Tell(ActorList{0, {Actor('7', 0), Actor('8', 1)}}), "kill"));
+  After(1500);
+  const std::string later = Tell(ActorList{0, {Actor('7', 0), Actor('8', 1)}});
+  EXPECT_TRUE(Has(later, "kill 8") && !Has(later, "kill 7"));
 }
 
 TEST_F(BundleActors, AreNotKilledOnASubmittersWordAlone) {

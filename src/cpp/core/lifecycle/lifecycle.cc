@@ -252,6 +252,10 @@ void Lifecycle::Remove(Group& group) {
 }
 
 void Lifecycle::RemoveLostBundles() {
+  for (const auto& [id, index] : placer_.TakeCancelled()) {
+    Group& group = groups_.at(id);
+    group.record().state == GroupState::kPending ? Remove(group) : void(Shrink(group, {index}, 0));
+  }
   for (const auto& [id, index] : placer_.carriers().TakeLost()) {
     Group& group = groups_.at(id);
     if (Bundle* bundle = group.FindLive(index)) Remove(group, *bundle);

@@ -56,13 +56,24 @@ void Placer::On(const NativeEvent& event) {
   if (KindOf(event.id) == IdKind::kCarrier) {
     Bundle* bundle = group->Find(home.index);
     if (bundle != nullptr && event.id == CarrierOf(*group, *bundle)) {
+      if (event.cancelled) Cancel(*group, batches_.Of(*group, *bundle).batch);
       carriers_.On(*group, *bundle, event);
     }
     return;
   }
+  if (event.cancelled) Cancel(*group, probes_.BatchOf(event.id));
   if (event.kind == NativeEvent::kGone) group->EndProbe(home.index);
   probes_.On(event);
   beacons_.On(event);
+}
+
+// A displaced bundle has had work, and stays.
+void Placer::Cancel(const Group& group, uint64_t serial) {
+  if (serial == 0) return;
+  for (uint32_t index : batches_.all().at(serial).members) {
+    if (group.At(index).record.state == BundleState::kPending)
+      cancelled_.push_back({group.id(), index});
+  }
 }
 
 void Placer::OnSnapshot() {

@@ -41,6 +41,8 @@ class Placer {
   void Forget(const std::string& group_id) { batches_.Forget(group_id); }
 
   void On(const NativeEvent& event);
+  // The pending bundles whose batch someone has taken out of Ray's queue.
+  std::vector<Home> TakeCancelled() { return std::exchange(cancelled_, {}); }
   void OnSnapshot();
   // Advances the dirty batches, from whatever is now true of each.
   void Advance(RoomMaker& room_maker);
@@ -53,6 +55,7 @@ class Placer {
   Waiting& waiting() { return waiting_; }
 
  private:
+  void Cancel(const Group& group, uint64_t serial);
   void MarkDrainingNodes();
   bool WantsRoom(uint64_t serial) const;
   void Reconsider(RoomMaker& room_maker);
@@ -87,6 +90,7 @@ class Placer {
   Waiting waiting_{context_,  groups_, cluster_, natives_,   batches_,
                    carriers_, line_,   probes_,  precedence_};
   Beacons beacons_{context_, groups_, cluster_, natives_, batches_, line_.budget()};
+  std::vector<Home> cancelled_;
   // Within one Advance: the shapes, which are each of one group, that cannot be planned together.
   std::set<std::vector<const Shape*>> no_room_, in_the_way_;
   bool awaits_room_ = false, all_advanced_ = false, held_up_ = false;

@@ -48,6 +48,11 @@ void Probes::Forget(Batch& batch) {
   serials_.erase(batch.probe_id);
 }
 
+uint64_t Probes::BatchOf(const std::string& probe_id) const {
+  const auto it = serials_.find(probe_id);
+  return it == serials_.end() ? 0 : it->second;
+}
+
 void Probes::On(const NativeEvent& event) {
   auto it = serials_.find(event.id);
   if (it == serials_.end()) return;

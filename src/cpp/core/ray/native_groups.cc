@@ -138,6 +138,7 @@ void NativeGroups::Rest(const std::string& id, Native& native, NativeEvent::Kind
   EndAdmission(native);
   native.goal = Goal::kKeep;
   native.placed = verdict == NativeEvent::kPlaced;
+  native.parked = !native.placed;
   native.rested_at_op = context_.last_op;
   native.pause_ms = 0;
   native.expects_room = false;
@@ -154,11 +155,11 @@ void NativeGroups::Forget(std::string id) {
   Schedule(id, native, Step::kRest);
   EndAdmission(native);
   awaits_.erase(native.await_op);
-  const bool spoiled = native.spoiled;
+  const bool spoiled = native.spoiled, cancelled = native.cancelled;
   natives_.erase(id);
   if (id == fence_) EndFence(false);
   if (KindOf(id) == IdKind::kFence) return;
-  events_.push_back({NativeEvent::kGone, std::move(id), {}, spoiled});
+  events_.push_back({NativeEvent::kGone, std::move(id), {}, spoiled, {}, false, cancelled});
 }
 
 void NativeGroups::On(const Done& done) {
@@ -252,6 +253,7 @@ void NativeGroups::OnNoVerdict(const std::string& id, Native& native, const Nati
 }
 
 void NativeGroups::OnRemoved(const std::string& id, Native& native, const NativeInfo& seen) {
+  native.cancelled |= !native.removed && native.parked && native.goal == Goal::kKeep;
   native.removed = true;
   if (seen.settled || IsStranded(seen) || !IsHex(seen.job_id, 8)) return Forget(id);
   // With fewer nodes than parts, those are left from before it lost one.
@@ -284,7 +286,7 @@ void NativeGroups::StartFence() {
                 job_id,
                 Strategy::kPack,
                 "",
-                {Part{{{"node:__internal_head__", kSmallestAmount}}, {}}}};
+                {Part{{{"nothing", 0}}, {}}}};
   Schedule(fence_, fence, Step::kCreate);
 }
 

@@ -43,6 +43,7 @@ struct NativeEvent {
   // For kParked: a carrier's selectors, and whether it is at the front of the queue.
   std::vector<Part> parts{};
   bool at_front = false;
+  bool cancelled = false;  // For kGone: someone else removed it while it waited for room.
 };
 
 class NativeGroups {
@@ -96,6 +97,7 @@ class NativeGroups {
     bool unconfirmed = false;  // Its create failed, and may not have been applied.
     bool admitted = false;     // It counts against the groups being placed at once.
     bool spoiled = false;
+    bool parked = false, cancelled = false;  // The first is as of its last verdict.
     uint64_t op = 0, await_op = 0, rested_at_op = 0;
     int64_t due_ms = kNever, pause_ms = 0, linger_ms = 0, queued_since_ms = kNever;
   };

@@ -13,6 +13,7 @@ constexpr int64_t kRecountAtMostEveryMs = 250, kRecountAtLeastEveryMs = 60000;
 constexpr int64_t kRestForEachMs = 10, kLongestRestMs = 5000;
 // For an actor that was claimed or reported, and never shows up in the GCS.
 constexpr int64_t kLongestUnconfirmedMs = 60000;
+constexpr int64_t kLeftToRayMs = 1500;
 
 }  // namespace
 
@@ -99,6 +100,12 @@ void Actors::End(const Group& group, const Bundle& bundle) {
   }
 }
 
+void Actors::LeaveToRay(const Group& group, const Bundle& bundle) {
+  for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
+    actors_.at(key).left_until_ms = context_.now_ms + kLeftToRayMs;
+  }
+}
+
 void Actors::On(const ActorList& list) {
   std::set<std::string> listed;
   for (const ActorInfo& info : list.actors) {
@@ -118,7 +125,8 @@ void Actors::On(const ActorList& list) {
     const Home home = homes_.Of(carrier);
     Actor actor{home.group_id,     home.index, Resources::Reported(info.resources), "",
                 Proof::kConfirmed, carrier};
-    if (Stranded(actor)) {
+    if (known != actors_.end()) actor.left_until_ms = known->second.left_until_ms;
+    if (Stranded(actor) && context_.now_ms >= actor.left_until_ms) {
       const Group* group = FindGroup(groups_, actor.group_id);
       if (group != nullptr && actor.index >= group->record().next_index) continue;
       context_.must_store = true;

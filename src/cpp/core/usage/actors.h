@@ -23,8 +23,11 @@ class Actors {
   void OnCreated(const Report& report, uint64_t heard);
   // Drops what only that process's word vouches for.
   void OnSubmitterDied(const std::string& worker_id);
-  // Takes a bundle that is removed or evicted.
+  // Takes a bundle that is evicted.
   void End(const Group& group, const Bundle& bundle);
+  // Takes one whose carrier is being removed. Ray's errors say so, where a kill's would not, so
+  // only the actors that are left after a while are killed.
+  void LeaveToRay(const Group& group, const Bundle& bundle);
 
   // The group may have actors that nobody reported, so all actors are listed again.
   void Recount(const std::string& group_id);
@@ -53,6 +56,7 @@ class Actors {
     std::string carrier_id{};  // Once confirmed.
     int64_t since_ms = 0;
     uint64_t since_op = 0;
+    int64_t left_until_ms = 0;
   };
 
   // In place of the entry `was`, which may be the same actor's claim.

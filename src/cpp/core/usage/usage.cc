@@ -18,7 +18,7 @@ void Usage::Recover(const Group& group) {
 }
 
 void Usage::OnRemoved(const Group& group, const Bundle& bundle) {
-  actors_.End(group, bundle);
+  actors_.LeaveToRay(group, bundle);
   loads_.Forget(group, bundle.record.index);
 }
 
