@@ -7,6 +7,7 @@
 // so any process can go from a carrier to its group and index, and with the bundle's record back.
 // Only a transferred carrier's id names a bundle that no longer has it.
 // The lowest flag marks a managed group. The other three are a carrier's generation.
+// Kind 5 is a snapshot's, which Ray never hears of.
 // This layout is part of the stored format.
 #pragma once
 

@@ -204,6 +204,11 @@ MUTANTS = {
         "if (count >= most)",
         "if (count >= most + (settings.most_per_node > 0))",
     ),
+    "cancel-what-was-withdrawn": (
+        "core/ray/native_groups.cc",
+        "native.parked && native.goal == Goal::kKeep;",
+        "native.parked;",
+    ),
     "preempt-the-busy-first": (
         "core/sharing/holdings.cc",
         "usage.HasWork(group, bundle)",
