@@ -368,6 +368,7 @@ class ResizablePlacementGroup(PlacementGroup):
             if ready or left <= _SHORTEST_POLL_S:
                 return ready
 
+    @remote.on_cluster
     def ready(
         self, *, bundles: Iterable[int | Bundle] | None = None, min_ready: int | None = None
     ) -> ray.ObjectRef[ResizablePlacementGroup]:
@@ -377,11 +378,7 @@ class ResizablePlacementGroup(PlacementGroup):
         True
         """
         request = self._wait_request(bundles, min_ready)
-        ref: ray.ObjectRef[Any] = (
-            remote.submit(_when_ready, request)
-            if process.is_ray_client()
-            else session.current().readiness.ref_for(request)
-        )
+        ref: ray.ObjectRef[Any] = session.current().readiness.ref_for(request)
         return ref
 
     def watch(self, since: int | None = None, *, timeout_s: float | None = None) -> Watch:
@@ -428,10 +425,6 @@ class ResizablePlacementGroup(PlacementGroup):
             lambda: [each.index for each in self.bundles(state="DRAINING")],
         )
         return found if as_data else "\n".join(found["explanation"])
-
-
-def _when_ready(request: service_pb2.WaitReadyRequest) -> Any:
-    return ray.get(session.current().readiness.ref_for(request))
 
 
 def handle_for(id: Any) -> PlacementGroup:

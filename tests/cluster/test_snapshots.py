@@ -60,7 +60,11 @@ def test_work_inside_sees_the_snapshot_and_the_real_bundle():
     own, child, task, specs = run_in(actor, family)
     assert (own, child, task) == ((snapshot, pg, 3), (snapshot, pg, 2), (snapshot, pg, 2))
     assert specs == snapshot.bundle_specs
-    assert run_in(started(pg, 0)[0], seen) == (pg, pg, 0)
+    other, _ = started(pg, 0)
+    assert run_in(other, seen) == (pg, pg, 0)
+    # Unpickling their class again changes neither's mind.
+    assert run_in(other, lambda: run_in(actor, lambda: Worker and seen())) == (snapshot, pg, 3)
+    assert run_in(actor, lambda: run_in(other, lambda: Worker and seen())) == (pg, pg, 0)
 
 
 def test_any_bundle_work_stays_within_it_even_when_it_is_full(tmp_path):

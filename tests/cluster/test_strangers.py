@@ -49,6 +49,14 @@ def test_a_group_that_is_found_by_name_works_or_says_what_to_install(cluster):
     assert "install ray-pg-resize, and call ray_pg_resize.install()" in python(code, "0")
 
 
+def test_serves_own_listing_of_groups_needs_no_service():
+    from ray.serve._private.utils import get_all_live_placement_group_names
+
+    ready_group([CPU], name="listed")
+    with paused(endpoint().pid), impatient(1):
+        assert "listed" in get_all_live_placement_group_names()
+
+
 def test_an_anchor_is_on_the_head_and_a_removed_bundle_holds_nothing():
     pg = ready_group([CPU, CPU])
     (anchor,) = natives(ids.ANCHOR).values()
@@ -81,6 +89,7 @@ def test_the_owner_is_told_why_its_actor_died(caplog):
     pg.remove_bundles([2], drain_timeout_s=600)
     ray.kill(actors[2])
     until_equal(lambda: len(pg.bundles()), 2)
+    pg.remove_bundles([0], drain_timeout_s=600)
     pg.remove_bundles([0])
     ready_group([{"CPU": 4}] * 3, priority=1)
     line = "Bundle %d of placement group 'workers' (%s) was %s, which ends "

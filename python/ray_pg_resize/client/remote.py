@@ -39,8 +39,7 @@ def _picklable(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
-def submit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Returns the task's ref."""
+def _submit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     name = f"{function.__module__}:{function.__qualname__}"
     given = {key: _picklable(value) for key, value in kwargs.items()}
     return _task().options(name=function.__name__).remote(name, list(map(_picklable, args)), given)
@@ -54,7 +53,7 @@ def on_cluster(function: Callable[P, T]) -> Callable[P, T]:
         if not process.is_ray_client():
             return function(*args, **kwargs)
         try:
-            result: T = ray.get(submit(function, *args, **kwargs))
+            result: T = ray.get(_submit(function, *args, **kwargs))
         except RayTaskError as error:
             raise error.cause from None
         return result

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,18 +22,20 @@ def _read(group_id: str) -> records_pb2.Update:
     return session.current().call(request).update
 
 
+@functools.lru_cache(maxsize=1024)
+def _obstacles(group_id: str, _version: int, _second: int) -> frozenset[int]:
+    """Each question has the service read the whole cluster, and programs poll tables."""
+    answer = session.current().client.call(service_pb2.ExplainRequest(group_id=group_id))
+    return frozenset(each.obstacle for each in answer.explanations)
+
+
 def _scheduling_state(group: records_pb2.GroupRecord, bundles: Sequence[Any]) -> str:
     """Of a group with bundles that wait, in Ray's words."""
     kinds = service_pb2.Explanation
     try:
-        found = (
-            session.current()
-            .client.call(service_pb2.ExplainRequest(group_id=group.id))
-            .explanations
-        )
+        obstacles = _obstacles(group.id, group.version, int(time.monotonic()))
     except GroupRemovedError:
         return "REMOVED"
-    obstacles = {each.obstacle for each in found}
     infeasible = obstacles & {kinds.TOO_LARGE, kinds.SELECTOR, kinds.STRATEGY, kinds.DRAINING}
     if infeasible or (obstacles & {kinds.BATCH, kinds.BUSY} and _needs_other_nodes(group, bundles)):
         return "INFEASIBLE"
@@ -73,6 +77,11 @@ def _table(update: records_pb2.Update, anchor: dict[str, Any]) -> dict[str, Any]
     if group.settings.job_id:
         table["name"] = group.settings.name
         table["strategy"] = records_pb2.Strategy.Name(group.settings.strategy)
+    else:  # Long removed, or not yet created. The anchor's own would mislead.
+        table["name"] = "" if table["name"].startswith("rpg/") else table["name"]
+        table["strategy"] = None
+        if state == "PENDING":
+            table["stats"] = anchor["stats"] | {"scheduling_state": "QUEUED"}
     return table
 
 

@@ -88,6 +88,7 @@ def _actor(data: Any) -> ActorInfo:
         dead=data.state == _Actor.DEAD,
         placement_group_id=data.placement_group_id.hex(),
         resources=resources,
+        may_restart=data.max_restarts != 0,
     )
 
 

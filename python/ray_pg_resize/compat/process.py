@@ -159,10 +159,6 @@ def present_tables_as(by_id: Callable[..., Any], by_name: Callable[..., Any]) ->
     )
 
 
-def own_actor_class() -> type | None:
-    return None if worker.actor_id.is_nil() else type(worker.actors.get(worker.actor_id))
-
-
 def group_id_by_name(name: str, namespace: str | None) -> str | None:
     found = _table_by_name(name, namespace or worker.namespace)
     return None if found is None else str(found["placement_group_id"])

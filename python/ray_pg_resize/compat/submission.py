@@ -147,15 +147,11 @@ def with_body(function: Any, tag: str, wrap: Callable[[Any], Any]) -> Any:
 
 
 def with_note(cls: Any, note: object) -> Any:
-    """A copy of an actor class, whose actors find the note with ``note_on``."""
+    """A copy of an actor class, whose actors unpickle the note as they load it."""
     kind: Any = type(cls)
     changed = kind.__new__(kind)
     vars(changed).update(vars(cls), _ray_pg_resize_note=note)
     return changed
-
-
-def note_on(actors_class: type | None) -> Any:
-    return getattr(actors_class, "_ray_pg_resize", None)
 
 
 class Exports:
@@ -215,7 +211,6 @@ class Exports:
             cls.__ray_actor_class__
         )
         # Ray made this class, so it is pickled by value, attributes and all.
-        own_note = note_on(cls)  # An actor may be creating another of its class.
         cls._ray_pg_resize = self._wrap(vars(original).get("_ray_pg_resize_note"))
         try:
             worker.function_actor_manager.export_actor_class(
@@ -223,8 +218,6 @@ class Exports:
             )
         finally:
             del cls._ray_pg_resize
-            if own_note is not None:
-                cls._ray_pg_resize = own_note
         meta.last_export_cluster_and_job = worker.current_cluster_and_job
         exported = types.SimpleNamespace(__ray_metadata__=meta)
         # For get_if_exists, which calls back into the class.

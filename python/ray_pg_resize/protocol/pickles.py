@@ -40,6 +40,11 @@ def taking_a_ticket(function: Any) -> Any:
     return _Call("ray_pg_resize.submission.ticket:taking_a_ticket", function)
 
 
+def entering(members: Any) -> Any:
+    """Unpickles as None, in an actor that then knows itself to be in that snapshot."""
+    return _Call("ray_pg_resize.submission.members:enter", members)
+
+
 def group_handle(group_id: str) -> Any:
     """Unpickles as the group's ``ResizablePlacementGroup``."""
     return _Call("ray_pg_resize.group:ResizablePlacementGroup.from_hex", group_id)

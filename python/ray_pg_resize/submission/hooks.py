@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -131,6 +132,9 @@ def _redirect_tables() -> None:
     rays_own = Redirect(ray.util.placement_group_table)
 
     def placement_group_table(placement_group: Any = None) -> Any:
+        # Serve's controller lists the groups as it starts, which must not depend on the service.
+        if sys._getframe(2).f_globals.get("__name__", "").startswith("ray.serve."):
+            return process.native_table(placement_group and placement_group.id)
         if placement_group is not None or not process.is_ray_client():
             return rays_own.original(placement_group)
         from ray_pg_resize.client import table  # Ray's task might run where no hook is active.

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_pg_resize.compat import process, submission
-from ray_pg_resize.protocol import ids
+from ray_pg_resize.protocol import ids, pickles
 
 # In an id, in place of an anchor's kind. Ray never hears of such an id.
 _KIND, _KIND_AT = "5", 27
@@ -23,7 +23,7 @@ Specs = list[dict[str, float]]
 _known: weakref.WeakValueDictionary[str, Members] = weakref.WeakValueDictionary()
 # So that an id which has outlived its handle still works for a while.
 _recent: deque[Members] = deque(maxlen=64)
-# The task that last came through a snapshot, and which.
+# The task or actor that last came through a snapshot, and which.
 _entered: tuple[bytes, Members | None] = b"", None
 
 
@@ -44,20 +44,21 @@ class Members:
             self._copies[target] = (
                 submission.with_body(target, self.id, self._entering)
                 if submission.is_remote_function(target)
-                else submission.with_note(target, self)
+                else submission.with_note(target, pickles.entering(self))
             )
         return self._copies[target]
 
     def _entering(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            _enter(self)
+            enter(self)
             return function(*args, **kwargs)
 
         return run
 
 
-def _enter(members: Members) -> None:
+def enter(members: Members) -> None:
+    """Runs as a task starts, or as an actor loads its class."""
     global _entered
     _entered = process.current_work(), members
 
@@ -86,7 +87,4 @@ def find(id: str) -> Members | None:
 def current() -> Members | None:
     """For code that runs in a resizable group: the snapshot that it was sent through, if any."""
     work, members = _entered
-    if members is not None and work == process.current_work():
-        return members
-    noted: Members | None = submission.note_on(process.own_actor_class())
-    return noted
+    return members if members is not None and work == process.current_work() else None

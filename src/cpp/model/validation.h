@@ -10,7 +10,7 @@
 namespace rpg {
 
 constexpr size_t kMostBundles = 10000;         // Live ones, in a group.
-constexpr size_t kMostGroups = 5000;           // Each anchor takes 1/10,000 of the head's marker.
+constexpr size_t kMostGroups = 5000;           // Each anchor adds resources to the head.
 constexpr size_t kMostClusterWeight = 100000;  // Of all live bundles. See OwnWeight.
 // Of label selectors: in one bundle, and in one batch, whose probe has a copy for each bundle.
 constexpr size_t kMostBundleBytes = 256 << 10, kMostBatchBytes = 8 << 20;

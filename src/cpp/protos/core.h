@@ -139,6 +139,7 @@ struct ActorInfo {
   bool dead{};
   std::string placement_group_id{};
   std::map<std::string, double> resources{};
+  bool may_restart{};
   static constexpr const char* kMessage = "ActorInfo";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -146,6 +147,7 @@ struct ActorInfo {
     visit("dead", self.dead);
     visit("placement_group_id", self.placement_group_id);
     visit("resources", self.resources);
+    visit("may_restart", self.may_restart);
   }
 };
 

@@ -234,6 +234,14 @@ TEST_F(BundleActors, OfARemovedBundleAreKilledIfRayLeavesThemAndNoOthers) {
   EXPECT_TRUE(Has(later, "kill 8") && !Has(later, "kill 7"));
 }
 
+TEST_F(BundleActors, ThatRayWouldRestartAreKilledAtOnce) {
+  ActorInfo restarting = Actor('8', 1);
+  restarting.may_restart = true;
+  Tell(Next({}, {Created('8', 1)}));
+  Tell(ActorList{0, {restarting}});
+  EXPECT_EQ(Remove({1}), "store; kill 8; reply removed 1; remove c1");
+}
+
 TEST_F(BundleActors, AreNotKilledOnASubmittersWordAlone) {
   Tell(Next({}, {Created('7', 1)}));
   EXPECT_EQ(Remove({1}), "store; reply removed 1; remove c1");

@@ -122,6 +122,12 @@ void Lifecycle::Evict(Group& group, Bundle& bundle) {
 
 void Lifecycle::Expire(Group& group, Bundle& bundle) {
   if (!IsLeaving(bundle.record) || PeerOf(group, bundle).second == nullptr) {
+    if (BundleRecord record = bundle.record; record.drain_deadline_ms > context_.now_ms) {
+      // So that a deadline which is still to come means that the bundle went for being idle.
+      drain_deadlines_.erase(
+          {std::exchange(record.drain_deadline_ms, context_.now_ms), group.id(), record.index});
+      group.Note(bundle, std::move(record));
+    }
     Remove(group, bundle);
   } else if (IsAt(bundle.record, TransferStage::kLeaving)) {
     Evict(group, bundle);

@@ -284,9 +284,11 @@ void NativeGroups::StartFence() {
   Native& fence = natives_[fence_];
   fence.spec = {"rpg/" + fence_.substr(0, 20) + "/fence",
                 job_id,
-                Strategy::kPack,
+                Strategy::kStrictPack,
                 "",
                 {Part{{{"nothing", 0}}, {}}}};
+  // On a node that has stopped answering, it would hold up every other group.
+  fence.spec.soft_target_node_id = head_id_;
   Schedule(fence_, fence, Step::kCreate);
 }
 
@@ -309,7 +311,10 @@ void NativeGroups::EndFence(bool passed) {
 void NativeGroups::Compare(const ClusterSnapshot& snapshot,
                            const std::unordered_set<std::string>& reserved) {
   std::unordered_set<std::string> alive, waiting;
-  for (const auto& node : snapshot.nodes) alive.insert(node.id);
+  for (const auto& node : snapshot.nodes) {
+    alive.insert(node.id);
+    if (node.total.count("node:__internal_head__") != 0) head_id_ = node.id;
+  }
   waiting.insert(snapshot.waiting.begin(), snapshot.waiting.end());
   // One that seems merely parked may have been placed and lost its node, all between two looks.
   const bool held_up = snapshot.full && Stalled() &&

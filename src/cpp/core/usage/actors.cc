@@ -102,7 +102,9 @@ void Actors::End(const Group& group, const Bundle& bundle) {
 
 void Actors::LeaveToRay(const Group& group, const Bundle& bundle) {
   for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
-    actors_.at(key).left_until_ms = context_.now_ms + kLeftToRayMs;
+    Actor& actor = actors_.at(key);
+    actor.left_until_ms = context_.now_ms + kLeftToRayMs;
+    if (actor.may_restart) context_.effects.push_back(KillActor{key});
   }
 }
 
@@ -123,10 +125,11 @@ void Actors::On(const ActorList& list) {
     }
     listed.insert(info.actor_id);
     const Home home = homes_.Of(carrier);
-    Actor actor{home.group_id,     home.index, Resources::Reported(info.resources), "",
-                Proof::kConfirmed, carrier};
+    Actor actor{
+        home.group_id, home.index,      Resources::Reported(info.resources), "", Proof::kConfirmed,
+        carrier,       info.may_restart};
     if (known != actors_.end()) actor.left_until_ms = known->second.left_until_ms;
-    if (Stranded(actor) && context_.now_ms >= actor.left_until_ms) {
+    if (Stranded(actor) && (actor.may_restart || context_.now_ms >= actor.left_until_ms)) {
       const Group* group = FindGroup(groups_, actor.group_id);
       if (group != nullptr && actor.index >= group->record().next_index) continue;
       context_.must_store = true;

@@ -26,7 +26,7 @@ class Actors {
   // Takes a bundle that is evicted.
   void End(const Group& group, const Bundle& bundle);
   // Takes one whose carrier is being removed. Ray's errors say so, where a kill's would not, so
-  // only the actors that are left after a while are killed.
+  // only actors that Ray would restart are killed at once. The others get a while.
   void LeaveToRay(const Group& group, const Bundle& bundle);
 
   // The group may have actors that nobody reported, so all actors are listed again.
@@ -53,7 +53,9 @@ class Actors {
     Resources resources;
     std::string worker_id;
     Proof proof = Proof::kClaimed;
-    std::string carrier_id{};  // Once confirmed.
+    // These two once it is confirmed.
+    std::string carrier_id{};
+    bool may_restart = false;
     int64_t since_ms = 0;
     uint64_t since_op = 0;
     int64_t left_until_ms = 0;
