@@ -57,7 +57,7 @@ def test_a_node_dies_while_an_add_waits_and_the_group_is_resized_meanwhile(clust
     (waiting,) = pg.add_bundles([CPU])
     lose(cluster, nodes, pg, nodes_of(pg)[0])
     assert states(pg) == {0: "RESCHEDULING", 1: "READY", 2: "READY", waiting: "PENDING"}
-    assert ray.util.placement_group_table(pg)["state"] == "CREATED"
+    assert ray.util.placement_group_table(pg)["state"] == "RESCHEDULING"
     task = call.options(**within(pg, 0)).remote(own_index)
     pg.remove_bundles([1])
     assert pg.wait(30, min_ready=2)

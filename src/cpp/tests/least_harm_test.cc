@@ -151,7 +151,7 @@ std::optional<Harm> LeastByTheSearch(const Case& given) {
   const auto record_of = [](int priority, Strategy strategy) {
     GroupRecord record;
     record.settings.strategy = strategy;
-    record.sharing = {priority};
+    record.sharing = {priority, true};
     return record;
   };
   Holdings holdings(cluster);

@@ -252,7 +252,11 @@ class Ordeal {
       if (auto answer = any_.AnswerTo(effect)) answers_.push_back(std::move(*answer));
       if (auto* create = std::get_if<CreateNative>(&effect)) {
         for (const Part& part : create->spec.parts) {
-          EXPECT_EQ(CheckBundle({{{part.resources, {}}}}, {}), "") << "Ray was sent a bad bundle";
+          if (KindOf(create->id) == IdKind::kFence) {
+            EXPECT_EQ(part.resources, (Amounts{{"nothing", 0}}));
+          } else {
+            EXPECT_EQ(CheckBundle({{{part.resources, {}}}}, {}), "") << "Ray was sent a bad bundle";
+          }
         }
       }
     }
