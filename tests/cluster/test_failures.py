@@ -23,6 +23,12 @@ NEWER = records.FORMAT_VERSION + 1
 pytestmark = pytest.mark.usefixtures("clean")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def empty_journal(shared_cluster):
+    """The first test replays events across restarts, so its journal must not be compacted."""
+    shared_cluster.stop()
+
+
 def carriers_of(pg):
     return set(carriers(pg).values())
 
