@@ -65,6 +65,8 @@ def test_work_inside_sees_the_snapshot_and_the_real_bundle():
     # Unpickling their class again changes neither's mind.
     assert run_in(other, lambda: run_in(actor, lambda: Worker and seen())) == (snapshot, pg, 3)
     assert run_in(actor, lambda: run_in(other, lambda: Worker and seen())) == (pg, pg, 0)
+    given = call.options(**within(pg, 2)).remote(lambda handle: seen(), actor)
+    assert ray.get(given) == (pg, pg, 2)
 
 
 def test_any_bundle_work_stays_within_it_even_when_it_is_full(tmp_path):

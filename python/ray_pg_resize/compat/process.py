@@ -135,6 +135,11 @@ def current_work() -> bytes:
     return bytes((worker.current_task_id if actor_id.is_nil() else actor_id).binary())
 
 
+def is_loading_own_class() -> bool:
+    """Ray makes an actor's instance right after that, before it reads any argument."""
+    return not worker.actor_id.is_nil() and worker.actor_id not in worker.actors
+
+
 def held_resources() -> dict[str, float]:
     """What this task holds, without the marker that Ray adds in a placement group."""
     held = ray.get_runtime_context().get_assigned_resources()

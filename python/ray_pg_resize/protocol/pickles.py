@@ -42,7 +42,7 @@ def taking_a_ticket(function: Any) -> Any:
 
 def entering(members: Any) -> Any:
     """Unpickles as None, in an actor that then knows itself to be in that snapshot."""
-    return _Call("ray_pg_resize.submission.members:enter", members)
+    return _Call("ray_pg_resize.submission.members:enter_as_actor", members)
 
 
 def group_handle(group_id: str) -> Any:

@@ -51,16 +51,21 @@ class Members:
     def _entering(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            enter(self)
+            _enter(self)
             return function(*args, **kwargs)
 
         return run
 
 
-def enter(members: Members) -> None:
-    """Runs as a task starts, or as an actor loads its class."""
+def _enter(members: Members) -> None:
     global _entered
     _entered = process.current_work(), members
+
+
+def enter_as_actor(members: Members) -> None:
+    """Runs wherever the class is loaded, which is also in whoever is given an actor's handle."""
+    if process.is_loading_own_class():
+        _enter(members)
 
 
 def of(group_id: str, indexes: tuple[int, ...], specs: Specs) -> Members:
