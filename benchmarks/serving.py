@@ -82,9 +82,9 @@ def spike() -> Iterator[Result]:
         "max_replicas": 2,
         "target_ongoing_requests": 2,
         "metrics_interval_s": 0.2,
-        "look_back_period_s": 0.5,
+        "look_back_period_s": 2,
         "upscale_delay_s": 0,
-        "downscale_delay_s": 0.5,
+        "downscale_delay_s": 2,
     }
 
     class Model:
@@ -97,6 +97,8 @@ def spike() -> Iterator[Result]:
         busy = Actor.options(num_cpus=0, num_gpus=1, **inside(batch))
         actors = [busy.remote() for _ in batch.bundles()]
         ray.get([each.call.remote(int) for each in actors])
+        # Threads that race to a handle's first call each make a router, whose metrics clash.
+        handle.remote().result()
         time.sleep(3)  # For Ray to start the idle workers that it keeps.
         first, calm, start = support.pids(), threading.Event(), time.monotonic()
 
