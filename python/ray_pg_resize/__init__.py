@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ray_pg_resize.protocol import RELEASE
 
 if TYPE_CHECKING:
+    from ray_pg_resize.actor_group import ActorGroup, Member, Members
     from ray_pg_resize.api import (
         get_current_bundle,
         get_current_placement_group,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 __version__ = RELEASE
 
 __all__ = [
+    "ActorGroup",
     "BindAtSubmission",
     "Bundle",
     "BundleEvent",
@@ -51,6 +53,8 @@ __all__ = [
     "GroupSchedulingError",
     "GroupSnapshot",
     "InvalidBundleIndexError",
+    "Member",
+    "Members",
     "ResizablePlacementGroup",
     "ResizeError",
     "Resized",
@@ -65,11 +69,13 @@ __all__ = [
     "uninstall",
 ]
 
+_HOMES = "bundle", "errors", "group", "submission.context", "api", "executor", "actor_group"
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in __all__:
-            for module in ("bundle", "errors", "group", "submission.context", "api", "executor"):
+            for module in _HOMES:
                 names = vars(import_module(f"{__name__}.{module}"))
                 if name in names:
                     return globals().setdefault(name, names[name])

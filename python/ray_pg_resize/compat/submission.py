@@ -60,13 +60,8 @@ def task_resources(options: Options) -> dict[str, float]:
 
 
 def options_for(resources: dict[str, float]) -> Options:
-    """For a task that leaves no trace, and needs just those."""
-    options: Options = {
-        "num_cpus": 0,
-        "resources": {},
-        "max_retries": 0,
-        "enable_task_events": False,
-    }
+    """For a task or an actor that needs just those."""
+    options: Options = {"num_cpus": 0, "resources": {}}
     for name, amount in resources.items():
         if name in _OPTIONS_FOR:
             options[_OPTIONS_FOR[name]] = amount
@@ -123,6 +118,11 @@ def is_remote_function(target: Any) -> bool:
     return (
         isinstance(target, RemoteFunction) or type(target).__module__ == RemoteFunction.__module__
     )
+
+
+def is_actor_class(target: Any) -> bool:
+    """Also true of what ``.options()`` returns."""
+    return isinstance(target, ActorClass) or type(target).__name__ == "ActorOptionWrapper"
 
 
 def body_of(function: Any) -> Any:

@@ -84,6 +84,8 @@ class ElasticExecutor(concurrent.futures.Executor):
         """
         self._refuse_if_shut_down()
         if hasattr(fn, "remote"):
+            if not submission.is_remote_function(fn):
+                raise TypeError(f"{fn!r} is not a remote function. Actors are not tasks.")
             function, options = hooks.describe(fn)
             name = submission.name_of(function)
         elif callable(fn):

@@ -223,6 +223,7 @@ class Queue:
         with self.lock:
             first = next(iter(offer.lane.works), None)
         options = submission.options_for(offer.lane.wish.need.amounts)
+        options.update(max_retries=0, enable_task_events=False)
         options.update(first.scout_options() if isinstance(first, Job) else {})
         routing.aim(options, self.group.carrier(offer.index, offer.lane.wish.need)[0])
         offer.attempt = submission.submit_untraced(_scout, **options)

@@ -41,13 +41,11 @@ def _entry() -> ModuleType:
     return entry
 
 
-def describe(remote_function: Any) -> tuple[Any, Options]:
-    """The function and the options behind ``f`` or ``f.options(...)``, which keeps them hidden."""
-    if not submission.is_remote_function(remote_function):
-        raise TypeError(f"{remote_function!r} is not a remote function. Actors are not tasks.")
+def describe(remote: Any) -> tuple[Any, Options]:
+    """The function or actor class, and the options, that ``.options()`` keeps hidden."""
     token = _describing.set(True)
     try:
-        described: tuple[Any, Options] = remote_function.remote()
+        described: tuple[Any, Options] = remote.remote()
         return described
     finally:
         _describing.reset(token)
@@ -64,6 +62,8 @@ def _route_task(function: Any, args: Any, kwargs: Any, options: Options) -> Any:
 
 
 def _route_actor(cls: Any, args: Any, kwargs: Any, options: Options) -> Any:
+    if _describing.get():
+        return cls, options
     target = target_of(options)
     if target is None or process.is_ray_client():
         return submission.create_actor(cls, args, kwargs, **options)
