@@ -4,6 +4,8 @@ BUILT_FROM := pyproject.toml setup.py $(wildcard protos/*/*/*.proto python/*/*/*
 	$(shell find $(addprefix src/cpp/,bindings core model protos view) -name '*.cc' -o -name '*.h')
 CPP_FILES = $(shell find src/cpp -name '*.cc' -o -name '*.h')
 BIN := .venv/bin
+# The release that the training tests run on.
+TORCH ?= 2.13.0
 
 TESTS ?= -m "not slow"
 
@@ -49,7 +51,7 @@ bench: .venv/tools
 
 .venv/installed: $(BUILT_FROM)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	$(BIN)/python -m pip install --quiet --editable '.[test,torch]' torch==$(TORCH) scikit-learn
 	$(BIN)/python -m compileall -q python
 	touch $@
 

@@ -29,6 +29,8 @@ SECTIONS = {
     "requests": "serving",
     "spike": "serving",
     "headroom": "serving",
+    "pauses": "training",
+    "steady": "training",
     "core": "core",
 }
 SAMPLES = report.ROOT / "build" / "benchmarks.json"

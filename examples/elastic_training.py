@@ -1,83 +1,101 @@
-"""Data-parallel training that goes on without a lost node, and takes new workers in.
+"""Trains a small network on handwritten digits, while workers join, drain and die.
 
-Each step splits a batch among whichever workers there are. The driver holds the weights, so a
-worker that dies costs one step's share and nothing else.
+It needs the extra `torch`, and scikit-learn, which ships the digits. They are UCI's "Optical
+Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak.
 """
 
 from ray_pg_resize.local import local_cluster  # Before Ray. On a real cluster, call ray.init().
 
 # isort: split
-import numpy as np
-import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
 
 import ray_pg_resize as rpg
+import ray_pg_resize.torch as rtorch
 
-TRUE_WEIGHTS = np.array([2.0, -3.0, 0.5])
-BATCH_SIZE = 240
-
-
-@ray.remote(num_cpus=1)
-class Trainer:
-    def gradient(self, weights: np.ndarray, samples: int, seed: list[int]) -> np.ndarray:
-        inputs = np.random.default_rng(seed).normal(size=(samples, len(weights)))
-        return inputs.T @ (inputs @ (weights - TRUE_WEIGHTS)) / samples
+STEPS = 1000
+BATCH_SIZE = 48  # For all workers together. Any number of them up to four divides it.
+HELD_OUT = 300
 
 
-class Training:
-    def __init__(self, pg: rpg.ResizablePlacementGroup) -> None:
-        self.pg = pg
-        self.weights = np.zeros(len(TRUE_WEIGHTS))
-        self.steps = 0
-        # By index and node, so that a bundle that is placed again gets a new trainer.
-        self.trainers: dict[tuple[int, str | None], ray.actor.ActorHandle] = {}
+def digits() -> tuple[torch.Tensor, torch.Tensor]:
+    from sklearn.datasets import load_digits
 
-    def follow_group(self) -> None:
-        self.pg.wait(60, min_ready=1)
-        seats = [(bundle.index, bundle.node_id) for bundle in self.pg.bundles(state="READY")]
-        self.trainers = {seat: self.trainers.get(seat) or self.start(seat[0]) for seat in seats}
+    data = load_digits()
+    return torch.tensor(data.images / 16).float().unsqueeze(1), torch.tensor(data.target)
 
-    def start(self, index: int) -> ray.actor.ActorHandle:
-        strategy = PlacementGroupSchedulingStrategy(self.pg, index)
-        return Trainer.options(scheduling_strategy=strategy).remote()
 
-    def step(self) -> None:
-        self.follow_group()
-        self.steps += 1
-        share = BATCH_SIZE // len(self.trainers)
-        refs = {
-            seat: trainer.gradient.remote(self.weights, share, [self.steps, seat[0]])
-            for seat, trainer in self.trainers.items()
-        }
-        gradients = []
-        for ref in refs.values():
-            try:
-                gradients.append(ray.get(ref))
-            except ray.exceptions.RayActorError:
-                continue  # Its bundle will soon be RESCHEDULING. Go on with the survivors.
-        if gradients:
-            self.weights -= 0.2 * np.mean(gradients, axis=0)
+def build() -> tuple[nn.Module, torch.optim.Optimizer]:
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(512, 10)),
+    )
+    return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
-    def train(self, workers: int, what: str) -> None:
-        """Goes on until there are this many workers, and then for ten more steps."""
-        while len(self.trainers) != workers:
-            self.step()
-        for _ in range(10):
-            self.step()
-        error = np.abs(self.weights - TRUE_WEIGHTS).max()
-        print(f"{what}: {len(self.trainers)} workers, error {error:.4f}")
+
+def loss(model: nn.Module, data: tuple, number: int, rank: int, world_size: int) -> torch.Tensor:
+    """The step's number decides the batch, and the workers of the moment share it."""
+    images, labels = data
+    chance = torch.Generator().manual_seed(number)
+    own = torch.randint(HELD_OUT, len(labels), [BATCH_SIZE], generator=chance)[rank::world_size]
+    return nn.functional.cross_entropy(model(images[own]), labels[own])
+
+
+def keep_the_show_going(step: rtorch.Step, marks: Path) -> None:
+    """Only for this example, whose steps are so quick that it would end before a worker starts."""
+    (marks / f"{step.world_size} workers").touch()
+    if not (marks / "done").exists():
+        time.sleep(0.1)
+
+
+def main() -> None:
+    images, labels = data = digits()
+
+    def train(run: rtorch.Run) -> dict:
+        model, optimizer = build()
+        for step in run.steps(STEPS, state=[model, optimizer]):
+            with step:
+                optimizer.zero_grad()
+                loss(model, data, step.number, step.rank, step.world_size).backward()
+                step.average_gradients(model)
+                optimizer.step()
+                keep_the_show_going(step, marks)
+        return model.state_dict()
+
+    def wait_for(workers: int) -> None:
+        while not (marks / f"{workers} workers").exists():
+            time.sleep(0.1)
+
+    def disturb() -> None:
+        wait_for(2)
+        pg.resize(4)
+        wait_for(4)
+        (marks / "3 workers").unlink(missing_ok=True)
+        pg.remove_bundles([3], drain_timeout_s=60)
+        wait_for(3)
+        cluster.kill_node(first)
+        (marks / "done").touch()
+
+    with tempfile.TemporaryDirectory() as folder, local_cluster({}, log_to_driver=False) as cluster:
+        marks, first = Path(folder), cluster.add_node(num_cpus=1)
+        pg = rpg.placement_group([{"CPU": 1}])
+        pg.wait(30)
+        cluster.add_node(num_cpus=3)
+        pg.resize(2)
+        threading.Thread(target=disturb, daemon=True).start()
+        weights = rtorch.run(train, pg, min_workers=2)
+
+    model, _ = build()
+    model.load_state_dict(weights)
+    right = model(images[:HELD_OUT]).argmax(1) == labels[:HELD_OUT]
+    print(f"It reads {right.float().mean():.0%} of {HELD_OUT} digits that it has not seen.")
 
 
 if __name__ == "__main__":
-    with local_cluster({}) as cluster:
-        nodes = [cluster.add_node(num_cpus=1) for _ in range(3)]
-        pg = rpg.placement_group([], strategy="SPREAD")
-        pg.resize(4, {"CPU": 1})  # As many as fit, up to four.
-        training = Training(pg)
-        training.train(3, "At the start")
-
-        cluster.kill_node(nodes[0])
-        training.train(2, "After losing a node")
-
-        cluster.add_node(num_cpus=2)
-        training.train(4, "After a larger one joined")
+    main()

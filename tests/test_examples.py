@@ -8,7 +8,7 @@ import pytest
 from tests.support import *
 
 EXPECTED = {
-    "elastic_training.py": r"start: 3 workers.*node: 2 workers.*joined: 4 workers, error 0\.00",
+    "elastic_training.py": r"reads 9\d% of 300.*4 workers.*3 left.*lost the one in bundle 0",
     "node_maintenance.py": r"Counted to \[100, 100\]\nBundles left on the node: 0",
     "ray_data.py": r"Sum 568820 from bundles \[0\]\n.*Sum 568820 from bundles \[0, 1, 2\]",
     "serve_autoscaling.py": r"bundles:  2 ready.*3 bundles on 3 nodes answered",
@@ -31,7 +31,7 @@ def test_example(name):
     command = [sys.executable, ROOT / "examples" / name.split()[0], *name.split()[1:]]
     done = subprocess.run(command, env=as_a_new_user(), capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
-    assert re.search(EXPECTED[name], done.stdout, re.DOTALL), done.stdout
+    assert re.search(EXPECTED[name], done.stdout + done.stderr, re.DOTALL), done.stdout
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import doctest
 import re
 
+import ray_pg_resize.torch as rtorch
 from tests.support import *
 
 NODES = ONE_LARGE_NODE
@@ -32,7 +33,7 @@ def test_the_manuals_code_runs_and_its_links_lead_somewhere(cluster, page):
 def test_the_docstrings_examples_run(cluster):
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
     classes = rpg.ResizablePlacementGroup, rpg.ElasticExecutor, rpg.BindAtSubmission
-    for owner in (rpg.placement_group, *classes):
+    for owner in (rpg.placement_group, *classes, rpg.ActorGroup, rtorch.run):
         for test in filter(lambda each: each.examples, finder.find(owner)):
             test.globs = {"rpg": rpg, "ray": ray, "pg": ready_group([CPU])}
             runner.run(test)

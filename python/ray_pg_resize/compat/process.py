@@ -116,6 +116,13 @@ def runs_a_watching_autoscaler() -> bool:
     return False
 
 
+def network_interface() -> str | None:
+    """The one that has this node's address."""
+    own = ray.util.get_node_ip_address()
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, each in interfaces if own in [a.address for a in each]), None)
+
+
 def in_worker() -> bool:
     return bool(worker.mode == worker_module.WORKER_MODE)
 

@@ -1,0 +1,191 @@
+"""What users' function sees: the run, and its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import ray
+import torch
+
+from ray_pg_resize.client import arguments
+from ray_pg_resize.torch import peers
+from ray_pg_resize.torch.link import Link
+from ray_pg_resize.torch.messages import Copy, Halt, Join, Leave, Save, Settings, Stop
+from ray_pg_resize.torch.peers import Interrupted, Peers
+from ray_pg_resize.torch.state import State
+
+
+class Leaving(BaseException):
+    """Unwinds the function of a worker that is no longer wanted."""
+
+
+class _Outcome:
+    #: Why a collective failed, and how long it had waited.
+    failure: tuple[str, float] | None = None
+    #: All ranks halt after this step.
+    stops = False
+    #: How many collectives there had been when gradients were first averaged.
+    averaged_at: int | None = None
+
+
+class Step:
+    """One attempt at a step. If a worker is lost, ``with step:`` ends early and it comes again."""
+
+    def __init__(self, number: int, together: Peers, link: Link, outcome: _Outcome) -> None:
+        #: From 0.
+        self.number = number
+        #: These three hold for this attempt.
+        self.rank, self.world_size = together.join.rank, together.join.world_size
+        self.local_rank = together.join.local_rank
+        self._peers, self._link, self._outcome, self._inside = together, link, outcome, False
+
+    def __enter__(self) -> Step:
+        self._inside = True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._inside = False
+        if error is not None and peers.is_from_a_collective(error):
+            error = Interrupted(str(error))
+        if not isinstance(error, Interrupted):
+            return False
+        self._outcome.failure = self._outcome.failure or (error.why, error.waited_s)
+        return True
+
+    def average_gradients(self, *models: torch.nn.Module) -> None:
+        """Gives every parameter the plain mean of its gradients over the workers."""
+        if not self._inside:
+            raise RuntimeError("Call step.average_gradients() inside `with step:`.")
+        if not models or not all(isinstance(each, torch.nn.Module) for each in models):
+            raise TypeError("step.average_gradients() takes one or more torch.nn.Modules.")
+        outcome = self._outcome
+        if outcome.failure:
+            raise Interrupted(*outcome.failure)
+        parameters = dict.fromkeys(each for model in models for each in model.parameters())
+        wish = self._link.should_stop(self._peers.join.epoch)
+        outcome.stops |= self._peers.average_gradients(parameters, wish)
+        if outcome.averaged_at is None:
+            outcome.averaged_at = peers.collectives_so_far()
+
+
+def _own_device(settings: Settings) -> torch.device:
+    if ray.get_gpu_ids() and torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if settings.backend == "nccl" or (ray.get_gpu_ids() and settings.backend is None):
+        raise RuntimeError(
+            f"NCCL needs a GPU in each bundle, but PyTorch {torch.__version__} finds none in this "
+            "one. To train on CPUs all the same, pass backend='gloo'."
+        )
+    return torch.device("cpu")
+
+
+class Run:
+    """One worker's part in a run."""
+
+    def __init__(self, link: Link, settings: Settings) -> None:
+        #: The bundle's first GPU, or the CPU.
+        self.device = _own_device(settings)
+        self._link, self._settings = link, settings
+        self._join: Join | None = None
+        self._looped = False
+        # Whether a step has had another collective after averaging, when weights may have changed.
+        self._fails_late: bool | None = None
+
+    def _joined(self) -> Join:
+        if self._join is None:
+            raise RuntimeError("A worker has no rank until the first step of run.steps().")
+        return self._join
+
+    @property
+    def rank(self) -> int:
+        """As of the latest step. After the loop, rank 0's result is the run's."""
+        return self._joined().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._joined().world_size
+
+    def steps(self, count: int, state: Any) -> Iterator[Step]:
+        """The steps up to ``count``, from wherever the other workers are.
+
+        ``state`` lists all that the steps change. Each part has ``state_dict`` and
+        ``load_state_dict``, and is the same on every worker.
+        """
+        if (count := arguments.integer(count, "count")) < 0:
+            raise ValueError(f"Invalid count {count}: it must be zero or more.")
+        if self._looped:
+            raise RuntimeError(
+                "run.steps() can be called only once, because a worker that joins starts the "
+                "function from its top. Work out the epoch or the phase from step.number."
+            )
+        loop, self._looped = self._loop(count, State(state)), True
+        return loop
+
+    def _loop(self, count: int, state: State) -> Iterator[Step]:
+        link, failure = self._link, None
+        while True:
+            if failure:
+                peers.leave()  # So that those who wait for this worker fail too.
+            order, failure = link.halt(Halt(link.step, count, *failure or ())), None
+            match order:
+                case Save():
+                    self._save(state)
+                case Stop():
+                    return
+                case Leave():
+                    raise Leaving("Its bundle drains.")
+                case Join():
+                    try:
+                        together = self._regroup(order, state)
+                        if (link.step or 0) >= count:
+                            return
+                        failure = yield from self._train(together, count, state)
+                    except Interrupted as error:
+                        failure = error.why, error.waited_s
+
+    def _save(self, state: State) -> None:
+        assert self._link.step is not None
+        self._link.keep(Copy(self._link.step, state.pack(self._link.step)))
+
+    def _regroup(self, join: Join, state: State) -> Peers:
+        self._join, link = join, self._link
+        together = Peers(join, self._settings.timeout_s, lambda: link.should_abort(join.epoch))
+        content = None
+        if join.rank == join.source:
+            link.step = state.unpack(join.copy.content) if join.copy else link.step or 0
+            content = state.pack(link.step) if join.behind else None
+        if join.behind:
+            shared = together.broadcast(content)
+            if join.rank in join.behind:
+                link.step = state.unpack(shared)
+        return together
+
+    def _train(
+        self, together: Peers, count: int, state: State
+    ) -> Generator[Step, None, tuple[str, float] | None]:
+        """Until all halt, or a step fails."""
+        link, every = self._link, self._settings.save_every
+        while link.step is not None and link.step < count:
+            whole = self._fails_late is not False
+            state.mark(whole=whole)
+            outcome = _Outcome()
+            try:
+                yield Step(link.step, together, link, outcome)
+            finally:
+                if outcome.failure:
+                    state.roll_back()
+            if outcome.averaged_at is not None and not self._fails_late:
+                self._fails_late = peers.collectives_so_far() > outcome.averaged_at
+            if outcome.failure:
+                if outcome.averaged_at is not None and not whole:
+                    raise Leaving("A step failed after it may have changed its weights.")
+                return outcome.failure
+            link.step += 1
+            if every and link.step % every == 0 and link.step < count and self.rank == 0:
+                self._save(state)
+            if outcome.averaged_at is None:
+                outcome.stops = together.anyone(link.should_stop(together.join.epoch))
+            if outcome.stops:
+                break
+        return None
