@@ -5,7 +5,7 @@
 namespace rpg {
 namespace {
 
-constexpr Resources::Units kOne = 10000;
+constexpr Resources::Units kOne = Resources::kOne;
 
 }  // namespace
 

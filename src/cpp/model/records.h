@@ -29,6 +29,9 @@ inline bool IsConstrained(const GroupSettings& settings) {
 inline bool IsAt(const BundleRecord& record, TransferStage stage) {
   return record.transfer && record.transfer->stage == stage;
 }
+inline bool IsArriving(const BundleRecord& record) {
+  return IsAt(record, TransferStage::kArriving);
+}
 inline bool IsLeaving(const BundleRecord& record) {
   return IsAt(record, TransferStage::kLeaving) || IsAt(record, TransferStage::kEvicted);
 }

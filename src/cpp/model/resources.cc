@@ -6,7 +6,7 @@
 namespace rpg {
 namespace {
 
-constexpr double kUnitsPerOne = 10000;
+constexpr double kUnitsPerOne = Resources::kOne;
 
 // Any double is safe here: NaN and negative amounts count as nothing.
 double ToUnits(double amount) { return amount > 0 ? std::min(amount, 1e20) * kUnitsPerOne : 0; }

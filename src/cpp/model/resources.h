@@ -18,6 +18,7 @@ class Resources {
  public:
   // Wide enough to add up every bundle of a cluster at the largest amount.
   using Units = __int128;
+  static constexpr Units kOne = 10000;
 
   // What Ray makes of a request: it cuts off the digits below its unit.
   static Resources Requested(const Amounts& amounts);

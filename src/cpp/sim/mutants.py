@@ -81,7 +81,7 @@ MUTANTS = {
     ),
     "keep-carriers-while-waiting": (
         "core/placement/waiting.cc",
-        "!Gathers(serial) && carriers_.GiveBack(batch, group)",
+        "!gathering_.Gathers(serial) && carriers_.GiveBack(batch, group)",
         "false",
     ),
     "ignore-where-ray-put-the-probe": (
@@ -95,17 +95,17 @@ MUTANTS = {
         "(false &&",
     ),
     "never-gather": (
-        "core/placement/waiting.cc",
+        "core/placement/gathering.cc",
         "if (gatherer_ == 0) gatherer_ = serial;",
         "",
     ),
     "gather-on-full-nodes": (
-        "core/placement/waiting.cc",
+        "core/placement/gathering.cc",
         "if (Gathers(serial)) PassOverFullNodes(batch, group);",
         "",
     ),
     "gather-for-ever": (
-        "core/placement/waiting.cc",
+        "core/placement/gathering.cc",
         "context_.now_ms >= turn_ends_ms_",
         "false",
     ),
@@ -125,12 +125,12 @@ MUTANTS = {
         "continue;",
     ),
     "hold-up-the-queue": (
-        "core/placement/waiting.cc",
+        "core/placement/withdrawals.cc",
         "bool any = false;",
         "bool any = false; return any;",
     ),
     "wait-beside-a-sibling": (
-        "core/placement/waiting.cc",
+        "core/placement/withdrawals.cc",
         "if (!batches_.MayClash(group)) return true;",
         "return true;",
     ),
@@ -245,7 +245,7 @@ MUTANTS = {
         "true ?",
     ),
     "never-back-off": (
-        "core/sharing/clearings.cc",
+        "core/sharing/clearing_checks.cc",
         "group.SetRest(rest);",
         "",
     ),

@@ -36,7 +36,7 @@ void Lifecycle::RecoverTransfers(Group& group) {
     if (bundle.record.state == BundleState::kRemoved) continue;
     // Nobody could tell the service of the work's end while it was down.
     if (IsAt(bundle.record, TransferStage::kEvicted)) Evict(group, bundle);
-    if (!IsAt(bundle.record, TransferStage::kArriving)) continue;
+    if (!IsArriving(bundle.record)) continue;
     const Bundle* source = PeerOf(group, bundle).second;
     source != nullptr ? placer_.carriers().Await(group, bundle, source->record.node_ids)
                       : placer_.carriers().PlaceAnew(group, bundle, TransferStage::kLost);
@@ -82,7 +82,7 @@ std::pair<Group*, Bundle*> Lifecycle::PeerOf(const Group& group, const Bundle& b
     return {};
   }
   const auto passes = [](const Bundle& from, const Bundle& to) {
-    return IsLeaving(from.record) && IsAt(to.record, TransferStage::kArriving);
+    return IsLeaving(from.record) && IsArriving(to.record);
   };
   return passes(bundle, *peer) || passes(*peer, bundle) ? std::pair(other, peer)
                                                         : std::pair<Group*, Bundle*>();

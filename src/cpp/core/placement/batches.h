@@ -110,6 +110,7 @@ struct Batch {
   bool left_a_clearing = false;  // For room that had come free.
 
   size_t Count(Carrier carrier) const { return carriers[static_cast<int>(carrier)]; }
+  size_t CountUnplaced() const { return Count(Carrier::kNone) + Count(Carrier::kWaiting); }
 };
 
 class Batches {

@@ -29,7 +29,7 @@ void Carriers::Recover(Group& group) {
     if (HasInherited(record) && !record.released) homes_.Inherit(group, bundle);
     if (record.state == BundleState::kRemoved) {
       if (!record.released) natives_.RetireForGood(id);
-    } else if (IsAt(record, TransferStage::kArriving)) {
+    } else if (IsArriving(record)) {
       batches_.SetCarrier(group, bundle, Carrier::kAwaited);
     } else if (!record.node_ids.empty()) {
       batches_.SetCarrier(group, bundle, Carrier::kHeld);

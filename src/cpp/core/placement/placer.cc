@@ -31,7 +31,7 @@ void Placer::Rerank(const Group& group) {
     const uint64_t renamed = batches_.Rerank(group, serial);
     line_.Rerank(serial, renamed);
     probes_.Rerank(batches_.all().at(renamed), renamed);
-    waiting_.Rerank(serial, renamed);
+    gathering_.Rerank(serial, renamed);
   }
 }
 
@@ -147,7 +147,7 @@ void Placer::MarkDrainingNodes() {
 
 void Placer::Advance(RoomMaker& room_maker) {
   for (const auto& id : carriers_.TakeNeverCreated()) On({NativeEvent::kGone, id, {}});
-  if (std::exchange(held_up_, false)) waiting_.StepAside();
+  if (std::exchange(held_up_, false)) withdrawals_.StepAside();
   while (!batches_.dirty.empty()) {
     if (cluster_.HasReleased() && WantsRoom(*batches_.dirty.begin())) Reconsider(room_maker);
     const uint64_t serial = batches_.dirty.extract(batches_.dirty.begin()).value();
@@ -171,6 +171,8 @@ void Placer::Advance(RoomMaker& room_maker) {
   no_room_.clear();
   in_the_way_.clear();
   waiting_.EndPass();
+  gathering_.EndPass();
+  withdrawals_.EndPass();
 }
 
 bool Placer::Undecided(uint64_t serial, Batch& batch) {
@@ -210,7 +212,7 @@ void Placer::Advance(uint64_t serial, Batch& batch, Group& group, RoomMaker& roo
   } else {
     waiting_.Review(serial, batch, group);
     if (batch.Count(Carrier::kLeaving) > 0) return void(Undecided(serial, batch));
-    const bool lacks_room = batch.Count(Carrier::kNone) + batch.Count(Carrier::kWaiting) > 0;
+    const bool lacks_room = batch.CountUnplaced() > 0;
     if (lacks_room && !AssignNodes(serial, batch, group, room_maker)) return;
     batch.handing_over |= !batch.probe_id.empty();
     probes_.Drop(batch);
@@ -236,7 +238,7 @@ void Placer::ForgoDeadNodes(Batch& batch, Group& group, RoomMaker& room_maker) {
 // A carrier keeps the selectors that it was created with, however its group changes. So when its
 // node dies, Ray can place it where the strategy no longer allows.
 void Placer::JudgeLanded(uint64_t serial, Batch& batch, Group& group, Bundle& bundle) {
-  if (bundle.record.batch == kMovedBatch && !waiting_.ClearForDisplaced(group)) {
+  if (bundle.record.batch == kMovedBatch && !withdrawals_.ClearForDisplaced(group)) {
     return void(awaits_room_ = true);
   }
   const GroupPlacement& placement = batches_.Of(group);
@@ -256,7 +258,7 @@ void Placer::JudgeLanded(uint64_t serial, Batch& batch, Group& group, Bundle& bu
   const bool strands =
       chooses_for_all && !LeavesRoomForTheRest(serial, batch, group, bundle, node_ids[0]);
   // It may be the rest that took the room, and their news is on its way.
-  if (strands && waiting_.Gathers(serial) && HasPatience(batch)) return;
+  if (strands && gathering_.Gathers(serial) && HasPatience(batch)) return;
   if (!open->Matches(labels) || (!label.empty() && labels.count(label) == 0) || strands) {
     batch.lost_hand_over = false;
     return carriers_.Release(group, bundle);
@@ -268,7 +270,7 @@ void Placer::JudgeLanded(uint64_t serial, Batch& batch, Group& group, Bundle& bu
 bool Placer::LeavesRoomForTheRest(uint64_t serial, const Batch& batch, Group& group,
                                   const Bundle& first, const std::string& node_id) const {
   // More nodes may join a domain, and what a batch gathers goes back in time.
-  if (waiting_.Gathers(serial) && !first.record.used &&
+  if (gathering_.Gathers(serial) && !first.record.used &&
       group.settings().strategy != Strategy::kStrictPack) {
     return true;
   }
@@ -285,7 +287,7 @@ bool Placer::LeavesRoomForTheRest(uint64_t serial, const Batch& batch, Group& gr
 // Ray has placed the probe. It keeps the room until the carriers can be planned on it at once.
 void Placer::HandOver(uint64_t serial, Batch& batch) {
   if (!cluster_.NewerThan(batch.changed_op)) return void(batches_.wants_snapshot = true);
-  if (!waiting_.ClearWay(serial, batch, batch.probe_holds) && HasPatience(batch)) return;
+  if (!withdrawals_.ClearWay(serial, batch, batch.probe_holds) && HasPatience(batch)) return;
   probes_.Drop(batch);
   batch.handing_over = true;
   batch.room_deadline_ms = kNever;
@@ -295,7 +297,7 @@ void Placer::HandOver(uint64_t serial, Batch& batch) {
 
 bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker& room_maker) {
   if (batches_.YieldsToMove(group, serial)) {
-    waiting_.Leave(batch, group);
+    withdrawals_.Leave(batch, group);
     return false;
   }
   if (BehindTheUndecided(serial)) {
@@ -329,7 +331,7 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker&
     waiting_.Promise(batch, group, demand, *plan);
     return false;
   }
-  if (!waiting_.ClearGroup(serial, group, /*has_room=*/true)) {
+  if (!withdrawals_.ClearGroup(serial, group, /*has_room=*/true)) {
     in_the_way_.insert(demand.bundles);
     awaits_room_ |= batches_.Of(group).waiting.empty();
     return false;
@@ -344,7 +346,7 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker&
 
 void Placer::OnNoRoom(uint64_t serial, Batch& batch, Group& group, const Demand& demand,
                       RoomMaker& room_maker) {
-  const bool room_is_coming = waiting_.ReclaimFromGatherer(serial, demand);
+  const bool room_is_coming = gathering_.ReclaimFromGatherer(serial, demand);
   if (!room_is_coming && !precedence_.Hopeless(batch) &&
       !room_maker.Weigh(serial, batch, group, demand) && !batch.weighed &&
       Undecided(serial, batch)) {
@@ -369,7 +371,7 @@ void Placer::CreateCarriers(uint64_t serial, Batch& batch, Group& group) {
     AddTo(all, FootprintOf(*bundle->shape, batches_.Of(group, *bundle).node_ids));
     ids_free &= !natives_.Tracks(CarrierOf(group, *bundle));
   }
-  const bool clear = waiting_.ClearWay(serial, batch, all);
+  const bool clear = withdrawals_.ClearWay(serial, batch, all);
   if (!batch.probe_id.empty() || (!clear && HasPatience(batch))) return;  // They could take it.
   if (!ids_free || !cluster_.HasRoom(all, &Node::room_now)) {
     if (HasPatience(batch) && !cluster_.Overbooked(all)) return;

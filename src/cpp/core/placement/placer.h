@@ -53,6 +53,7 @@ class Placer {
   Carriers& carriers() { return carriers_; }
   Openings& openings() { return openings_; }
   Waiting& waiting() { return waiting_; }
+  Withdrawals& withdrawals() { return withdrawals_; }
 
  private:
   void Cancel(const Group& group, uint64_t serial);
@@ -87,8 +88,11 @@ class Placer {
   Probes probes_{context_, cluster_, natives_, batches_, line_};
   Openings openings_{cluster_};
   Precedence precedence_{groups_, cluster_, batches_, openings_};
-  Waiting waiting_{context_,  groups_, cluster_, natives_,   batches_,
-                   carriers_, line_,   probes_,  precedence_};
+  Gathering gathering_{context_, groups_, cluster_, batches_};
+  Withdrawals withdrawals_{groups_,   cluster_, natives_, batches_,
+                           carriers_, line_,    probes_,  precedence_};
+  Waiting waiting_{context_, cluster_, natives_,    batches_,   carriers_,
+                   line_,    probes_,  precedence_, gathering_, withdrawals_};
   Beacons beacons_{context_, groups_, cluster_, natives_, batches_, line_.budget()};
   std::vector<Home> cancelled_;
   // Within one Advance: the shapes, which are each of one group, that cannot be planned together.

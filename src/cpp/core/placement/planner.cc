@@ -335,4 +335,11 @@ std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand) 
   return std::nullopt;
 }
 
+bool FitsWith(ClusterCache& cluster, const Footprint& more_room, const Demand& demand) {
+  cluster.Suppose(more_room, 1);
+  const bool fits = MakePlan(cluster, demand).has_value();
+  cluster.Suppose(more_room, -1);
+  return fits;
+}
+
 }  // namespace rpg

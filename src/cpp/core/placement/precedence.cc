@@ -8,7 +8,6 @@ namespace {
 // Nobody knows what node comes next. It is taken to have at most 8 times what the largest has, and
 // besides that 64 times what a waiting bundle asks for, or 64 whole units.
 constexpr int kTimesTheLargest = 8, kTimesTheBundle = 64;
-constexpr Resources::Units kWholeUnit = 10000;
 
 bool AnyPartMatches(const Shape& shape, const Node& node) {
   return std::any_of(shape.parts.begin(), shape.parts.end(),
@@ -66,8 +65,7 @@ const Reach& Precedence::ReachOf(Batch& batch) {
 bool Precedence::MightFit(Batch& batch) {
   const Reach& reach = ReachOf(batch);
   if (reach.hopeless) return false;
-  if (batch.Count(Carrier::kNone) + batch.Count(Carrier::kWaiting) < batch.members.size())
-    return true;
+  if (batch.CountUnplaced() < batch.members.size()) return true;
   const auto& [largest, sum] = cluster_.MostRoom();
   for (const auto& shape : reach.shapes) {
     for (const Piece& part : shape->parts) {
@@ -97,7 +95,7 @@ bool Precedence::Competes(const Rival& rival, const Shape& shape) {
   }
   for (const auto& [name, missing] : rival.missing.units()) {
     const Resources::Units asked = own.resources.Get(name);
-    const Resources::Units brought = asked == 0 ? 0 : std::max(asked, kWholeUnit);
+    const Resources::Units brought = asked == 0 ? 0 : std::max(asked, Resources::kOne);
     if (missing > kTimesTheLargest * learnt_.largest->Get(name) + kTimesTheBundle * brought) {
       return false;
     }

@@ -29,9 +29,9 @@ class Probes {
   }
   // The batch is about to end.
   void Forget(Batch& batch);
-  // Ignores a probe that no batch has.
   // The serial of the batch that it stands for, or zero.
   uint64_t BatchOf(const std::string& probe_id) const;
+  // Ignores a probe that no batch has.
   void On(const NativeEvent& event);
   // The nodes on which Ray placed the probe, if they have room. It offers them only once.
   std::optional<Plan> Follow(Batch& batch, const Demand& demand);

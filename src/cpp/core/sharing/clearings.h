@@ -8,8 +8,8 @@
 // If anything changes on the way, it is planned again with the victims that it has, or called off.
 #pragma once
 
-#include "core/sharing/prospects.h"
-#include "core/sharing/yields.h"
+#include "core/sharing/clearing_checks.h"
+#include "core/sharing/clearing_planner.h"
 
 namespace rpg {
 
@@ -32,39 +32,20 @@ class Clearings final : public RoomMaker {
   // Whether the bundle may be about to become an heir, which work that is sent to it would prevent.
   bool MayYetInherit(const Group& group, const Bundle& bundle) const;
 
-  bool Weigh(uint64_t serial, Batch& batch, Group& group, const Demand& demand) override;
+  bool Weigh(uint64_t serial, Batch& batch, Group& group, const Demand& demand) override {
+    return planner_.Weigh(serial, batch, group, demand);
+  }
   bool HasVictimsFor(int64_t priority) override { return prospects_.AnyToPreemptFor(priority); }
   void Tend(uint64_t serial, Batch& batch, Group& group) override;
-  void Forget(Batch& batch, Group& group) override { CallOff(batch, group); }
+  void Forget(Batch& batch, Group& group) override { bookings_.CallOff(batch, group); }
   void EndPass(bool over_all_batches) override;
 
  private:
-  enum class Trouble { kNone, kChanged, kSetback };
-  struct Victim {
-    Group* group;
-    Bundle* bundle;
-  };
-
-  // The live ones that still yield to it. It forgets the others.
-  std::vector<Victim> VictimsOf(Batch& batch);
   uint64_t SerialFor(const Bundle& victim);
-  std::vector<Bundle*> MembersOf(const Batch& batch, Group& group) const;
-  // Whether this pass may look for victims for the batch.
-  bool MayLook(uint64_t serial, const Batch& batch);
-  bool Start(uint64_t serial, Batch& batch, Group& group, const std::vector<Bundle*>& bundles,
-             const Demand& demand);
-  Trouble CheckVictims(Batch& batch, const Group& group);
-  Trouble CheckMembers(Batch& batch, Group& group);
-  void PlanAgain(uint64_t serial, Batch& batch, Group& group);
   bool Aim(uint64_t serial, Batch& batch, Group& group);
   void Begin(Batch& batch, Group& group);
   bool FitsElsewhere(Batch& batch, Group& group);
   void TakeRoom(Batch& batch, Group& group);
-  void Unaim(Batch& batch, Group& group);
-  void CallOff(Batch& batch, Group& group);
-  void SetBack(Group& group);
-  void Book(Batch& batch, Group& group);
-  void Unbook(Batch& batch);
 
   Context& context_;
   Groups& groups_;
@@ -73,10 +54,11 @@ class Clearings final : public RoomMaker {
   Batches& batches_;
   Prospects& prospects_;
   Yields& yields_;
-  // When a pass runs out of time, the next one over all batches goes on from there.
-  uint64_t resume_from_ = 0, stopped_at_ = 0;
-  // Within one pass: the shapes for which no room can be made, and for which none is free.
-  std::set<std::vector<const Shape*>> no_remedy_, none_free_;
+  Bookings bookings_{groups_, cluster_, batches_, placer_.openings(), prospects_, yields_};
+  ClearingChecks checks_{context_, cluster_, batches_, prospects_, yields_, bookings_};
+  ClearingPlanner planner_{context_, cluster_, placer_, batches_, prospects_, yields_, bookings_};
+  // Within one pass: the shapes for which no room is free.
+  std::set<std::vector<const Shape*>> none_free_;
 };
 
 }  // namespace rpg

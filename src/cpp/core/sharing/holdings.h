@@ -31,6 +31,7 @@ struct Holdings {
 
   // It belongs to the last holder. One that is on a node which the snapshot lacks is left out.
   void Add(const ClusterCache& cluster, Bundle& bundle, bool busy, bool going = false);
+  const Holder& HolderOf(size_t holding) const { return holders[all[holding].holder]; }
   void Take(size_t holding, bool moved);
 
   std::vector<Holder> holders;

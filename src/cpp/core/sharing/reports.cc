@@ -227,7 +227,7 @@ void Foresee(Answer& answer, const Group& group, const std::vector<BundleSpec>& 
       AddTo(later, FootprintOf(*bundle.shape, bundle.record.node_ids));
       if (moved) take_now(FootprintOf(*bundle.shape, {cluster.nodes()[loss.to].id}));
       if (loss.level.fate == Level::kGoesAnyway) continue;
-      list.Add(*holdings.holders[holdings.all[loss.holding].holder].group, bundle.record,
+      list.Add(*holdings.HolderOf(loss.holding).group, bundle.record,
                moved ? DrainReason::kMoved : DrainReason::kPreempted);
     }
   }

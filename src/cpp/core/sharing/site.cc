@@ -164,7 +164,7 @@ std::vector<Site::Option> Site::OptionsOn(size_t node, const Resources& lack) {
   options.reserve(holdings_.by_node[node].size());
   for (size_t holding : holdings_.by_node[node]) {
     const Holding& held = holdings_.all[holding];
-    const int64_t priority = HolderOf(holding).priority;
+    const int64_t priority = holdings_.HolderOf(holding).priority;
     if (held.taken || taken_[holding] || priority > priority_) continue;
     // Room that its owner gives up is not made for anyone, so an equal does not get it out of turn.
     if (held.going && priority == priority_ && !IsOusted(held.bundle->record) &&

@@ -65,9 +65,6 @@ class Site {
     const Resources& share() const { return whole != nullptr ? *whole : several_parts; }
   };
 
-  const Holder& HolderOf(size_t holding) const {
-    return holdings_.holders[holdings_.all[holding].holder];
-  }
   std::vector<Option> OptionsOn(size_t node, const Resources& lack);
   // Decides which could be moved and which preempted. Returns whether any could be moved.
   bool AssignFates(size_t node, std::vector<Option>& options, bool move_the_dearest);

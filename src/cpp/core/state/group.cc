@@ -148,7 +148,7 @@ void Group::Configure(const Sharing& changes) {
   SetState(record_.state);
 }
 
-void Group::SetRest(std::optional<Rest> rest) {
+void Group::SetRest(Rest rest) {
   record_.rest = rest;
   Touch(true);
 }
@@ -219,8 +219,7 @@ bool Group::CanInherit() const {
 bool Group::Inherits() const {
   return std::any_of(bundles_.begin(), bundles_.end(), [](const auto& each) {
     const BundleRecord& record = each.second.record;
-    return record.state != BundleState::kRemoved &&
-           (HasInherited(record) || IsAt(record, TransferStage::kArriving));
+    return record.state != BundleState::kRemoved && (HasInherited(record) || IsArriving(record));
   });
 }
 

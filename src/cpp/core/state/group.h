@@ -65,7 +65,7 @@ class Group {
   // The same for a change that no view needs, which is only stored.
   void Note(Bundle& bundle, BundleRecord record);
   void Configure(const Sharing& changes);
-  void SetRest(std::optional<Rest> rest);
+  void SetRest(Rest rest);
   void SetState(GroupState state);
   void MarkClosing();
   void MarkUsed(Bundle& bundle);

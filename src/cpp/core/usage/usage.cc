@@ -64,8 +64,7 @@ bool Usage::HasWork(const Group& group, const Bundle& bundle) const {
 }
 
 bool Usage::LooksIdle(const Group& group, const Bundle& bundle) const {
-  return !HasWork(group, bundle) && submitters_.AllReported(group) &&
-         !IsAt(bundle.record, TransferStage::kArriving);
+  return !HasWork(group, bundle) && submitters_.AllReported(group) && !IsArriving(bundle.record);
 }
 
 std::vector<uint32_t> Usage::Drained(const Group& group) const {

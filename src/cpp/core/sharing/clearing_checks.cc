@@ -1,0 +1,104 @@
+#include "core/sharing/clearing_checks.h"
+
+#include <algorithm>
+
+namespace rpg {
+namespace {
+
+// A group rests twice as long after each setback. They are forgotten after the longest rest.
+constexpr int64_t kFirstRestMs = 30000, kLongestRestMs = 3600000;
+
+bool MayYieldTo(const Group& group, const Group& victims, const Bundle& victim) {
+  const DrainReason reason = victim.record.yields->reason;
+  if (reason == DrainReason::kPreempted) {
+    return MayBePreempted(victims.record(), victim.record.index) &&
+           victims.priority() < group.priority();
+  }
+  const bool agrees =
+      reason == DrainReason::kMoved ? IsPreemptible(victims.record()) : GivesWay(victims.record());
+  return agrees && victims.priority() <= group.priority();
+}
+
+}  // namespace
+
+bool ClearingChecks::FindTrouble(Batch& batch, Group& group) {
+  Trouble trouble = CheckVictims(batch, group);
+  if (trouble == Trouble::kNone) trouble = CheckMembers(batch, group);
+  if (trouble == Trouble::kSetback && !batch.clearing->harmless) SetBack(group);
+  return trouble != Trouble::kNone;
+}
+
+ClearingChecks::Trouble ClearingChecks::CheckVictims(Batch& batch, const Group& group) {
+  Clearing& clearing = *batch.clearing;
+  const std::vector<Victim> victims = bookings_.VictimsOf(batch);
+  Trouble trouble = Trouble::kNone;
+  std::map<const Group*, int64_t> spare;
+  for (const auto& [of, victim] : victims) {
+    const BundleRecord& record = victim->record;
+    const bool marked = TakesWork(record.state);
+    bool sound =
+        MayYieldTo(group, *of, *victim) && (!marked || record.state == BundleState::kReady);
+    if (record.yields->reason == DrainReason::kPreempted) {
+      if (marked && spare.count(of) == 0) spare[of] = SpareOf(*of);
+      sound &=
+          marked ? spare[of] >= 0 : of->Count(BundleState::kReady) >= MinBundlesOf(of->record());
+    }
+    sound &= !yields_.ReplacementIsDisplaced(*of, *victim);
+    if (marked && yields_.LostReplacement(*of, *victim)) return Trouble::kSetback;
+    const Bundle* heir = yields_.HeirOf(*of, *victim);
+    const bool in_vain = (IsAt(record, TransferStage::kLeaving) && heir == nullptr) ||
+                         record.node_draining || yields_.Outlasts(*of, *victim);
+    if (!in_vain && (sound || (!marked && !yields_.CanBeSpared(*of, *victim)))) continue;
+    yields_.Spare(*of, *victim);
+    prospects_.Forget();
+    trouble = Trouble::kChanged;
+  }
+  const int64_t longest_ms =
+      kLongestStartMs + kMoreForEachVictimMs * static_cast<int64_t>(victims.size());
+  if (clearing.begun || context_.now_ms - clearing.planned_ms <= longest_ms) return trouble;
+  for (const auto& [of, victim] : bookings_.VictimsOf(batch)) {
+    if (yields_.AwaitsReplacement(*of, *victim)) yields_.Spare(*of, *victim);
+  }
+  prospects_.Forget();
+  return Trouble::kSetback;
+}
+
+ClearingChecks::Trouble ClearingChecks::CheckMembers(Batch& batch, Group& group) {
+  Clearing& clearing = *batch.clearing;
+  if (clearing.members != batch.members.size()) return Trouble::kChanged;
+  bool is_short = cluster_.Overbooked(clearing.wanted), lost = false;
+  for (const Bundle* member : MembersOf(batch, group)) {
+    const Carrier carrier = batches_.Of(group, *member).carrier;
+    const auto& aimed_at = member->record.aimed_at;
+    if (!LacksRoom(carrier) && carrier != Carrier::kAwaited) {
+      // Ray has found it room just as it left the queue.
+      if (!clearing.begun && !aimed_at.empty()) return Trouble::kChanged;
+      continue;
+    }
+    const auto usable = [&](const std::string& node_id) {
+      const Node* node = cluster_.Find(node_id);
+      return node != nullptr && !node->draining;
+    };
+    // An heir is told by its victim.
+    if (IsArriving(member->record)) continue;
+    if (aimed_at.empty() || !std::all_of(aimed_at.begin(), aimed_at.end(), usable))
+      return Trouble::kChanged;
+    is_short |= carrier == Carrier::kWaiting;
+    lost |= carrier != Carrier::kWaiting && clearing.tried.count(member->record.index) != 0;
+  }
+  clearing.short_since_ms = is_short ? std::min(clearing.short_since_ms, context_.now_ms) : kNever;
+  return lost || clearing.short_since_ms <= context_.now_ms - kClearingPatienceMs
+             ? Trouble::kSetback
+             : Trouble::kNone;
+}
+
+void ClearingChecks::SetBack(Group& group) {
+  if (prospects_.Rests(group)) return;
+  Rest rest = group.record().rest.value_or(Rest{});
+  if (context_.now_ms - rest.until_ms > kLongestRestMs) rest.setbacks = 0;
+  rest.until_ms =
+      context_.now_ms + std::min(kFirstRestMs << std::min(rest.setbacks++, 10u), kLongestRestMs);
+  group.SetRest(rest);
+}
+
+}  // namespace rpg
