@@ -197,6 +197,8 @@ def pauses_of(trainer: Callable[[Log, Any], None]) -> dict[str, list[float]]:
 
 def pauses() -> Iterator[Result]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # Train's first restart still asks for a worker on the lost node, and by default waits 60 s.
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "10"
     ours, theirs = pauses_of(with_ours), pauses_of(with_ray_train)
     for change, when, bound in [
         ("grow", "a worker joins", 0.1),

@@ -149,6 +149,20 @@ def has_exited(pid):
         return True
 
 
+def break_connections_to(pid):
+    """This process's, as a fault in the network would. Returns how many there were."""
+    ports = {each.laddr.port for each in psutil.Process(pid).net_connections() if not each.raddr}
+    own = [
+        each
+        for each in psutil.Process().net_connections()
+        if each.raddr and each.raddr.port in ports
+    ]
+    for each in own:
+        with socket.socket(fileno=os.dup(each.fd)) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
+    return len(own)
+
+
 def niceness(pid):
     """Of each of its threads, because Linux keeps one for each."""
     found = set()
@@ -306,6 +320,15 @@ def endpoint():
     return service_pb2.Endpoint.FromString(
         process.kv_get(protocol.ENDPOINT_KEY, protocol.NAMESPACE, 30)
     )
+
+
+def stored(prefix=b""):
+    """The package's values in the GCS, by key."""
+    client, namespace = process.worker.gcs_client, protocol.NAMESPACE.encode()
+    return {
+        key: client.internal_kv_get(key, namespace)
+        for key in client.internal_kv_keys(prefix, namespace)
+    }
 
 
 def kill_service():

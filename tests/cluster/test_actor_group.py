@@ -192,6 +192,17 @@ def test_map_raises_an_items_error_in_its_turn_and_keeps_the_actor():
             workers.map(lambda actor, item: item, [1])
 
 
+def test_a_broken_connection_costs_no_actor_and_no_item(tmp_path):
+    gate = Gate(tmp_path)
+    with rpg.ActorGroup(ready_group([CPU]), Async) as workers:
+        (pid,) = pids(first := exactly(workers, 1))
+        results = workers.map(calling(gate), "ab")
+        until(gate.arrivals)
+        assert break_connections_to(pid)
+        gate.open()
+        assert (list(results), workers.members().epoch) == (["a", "b"], first.epoch)
+
+
 def test_map_gives_up_an_item_that_kills_every_actor(monkeypatch):
     monkeypatch.setattr(mapping, "MOST_CRASHES", 2)
     with (

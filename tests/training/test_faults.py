@@ -95,6 +95,14 @@ def test_survivors_do_not_wait_for_the_time_out_once_ray_knows_of_a_loss(tmp_pat
             os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
 
 
+def test_broken_connections_to_the_driver_cost_no_worker_and_no_step(tmp_path):
+    training = Training(ready_group([CPU] * 2), tmp_path, 300, slow=True)
+    pids = training.reach(2)
+    assert all(map(break_connections_to, pids))
+    assert_as_alone(training.result(), 300)
+    assert (training.pids(), training.repeats()) == (set(pids), [])
+
+
 def test_a_worker_that_dies_while_the_group_forms_holds_nobody_up(tmp_path):
     def at(point, step):
         if point == "end" and (step.number, step.rank) == (4, 1):
@@ -153,4 +161,4 @@ def test_a_driver_that_is_killed_in_mid_write_leaves_the_previous_checkpoint(clu
     assert script.returncode == -signal.SIGXFSZ, errors
     assert (tmp_path / "checkpoint.partial").stat().st_size == 1_000_000
     saved = torch.load(tmp_path / "checkpoint.pt", weights_only=False)
-    assert saved == {"step": 1, "state": [{"numbers": [b""]}]}
+    assert saved == {"step": 1, "state": [{"numbers": [b""]}], "trainable": []}

@@ -53,19 +53,103 @@ def test_an_exception_ends_the_run_as_itself_and_leaves_no_actor(tmp_path):
     until(lambda: len(pg.bundles(idle=True)) == 2)
 
 
-@pytest.mark.slow
-def test_a_break_on_any_rank_ends_the_loop_for_all():
+@pytest.mark.parametrize("how", ["stop", pytest.param("break", marks=pytest.mark.slow)])
+def test_any_rank_can_end_the_loop_for_all(how, capsys):
     def train(run):
         tally = Tally()
         for step in run.steps(100, state=[tally]):
             with step:
-                step.average_gradients(torch.nn.Linear(1, 1))
                 tally.numbers.append(step.number)
+                step.average_gradients(torch.nn.Linear(1, 1))
                 if (step.number, step.rank) == (2, 1):
-                    break
+                    if how == "break":
+                        break
+                    step.stop()
+        if how == "stop":
+            dist.barrier()
         return run.rank, tally.numbers
 
     assert rtorch.run(train, ready_group([CPU] * 2)) == (0, [0, 1, 2])
+    assert "Stopped at step 3 of 100." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("updates_after_the_block", [False, True])
+def test_a_failed_step_leaves_no_trace_in_the_state(updates_after_the_block):
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.BatchNorm1d(2))
+        model.double()
+        model.register_buffer("passes", torch.zeros(()), persistent=False)
+        optimizer = torch.optim.Adam(model.parameters(), lr=torch.tensor(0.1))
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return model, optimizer, schedule, torch.amp.GradScaler("cpu", 4)
+
+    def work(state, number, step, average):
+        model, optimizer, schedule, scaler = state
+        with step:
+            model.passes = model.passes + 1
+            inputs = torch.randn(4, 2, generator=torch.Generator().manual_seed(number)).double()
+            scaler.scale(model(inputs).sin().sum()).backward()
+            scaler.unscale_(optimizer)
+            model.eval()
+            average(model)
+            model.train()
+            if not updates_after_the_block:
+                optimizer.step()
+            scaler.update()
+        if updates_after_the_block:
+            optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        return model.state_dict(), model.passes, schedule.get_last_lr()
+
+    def train(run):
+        state, real = build(), dist.all_reduce
+
+        def fails_once(*_, **__):
+            dist.all_reduce = real
+            raise RuntimeError("connection reset")
+
+        attempts = 0
+        for attempts, step in enumerate(run.steps(5, state), 1):
+            if attempts == 3:
+                dist.all_reduce = fails_once
+            result = work(state, step.number, step, step.average_gradients)
+        return attempts, result
+
+    state = build()
+    *_, expected = [work(state, number, contextlib.nullcontext(), id) for number in range(5)]
+    torch.testing.assert_close(rtorch.run(train, ready_group([CPU])), (6, expected))
+
+
+def test_a_newcomer_trains_the_parameters_that_the_others_do():
+    def train(run):
+        model, frozen = torch.nn.Linear(1, 1), []
+        for step in run.steps(10**6, state=[model]):
+            with step:
+                if step.number == 0:
+                    model.bias.requires_grad_(False)
+                    rpg.get_current_placement_group().resize(2)
+                step.average_gradients(model)
+                time.sleep(0.05)
+                if step.world_size == 2:
+                    frozen = [None] * 2
+                    dist.all_gather_object(frozen, not model.bias.requires_grad)
+                    step.stop()
+        return frozen
+
+    assert rtorch.run(train, ready_group([CPU])) == [True, True]
+
+
+def test_gradients_cannot_be_accumulated_across_steps():
+    def train(run):
+        model = torch.nn.Linear(1, 1)
+        for step in run.steps(4, state=[model]):
+            with step:
+                model(torch.ones(1)).backward()
+
+    with pytest.raises(RuntimeError, match="accumulate them within one step"):
+        rtorch.run(train, ready_group([CPU]))
 
 
 def test_mistakes_in_the_function_are_named():
@@ -78,12 +162,14 @@ def test_mistakes_in_the_function_are_named():
         refused(RuntimeError, "no rank until", lambda: run.rank)
         refused(ValueError, "Invalid count -1", run.steps, -1, [])
         refused(TypeError, "but a Tensor does not", run.steps, 1, [torch.ones(1)])
+        refused(ValueError, "lazy parameters", run.steps, 1, [torch.nn.LazyLinear(1)])
         for step in run.steps(1, state=[model]):
             refused(RuntimeError, "inside `with step:`", step.average_gradients, model)
             with step:
                 model(torch.tensor(0)).sum().backward()
                 refused(TypeError, "sparse", step.average_gradients, model)
                 refused(TypeError, "Modules", step.average_gradients, model.parameters())
+                model.zero_grad()
         refused(RuntimeError, "only once", run.steps, 1, [])
         sys.exit(3)
 

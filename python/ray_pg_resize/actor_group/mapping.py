@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import ray
-from ray.exceptions import ObjectLostError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, ObjectLostError, RayError, RayTaskError
 
 from ray_pg_resize.actor_group.failures import LOSSES
 from ray_pg_resize.actor_group.roster import Member, Members
@@ -46,6 +46,8 @@ class Mapping:
         # A heap. It has one fresh item unless there is none left.
         self._next: list[_Item] = []
         self._running: dict[Any, tuple[Member, _Item]] = {}
+        # Those whose connection has broken get no item until this call to them has ended.
+        self._out_of_reach: dict[Any, Member] = {}
         self._take_fresh()
         self._hand_out(workers.members())
 
@@ -54,7 +56,10 @@ class Mapping:
             self._next.append(item)
 
     def _hand_out(self, members: Members) -> None:
+        for ref in ray.wait(list(self._out_of_reach), timeout=0)[0]:
+            del self._out_of_reach[ref]
         busy = {id(member.actor) for member, _ in self._running.values()}
+        busy.update(id(member.actor) for member in self._out_of_reach.values())
         for member in members:
             if self._next and id(member.actor) not in busy:
                 item = heapq.heappop(self._next)
@@ -70,7 +75,11 @@ class Mapping:
     def _is_tried_again(self, member: Member, item: _Item, error: RayError) -> bool:
         if isinstance(error, RayTaskError) or not isinstance(error, LOSSES):
             return False
-        if not isinstance(error, ObjectLostError):
+        if isinstance(error, ActorUnavailableError):
+            self._out_of_reach[member.actor.__ray_ready__.options(max_task_retries=-1).remote()] = (
+                member
+            )
+        elif not isinstance(error, ObjectLostError):
             self._workers.replace(member)
         item.crashes += not self._is_going(member)
         return item.crashes < MOST_CRASHES
@@ -78,7 +87,8 @@ class Mapping:
     def _outcomes(self) -> Iterator[tuple[int, Any, RayError | None]]:
         while self._next or self._running:
             self._hand_out(self._workers.members(at_least=0 if self._running else 1))
-            for ref in ray.wait(list(self._running), timeout=_LOOK_EVERY_S)[0]:
+            awaited = [*self._running, *self._out_of_reach]
+            for ref in self._running.keys() & ray.wait(awaited, timeout=_LOOK_EVERY_S)[0]:
                 member, item = self._running.pop(ref)
                 try:
                     result, failure = ray.get(ref), None

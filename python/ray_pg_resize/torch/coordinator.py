@@ -75,6 +75,8 @@ class _Worker:
     rank: int | None = None
     halt: Halt | None = None
     returned: bool = False
+    #: Its connection to the driver has broken, and it has not been heard since.
+    unreachable: bool = False
 
     @property
     def running(self) -> bool:
@@ -95,6 +97,8 @@ class Coordinator:
         # In order of their first halts, so that survivors keep their order and newcomers go last.
         self._workers: dict[Hashable, _Worker] = {}
         self._epoch, self._furthest = 0, -1
+        # After how many steps the loop ends.
+        self._total = math.inf
         self._setbacks: Counter[tuple[int, str] | None] = Counter()
         self._first_step_by = math.inf
         self._news: list[str] = []
@@ -114,6 +118,9 @@ class Coordinator:
     def is_leaving(self, key: Hashable) -> None:
         self._workers[key].leaving = True
 
+    def is_reachable(self, key: Hashable, reachable: bool) -> None:
+        self._workers[key].unreachable = not reachable
+
     def reached(self, step: int) -> None:
         if step > self._furthest:
             self._furthest = step
@@ -123,6 +130,9 @@ class Coordinator:
         worker = self._workers[key]
         worker.halt = halt
         self.reached(worker.step)
+        if halt.total < self._total < math.inf:  # Those that have begun another step give it up.
+            self._abort_at = min(self._abort_at, now + GRACE_S)
+        self._total = min(self._total, halt.total)
         if worker.rank is None:
             self._workers[key] = self._workers.pop(key)
         else:
@@ -166,6 +176,10 @@ class Coordinator:
             if worker.leaving and worker.rank is None and not worker.returned:
                 del self._workers[key]
                 yield Kill(key) if worker.halt is None else Send(key, Leave())
+            elif worker.running and worker.unreachable and self._error:
+                # Ray takes many seconds to be sure of a node's death.
+                yield Kill(key)
+                self.lost(key, "Neither the driver nor its peers could reach it.", now)
             elif worker.running and now >= self._hung_at:
                 why = f"It kept the others waiting for {self._settings.timeout_s:g} s (timeout_s)."
                 yield Kill(key)
@@ -212,7 +226,7 @@ class Coordinator:
         halted = {key: worker for key, worker in self._workers.items() if worker.halt}
         held = max((worker.step for worker in halted.values()), default=-1)
         step = held if held >= 0 else self.kept or 0
-        final = any(worker.halt and step >= worker.halt.total for worker in halted.values())
+        final = step >= self._total
         chosen = {key: worker for key, worker in halted.items() if not worker.leaving}
         if final and held >= 0:
             # Nobody new is needed to finish, and those whose bundles drain will do.
@@ -284,6 +298,7 @@ class Coordinator:
                 source=source,
                 loads=not current and self.kept is not None,
                 behind=behind,
+                final=final,
             )
             on_node[worker.node_id] += 1
             yield Send(key, join)

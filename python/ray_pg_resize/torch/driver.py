@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import socket
 import sys
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 
 import ray
 import torch.distributed as dist
-from ray.exceptions import RayTaskError
+from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from ray_pg_resize.actor_group import ActorGroup, Member
 from ray_pg_resize.actor_group.failures import LOSSES, cause_of
@@ -22,8 +23,9 @@ from ray_pg_resize.group import ResizablePlacementGroup
 from ray_pg_resize.torch import coordinator
 from ray_pg_resize.torch.keeping import Keeper, keeper_for
 from ray_pg_resize.torch.loop import Run
-from ray_pg_resize.torch.messages import Join, Leave, Report, Settings
-from ray_pg_resize.torch.worker import Left, Trainer
+from ray_pg_resize.torch.messages import Join, Leave, Left, Order, Report, Returned, Settings
+from ray_pg_resize.torch.state import from_bytes
+from ray_pg_resize.torch.worker import Trainer
 
 T = TypeVar("T")
 
@@ -92,6 +94,11 @@ def run(
         return result
 
 
+def _insistently(method: Any, *args: Any) -> Any:
+    """Ray repeats the call while the actor is out of reach, until it is known to be dead."""
+    return method.options(max_task_retries=-1).remote(*args)
+
+
 class _Driver:
     """A worker is known by its actor's handle."""
 
@@ -111,7 +118,10 @@ class _Driver:
         self._dropped: set[Any] = set()
         # By ref: each one's worker, and what takes its value.
         self._calls: dict[Any, tuple[Any, Callable[[Any, Any], None]]] = {}
-        self._results: dict[Any, Any] = {}
+        self._results: dict[Any, Returned] = {}
+        # The serial of each one's latest report, and those for orders.
+        self._heard: dict[Any, int] = {}
+        self._serials = itertools.count(1)
         self._epoch = -1
         self._store: dist.TCPStore | None = None
         self._now = 0.0
@@ -124,13 +134,18 @@ class _Driver:
             more_to_come = self._follow_members()
             for effect in self._decider.decide(self._now, more_to_come):
                 if isinstance(effect, coordinator.Finish):
-                    self._say("Finished.")
-                    return self._results[effect.worker]
+                    return self._finish(self._results[effect.worker])
                 self._carry_out(effect)
             self._hear()
             # While this process is held up, as by a slow disk, no worker can be heard to be late.
             now = time.monotonic()
             self._now, last = self._now + min(now - last, 5 * _LOOK_EVERY_S), now
+
+    def _finish(self, returned: Returned) -> Any:
+        early = returned.step is not None and returned.step < self._total
+        self._say(f"Stopped at step {returned.step} of {self._total}." if early else "Finished.")
+        assert returned.content is not None
+        return from_bytes(returned.content)
 
     def _follow_members(self) -> bool:
         members = self._workers.members()
@@ -146,15 +161,18 @@ class _Driver:
 
     def _start(self, member: Member) -> None:
         actor, bundle = member.actor, member.bundle
-        self._known[actor] = member
+        self._known[actor], self._heard[actor] = member, 0
         has_gpu = bundle.resources.get("GPU", 0) >= 1
         self._decider.arrived(actor, bundle.index, member.node_id, has_gpu=has_gpu)
-        self._calls[actor.train.remote(self._function)] = actor, self._take_result
+        self._calls[_insistently(actor.train, self._function)] = actor, self._take_result
         self._ask(actor)
 
-    def _ask(self, actor: Any) -> None:
-        ref = actor.report.options(enable_task_events=False).remote()
-        self._calls[ref] = actor, self._take_report
+    def _ask(self, actor: Any, retries: int = 0) -> None:
+        method = actor.report.options(enable_task_events=False, max_task_retries=retries)
+        self._calls[method.remote(self._heard[actor])] = actor, self._take_report
+
+    def _order(self, actor: Any, order: Order) -> None:
+        _insistently(actor.obey, order, next(self._serials))
 
     def _hear(self) -> None:
         if not self._calls:
@@ -172,6 +190,9 @@ class _Driver:
             except RayTaskError as error:
                 cause = cause_of(error)
                 raise cause from cause.__cause__
+            except ActorUnavailableError:
+                self._decider.is_reachable(actor, False)
+                self._ask(actor, retries=-1)
             except LOSSES as error:
                 self._lose(actor, str(error))
             else:
@@ -184,15 +205,18 @@ class _Driver:
     def _drop(self, actor: Any) -> Member:
         self._dropped.add(actor)
         self._results.pop(actor, None)
+        del self._heard[actor]
         return self._known.pop(actor)
 
-    def _take_result(self, actor: Any, result: Any) -> None:
+    def _take_result(self, actor: Any, result: Returned | Left) -> None:
         if isinstance(result, Left):
             return self._lose(actor, result.why)
         self._results[actor] = result
         self._decider.returned(actor, self._now)
 
     def _take_report(self, actor: Any, report: Report) -> None:
+        self._heard[actor] = report.serial
+        self._decider.is_reachable(actor, True)
         if report.copy is not None:
             self._keeper.put(report.copy)
             self._decider.kept = report.copy.step
@@ -203,7 +227,7 @@ class _Driver:
             return
         self._ask(actor)
         if report.halt is not None:
-            self._total = report.halt.total
+            self._total = max(self._total, report.halt.total)
             self._decider.halted(actor, report.halt, self._now)
 
     def _carry_out(self, effect: coordinator.Effect) -> None:
@@ -211,12 +235,12 @@ class _Driver:
             case coordinator.Send(actor, Join() as join):
                 self._send_join(actor, join)
             case coordinator.Send(actor, order):
-                actor.obey.remote(order)  # type: ignore[attr-defined]
+                self._order(actor, order)
                 if isinstance(order, Leave):
                     self._drop(actor)
             case coordinator.Interrupt(actors, epoch, abort):
                 for actor in actors:
-                    actor.interrupt.remote(epoch, abort)  # type: ignore[attr-defined]
+                    _insistently(actor.interrupt, epoch, abort)  # type: ignore[attr-defined]
                 if abort:
                     self._store = None  # It ends the wait of those that are still connecting.
             case coordinator.Kill(actor):
@@ -237,7 +261,7 @@ class _Driver:
         assert self._store is not None
         copy = self._keeper.get() if join.loads and join.rank == join.source else None
         store = self._store.host, self._store.port
-        actor.obey.remote(dataclasses.replace(join, store=store, copy=copy))
+        self._order(actor, dataclasses.replace(join, store=store, copy=copy))
 
     def _why_no_more(self) -> str:
         if self._workers.members().starting:

@@ -35,7 +35,7 @@ class OnDisk:
     def _read_step(self) -> int:
         try:
             saved = torch.load(self._path, "cpu", mmap=True, weights_only=False)
-            if saved.keys() != {"step", "state"}:
+            if saved.keys() != {"step", "state", "trainable"}:
                 raise ValueError("it was not written by ray_pg_resize.torch")
             return int(saved["step"])
         except Exception as error:

@@ -1,4 +1,7 @@
-"""Passes messages between a worker's function and the driver's calls to its actor."""
+"""Passes messages between a worker's function and the driver's calls to its actor.
+
+A call is repeated if its connection breaks, so each has the same effect however often it comes.
+"""
 
 from __future__ import annotations
 
@@ -14,30 +17,44 @@ class Link:
     def __init__(self) -> None:
         #: How many steps the worker's state has had. None until it has the run's.
         self.step: int | None = None
-        self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._stopped_epoch = self._aborted_epoch = 0
         self._news = threading.Condition()
         self._halt: Halt | None = None
         self._copy: Copy | None = None
+        self._reported, self._obeyed = Report(0, None, None, None), 0
 
     def halt(self, halt: Halt) -> Order:
         with self._news:
             self._halt = halt
-            self._news.notify()
-        return self.orders.get()
+            self._news.notify_all()
+        return self._orders.get()
+
+    def obey(self, order: Order, serial: int) -> None:
+        with self._news:
+            if serial > self._obeyed:
+                self._obeyed = serial
+                self._orders.put(order)
 
     def keep(self, copy: Copy) -> None:
         """It takes the place of one that the driver has been too slow to fetch."""
         with self._news:
             self._copy = copy
-            self._news.notify()
+            self._news.notify_all()
 
-    def report(self) -> Report:
+    def report(self, heard: int) -> Report:
+        """The one after that serial."""
+
+        def is_made() -> bool:
+            return self._reported.serial > heard
+
         with self._news:
-            self._news.wait_for(lambda: self._halt or self._copy, _REPORT_EVERY_S)
-            report = Report(self.step, self._halt, self._copy)
-            self._halt = self._copy = None
-            return report
+            self._news.wait_for(lambda: is_made() or self._halt or self._copy, _REPORT_EVERY_S)
+            if not is_made():
+                self._reported = Report(heard + 1, self.step, self._halt, self._copy)
+                self._halt = self._copy = None
+                self._news.notify_all()
+            return self._reported
 
     def interrupt(self, epoch: int, abort: bool) -> None:
         """Calls may overtake each other, and the order to join."""

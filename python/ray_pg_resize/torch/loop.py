@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -20,25 +21,53 @@ class Leaving(BaseException):
     """Unwinds the function of a worker that is no longer wanted."""
 
 
-class _Outcome:
+@dataclass
+class _Attempt:
+    """What has happened in one attempt at a step."""
+
+    state: State
+    #: The state's count of changes, and the count of collectives, when it began.
+    changes: int
+    collectives: int
     #: Why a collective failed, and how long it had waited.
     failure: tuple[str, float] | None = None
     #: All ranks halt after this step.
-    stops = False
-    #: How many collectives there had been when gradients were first averaged.
+    halts: bool = False
+    #: This rank wants the loop to end.
+    stops: bool = False
+    #: The count of collectives once gradients had first been averaged.
     averaged_at: int | None = None
+    #: A parameter changed before averaging, or after the block. Both are noted only if ``whole``.
+    whole: bool = False
+    changed_early: bool = False
+    changes_at_exit: int | None = None
+
+    def could_fail_after_a_change(self) -> bool:
+        if self.averaged_at is None:
+            return self.state.changes() != self.changes
+        if peers.collectives_so_far() > self.averaged_at:
+            return True
+        return self.whole and (self.changed_early or self.changes_at_exit != self.state.changes())
+
+    def may_have_changed_weights(self) -> bool:
+        return self.averaged_at is not None or self.state.changes() != self.changes
+
+    def only_gathered_gradients(self) -> bool:
+        unchanged = self.changes, self.collectives
+        now = self.state.changes(), peers.collectives_so_far()
+        return now == unchanged and self.state.has_gradients()
 
 
 class Step:
     """One attempt at a step. If a worker is lost, ``with step:`` ends early and it comes again."""
 
-    def __init__(self, number: int, together: Peers, link: Link, outcome: _Outcome) -> None:
+    def __init__(self, number: int, together: Peers, link: Link, attempt: _Attempt) -> None:
         #: From 0.
         self.number = number
         #: These three hold for this attempt.
         self.rank, self.world_size = together.join.rank, together.join.world_size
         self.local_rank = together.join.local_rank
-        self._peers, self._link, self._outcome, self._inside = together, link, outcome, False
+        self._peers, self._link, self._attempt, self._inside = together, link, attempt, False
 
     def __enter__(self) -> Step:
         self._inside = True
@@ -46,11 +75,13 @@ class Step:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._inside = False
+        if self._attempt.whole:
+            self._attempt.changes_at_exit = self._attempt.state.changes()
         if error is not None and peers.is_from_a_collective(error):
             error = Interrupted(str(error))
         if not isinstance(error, Interrupted):
             return False
-        self._outcome.failure = self._outcome.failure or (error.why, error.waited_s)
+        self._attempt.failure = self._attempt.failure or (error.why, error.waited_s)
         return True
 
     def average_gradients(self, *models: torch.nn.Module) -> None:
@@ -59,14 +90,20 @@ class Step:
             raise RuntimeError("Call step.average_gradients() inside `with step:`.")
         if not models or not all(isinstance(each, torch.nn.Module) for each in models):
             raise TypeError("step.average_gradients() takes one or more torch.nn.Modules.")
-        outcome = self._outcome
-        if outcome.failure:
-            raise Interrupted(*outcome.failure)
+        attempt = self._attempt
+        if attempt.failure:
+            raise Interrupted(*attempt.failure)
         parameters = dict.fromkeys(each for model in models for each in model.parameters())
         wish = self._link.should_stop(self._peers.join.epoch)
-        outcome.stops |= self._peers.average_gradients(parameters, wish)
-        if outcome.averaged_at is None:
-            outcome.averaged_at = peers.collectives_so_far()
+        if attempt.whole and attempt.averaged_at is None:
+            attempt.changed_early = attempt.state.changes() != attempt.changes
+        attempt.halts |= self._peers.average_gradients(parameters, wish)
+        if attempt.averaged_at is None:
+            attempt.averaged_at = peers.collectives_so_far()
+
+    def stop(self) -> None:
+        """Makes this step the last, on every rank. Any one of them may call it."""
+        self._attempt.stops = True
 
 
 def _own_device(settings: Settings) -> torch.device:
@@ -89,8 +126,9 @@ class Run:
         self._link, self._settings = link, settings
         self._join: Join | None = None
         self._looped = False
-        # Whether a step has had another collective after averaging, when weights may have changed.
-        self._fails_late: bool | None = None
+        self._count = 0
+        # Whether a failed step may need its weights put back. None until one has been seen whole.
+        self._needs_whole: bool | None = None
 
     def _joined(self) -> Join:
         if self._join is None:
@@ -119,15 +157,15 @@ class Run:
                 "run.steps() can be called only once, because a worker that joins starts the "
                 "function from its top. Work out the epoch or the phase from step.number."
             )
-        loop, self._looped = self._loop(count, State(state)), True
+        loop, self._looped, self._count = self._loop(State(state)), True, count
         return loop
 
-    def _loop(self, count: int, state: State) -> Iterator[Step]:
+    def _loop(self, state: State) -> Iterator[Step]:
         link, failure = self._link, None
         while True:
             if failure:
                 peers.leave()  # So that those who wait for this worker fail too.
-            order, failure = link.halt(Halt(link.step, count, *failure or ())), None
+            order, failure = link.halt(Halt(link.step, self._count, *failure or ())), None
             match order:
                 case Save():
                     self._save(state)
@@ -138,9 +176,9 @@ class Run:
                 case Join():
                     try:
                         together = self._regroup(order, state)
-                        if (link.step or 0) >= count:
+                        if order.final:
                             return
-                        failure = yield from self._train(together, count, state)
+                        failure = yield from self._train(together, state)
                     except Interrupted as error:
                         failure = error.why, error.waited_s
 
@@ -152,6 +190,8 @@ class Run:
         self._join, link = join, self._link
         together = Peers(join, self._settings.timeout_s, lambda: link.should_abort(join.epoch))
         content = None
+        if link.step is None:
+            state.drop_gradients()
         if join.rank == join.source:
             link.step = state.unpack(join.copy.content) if join.copy else link.step or 0
             content = state.pack(link.step) if join.behind else None
@@ -162,30 +202,38 @@ class Run:
         return together
 
     def _train(
-        self, together: Peers, count: int, state: State
+        self, together: Peers, state: State
     ) -> Generator[Step, None, tuple[str, float] | None]:
         """Until all halt, or a step fails."""
         link, every = self._link, self._settings.save_every
-        while link.step is not None and link.step < count:
-            whole = self._fails_late is not False
+        while link.step is not None and link.step < self._count:
+            whole = self._needs_whole is not False
             state.mark(whole=whole)
-            outcome = _Outcome()
+            attempt = _Attempt(state, state.changes(), peers.collectives_so_far(), whole=whole)
             try:
-                yield Step(link.step, together, link, outcome)
+                yield Step(link.step, together, link, attempt)
             finally:
-                if outcome.failure:
+                is_spoiled = attempt.failure and not whole and attempt.may_have_changed_weights()
+                if attempt.failure:
                     state.roll_back()
-            if outcome.averaged_at is not None and not self._fails_late:
-                self._fails_late = peers.collectives_so_far() > outcome.averaged_at
-            if outcome.failure:
-                if outcome.averaged_at is not None and not whole:
-                    raise Leaving("A step failed after it may have changed its weights.")
-                return outcome.failure
+            if is_spoiled:
+                raise Leaving("A step failed after it may have changed its weights.")
+            if attempt.failure:
+                return attempt.failure
+            if link.step == 0 and attempt.only_gathered_gradients():
+                raise RuntimeError(
+                    "Step 0 ended with gradients that were neither averaged nor applied. They "
+                    "would be lost when the workers change, so accumulate them within one step."
+                )
+            if not self._needs_whole and (attempt.averaged_at or not whole):
+                self._needs_whole = attempt.could_fail_after_a_change()
             link.step += 1
-            if every and link.step % every == 0 and link.step < count and self.rank == 0:
+            if attempt.stops:
+                self._count = link.step
+            if every and link.step % every == 0 and link.step < self._count and self.rank == 0:
                 self._save(state)
-            if outcome.averaged_at is None:
-                outcome.stops = together.anyone(link.should_stop(together.join.epoch))
-            if outcome.stops:
+            if attempt.averaged_at is None:
+                attempt.halts = together.anyone(link.should_stop(together.join.epoch))
+            if attempt.halts:
                 break
         return None

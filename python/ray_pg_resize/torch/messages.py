@@ -28,6 +28,7 @@ class Halt:
 
     #: How many steps its state has had. None if it has yet to get the run's state.
     step: int | None
+    #: After how many the loop ends. It is ``step`` once the function has asked to stop.
     total: int
     #: Why a collective failed, if one did, and how long it had waited for the others.
     error: str | None = None
@@ -36,10 +37,26 @@ class Halt:
 
 @dataclass(frozen=True)
 class Report:
+    #: From 1.
+    serial: int
     step: int | None
-    #: Each of these is reported once.
+    #: Each of these is in one report.
     halt: Halt | None
     copy: Copy | None
+
+
+@dataclass(frozen=True)
+class Returned:
+    #: The function's result, packed. Only rank 0 sends it.
+    content: bytes | None
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Left:
+    """In place of a result."""
+
+    why: str
 
 
 @dataclass(frozen=True)
@@ -57,6 +74,8 @@ class Join:
     loads: bool
     #: The ranks that need that state.
     behind: frozenset[int]
+    #: The loop is over.
+    final: bool
     #: The driver fills these in.
     store: tuple[str, int] = ("", 0)
     copy: Copy | None = None

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import socket
 import threading
 import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,14 +45,15 @@ def _interruptible() -> Iterator[float]:
     began = time.monotonic()
     try:
         yield began
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise Interrupted(str(error), time.monotonic() - began) from None
 
 
 def collectives_so_far() -> int:
     """In the default process group, users' own included. PyTorch has no public name for it."""
-    count: int = dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]  # noqa: SLF001
-    return count
+    group: Any = dist.group.WORLD
+    backends = map(group._get_backend, group._device_types)  # noqa: SLF001
+    return sum(each._get_sequence_number_for_group() for each in backends)  # noqa: SLF001
 
 
 def leave() -> None:
@@ -72,14 +76,18 @@ class Peers:
         # Gloo would go by the host's name, which often stands for loopback.
         if interface := process.network_interface():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        # By default NCCL ends the survivors' processes.
+        # By default NCCL ends the survivors' processes, and connects with no time-out.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(timeout_s)))
         leave()
         with _interruptible():
             self._connect()
 
     def _connect(self) -> None:
         join, timeout = self.join, timedelta(seconds=self.join.connect_s)
+        # If the driver has closed the store, this fails at once, where its client would try again.
+        socket.create_connection(join.store, join.connect_s).close()
         store = dist.TCPStore(*join.store, timeout=timeout)
         backend = "cpu:gloo,cuda:nccl" if join.backend == "nccl" else join.backend
         try:
@@ -92,7 +100,11 @@ class Peers:
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             dist.destroy_process_group()
             raise
-        dist.group.WORLD.set_timeout(timedelta(seconds=self._timeout_s))  # type: ignore[union-attr]
+        timeout = timedelta(seconds=self._timeout_s)
+        store.set_timeout(timeout)
+        dist.group.WORLD.set_timeout(timeout)  # type: ignore[union-attr]
+        if join.backend == "nccl":  # It connects at its first collective.
+            self._do(dist.all_reduce, torch.zeros(1, device="cuda"))
 
     def _do(self, collective: Callable[..., dist.Work], tensor: torch.Tensor, *args: int) -> None:
         with _interruptible() as began:
@@ -106,6 +118,8 @@ class Peers:
                 if work.is_completed():
                     break
                 if self._should_abort() or time.monotonic() > began + self._timeout_s:
+                    if tensor.is_cuda:  # Or the stuck kernel would hold up all that follows.
+                        dist.group.WORLD.abort()  # type: ignore[union-attr]
                     raise RuntimeError("Another worker did not take part in a collective.")
             work.wait()
 

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import copy
 import io
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import ray.cloudpickle
 import torch
 
 
-def _undo_for(part: Any, whole: bool) -> Callable[[], object]:
-    if whole or not isinstance(part, torch.nn.Module | torch.optim.Optimizer):
-        return partial(part.load_state_dict, copy.deepcopy(part.state_dict()))
-    if isinstance(part, torch.nn.Module):
-        buffers = {name: each.clone() for name, each in part.named_buffers()}
-        return partial(part.load_state_dict, buffers, strict=False)
-    groups = [dict(each) for each in part.param_groups]
-    return lambda: [now.update(then) for now, then in zip(part.param_groups, groups, strict=False)]
+def to_bytes(value: Any) -> bytes:
+    file = io.BytesIO()
+    torch.save(value, file, pickle_module=ray.cloudpickle)
+    return file.getvalue()
+
+
+def from_bytes(content: bytes | memoryview) -> Any:
+    """With its tensors on the CPU, since the reader may have no GPU."""
+    return torch.load(io.BytesIO(content), "cpu", weights_only=False)
+
+
+def _cloned(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else None
 
 
 class State:
@@ -35,16 +39,26 @@ class State:
                     "Everything in state must have state_dict() and load_state_dict(), but a "
                     f"{type(part).__name__} does not."
                 )
-        self._undo: list[Callable[[], object]] = []
+        self._optimizers = [each for each in self._parts if isinstance(each, torch.optim.Optimizer)]
+        models = torch.nn.ModuleList(
+            each for each in self._parts if isinstance(each, torch.nn.Module)
+        )
+        if any(map(torch.nn.parameter.is_lazy, (*models.parameters(), *models.buffers()))):
+            raise ValueError(
+                "A model in state has lazy parameters, which each worker would fill differently. "
+                "Run one forward pass before run.steps()."
+            )
+        self._modules, self._parameters = list(models.modules()), list(models.parameters())
+        self._with_buffers = [each for each in self._modules if list(each.buffers(recurse=False))]
 
     def pack(self, step: int) -> bytes:
-        file, content = io.BytesIO(), [part.state_dict() for part in self._parts]
-        torch.save({"step": step, "state": content}, file, pickle_module=ray.cloudpickle)
-        return file.getvalue()
+        state = [part.state_dict() for part in self._parts]
+        trainable = [each.requires_grad for each in self._parameters]
+        return to_bytes({"step": step, "state": state, "trainable": trainable})
 
     def unpack(self, content: bytes | memoryview) -> int:
         """Returns the step."""
-        saved = torch.load(io.BytesIO(content), "cpu", weights_only=False)
+        saved = from_bytes(content)
         if len(saved["state"]) != len(self._parts):
             raise ValueError(
                 f"The saved state has {len(saved['state'])} parts, but run.steps() was given "
@@ -52,20 +66,54 @@ class State:
             )
         for part, each in zip(self._parts, saved["state"], strict=True):
             part.load_state_dict(each)
-        self._drop_gradients()
+        for parameter, trainable in zip(self._parameters, saved["trainable"], strict=True):
+            parameter.requires_grad_(trainable)
         return int(saved["step"])
 
+    def changes(self) -> int:
+        """It grows when a parameter is changed in place. PyTorch has no public name for that."""
+        return sum(each._version for each in self._parameters)  # noqa: SLF001
+
+    def has_gradients(self) -> bool:
+        return any(each.grad is not None for each in self._parameters)
+
+    def drop_gradients(self) -> None:
+        for each in self._parameters:
+            each.grad = None
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+
     def mark(self, *, whole: bool) -> None:
-        """Unless ``whole``, it leaves out parameters and optimizers' tensors, which are large and
-        change only once gradients have been averaged."""
-        self._undo = [_undo_for(part, whole) for part in self._parts]
+        """Unless ``whole``, it leaves out parameters and optimizers' tensors, which are large."""
+        self._copies = [
+            (part, copy.deepcopy(part.state_dict()))
+            for part in self._parts
+            if whole or not isinstance(part, torch.nn.Module | torch.optim.Optimizer)
+        ]
+        self._modes = [each.training for each in self._modules]
+        self._buffers = [
+            (module, name, buffer, buffer.clone())
+            for module in self._with_buffers
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        self._options = [
+            (group, name, value, _cloned(value))
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for name, value in group.items()
+        ]
 
+    @torch.no_grad()
     def roll_back(self) -> None:
-        for undo in self._undo:
-            undo()
-        self._drop_gradients()
-
-    def _drop_gradients(self) -> None:
-        for part in self._parts:
-            if isinstance(part, torch.nn.Module | torch.optim.Optimizer):
-                part.zero_grad()
+        for module, training in zip(self._modules, self._modes, strict=True):
+            module.training = training
+        for module, name, buffer, before in self._buffers:
+            setattr(module, name, buffer.copy_(before))
+        for group, name, value, before in self._options:
+            group[name] = value if before is None else value.copy_(before)
+        for part, saved in self._copies:
+            part.load_state_dict(saved)
+            if isinstance(part, torch.amp.GradScaler) and part.is_enabled():
+                # Its state_dict leaves out whether this step's gradients have been unscaled.
+                part._per_optimizer_states.clear()  # noqa: SLF001
+        self.drop_gradients()

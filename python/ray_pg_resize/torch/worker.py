@@ -5,19 +5,12 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ray_pg_resize.torch.link import Link
 from ray_pg_resize.torch.loop import Leaving, Run
-from ray_pg_resize.torch.messages import Order, Report, Settings
-
-
-@dataclass(frozen=True)
-class Left:
-    """In place of a result."""
-
-    why: str
+from ray_pg_resize.torch.messages import Left, Order, Report, Returned, Settings
+from ray_pg_resize.torch.state import to_bytes
 
 
 class Trainer:
@@ -25,24 +18,29 @@ class Trainer:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._link = settings, Link()
-        self._threads = concurrent.futures.ThreadPoolExecutor(2)
+        self._threads = concurrent.futures.ThreadPoolExecutor()
+        self._outcome: concurrent.futures.Future[Returned | Left] | None = None
 
-    async def train(self, function: Callable[[Run], Any]) -> Any:
-        return await asyncio.wrap_future(self._threads.submit(self._train, function))
+    async def train(self, function: Callable[[Run], Any]) -> Returned | Left:
+        self._outcome = self._outcome or self._threads.submit(self._train, function)
+        return await asyncio.wrap_future(self._outcome)
 
-    def _train(self, function: Callable[[Run], Any]) -> Any:
+    def _train(self, function: Callable[[Run], Any]) -> Returned | Left:
+        run = Run(self._link, self._settings)
         try:
-            return function(Run(self._link, self._settings))
+            result = function(run)
         except Leaving as leaving:
             return Left(str(leaving))
         except (SystemExit, StopIteration) as error:  # Neither can pass through an event loop.
             raise RuntimeError(f"The function raised {error!r}.") from error
+        counts = self._link.step is None or run.rank == 0
+        return Returned(to_bytes(result) if counts else None, self._link.step)
 
-    async def report(self) -> Report:
-        return await asyncio.wrap_future(self._threads.submit(self._link.report))
+    async def report(self, heard: int) -> Report:
+        return await asyncio.wrap_future(self._threads.submit(self._link.report, heard))
 
-    async def obey(self, order: Order) -> None:
-        self._link.orders.put(order)
+    async def obey(self, order: Order, serial: int) -> None:
+        self._link.obey(order, serial)
 
     async def interrupt(self, epoch: int, abort: bool) -> None:
         self._link.interrupt(epoch, abort)
