@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of, sharing_of
 from ray_pg_resize.client import arguments, explain, remote, session
 from ray_pg_resize.client.cached_group import CachedGroup
-from ray_pg_resize.client.connection import NoAnswerError
+from ray_pg_resize.client.connection import LONGEST_POLL_S, NoAnswerError
 from ray_pg_resize.client.watch import OverRayClient, Watch
 from ray_pg_resize.compat import process
 from ray_pg_resize.errors import InvalidBundleIndexError
@@ -25,8 +25,6 @@ from ray_pg_resize.snapshot import GroupSnapshot
 from ray_pg_resize.submission import hooks, members
 from ray_pg_resize.submission.context import group_id_of
 
-# A long wait is cut into pieces, so that it can tell a slow group from a silent service.
-_LONGEST_POLL_S = 10.0
 _SHORTEST_POLL_S = 0.05
 
 
@@ -354,7 +352,7 @@ class ResizablePlacementGroup(PlacementGroup):
             try:
                 if left > _SHORTEST_POLL_S:
                     request.at_once = False
-                    return here.call(request, min(left, _LONGEST_POLL_S)).ready
+                    return here.call(request, min(left, LONGEST_POLL_S)).ready
             except NoAnswerError:
                 left = deadline - time.monotonic()
             request.at_once = True

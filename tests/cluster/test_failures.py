@@ -206,19 +206,13 @@ def test_a_subscriber_that_does_not_read_holds_nothing_up_and_gets_a_snapshot():
     assert next(watch).snapshot
 
 
-def stored():
-    client, namespace = process.worker.gcs_client, protocol.NAMESPACE.encode()
-    keys = client.internal_kv_keys(b"journal/", namespace)
-    return {key: client.internal_kv_get(key, namespace) for key in keys}
-
-
 @pytest.mark.slow
 def test_the_store_stays_small_and_whole_through_many_resizes():
     pg = ready_group([CPU])
-    oldest = max(stored())
+    oldest = max(stored(b"journal/"))
     for _ in range(1500):
         pg.remove_bundles(pg.add_bundles([{"CPU": 64}]))
-    until(lambda: oldest not in stored())
+    until(lambda: oldest not in stored(b"journal/"))
     before = ray.util.placement_group_table(pg)
     kill_service()
     assert ray.util.placement_group_table(pg)["bundles_state"].keys() >= {0, 1500}
@@ -241,13 +235,13 @@ def test_an_unreadable_record_is_reported_and_nothing_is_touched(value, why):
     actor, pid = started(pg, 0)
     client, namespace = process.worker.gcs_client, protocol.NAMESPACE.encode()
     stop_service()
-    key = journal.key_of(int(max(stored())[-12:], 16) + 1)
+    key = journal.key_of(int(max(stored(b"journal/"))[-12:], 16) + 1)
     client.internal_kv_put(key, value, False, namespace)
-    before = stored()
+    before = stored(b"journal/")
     try:
         with pytest.raises(rpg.ServiceUnavailableError, match=f"left them untouched: .*{why}"):
             pg.add_bundles([CPU])
-        assert stored() == before
+        assert stored(b"journal/") == before
         assert pid_of(actor) == pid
     finally:
         client.internal_kv_del(key, False, namespace)

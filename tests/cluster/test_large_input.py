@@ -13,10 +13,8 @@ def among(count, salt=0):
     return {"ray.io/node-id": f"in({','.join(f'{salt:06}{n:050}' for n in range(count))})"}
 
 
-def stored():
-    client, namespace = process.worker.gcs_client, protocol.NAMESPACE.encode()
-    keys = client.internal_kv_keys(b"", namespace)
-    return {key: len(client.internal_kv_get(key, namespace) or b"") for key in keys}
+def sizes():
+    return [len(each or b"") for each in stored().values()]
 
 
 def selectors_of(pg):
@@ -27,10 +25,10 @@ def selectors_of(pg):
 
 def test_thousands_of_bundles_share_one_selector_through_a_restart():
     pg, selector = ready_group([CPU]), among(1000)
-    before = sum(stored().values())
+    before = sum(sizes())
     pg.resize(1900, CPU, label_selector=selector)
     assert len(pg.resize(5000, CPU, label_selector=selector).added) == 3100
-    assert sum(stored().values()) < before + 2_000_000
+    assert sum(sizes()) < before + 2_000_000
     kill_service()
     first, *others = selectors_of(pg)
     assert first == {} and len(others) == 5000 and others[0] == others[-1] == selector
@@ -41,7 +39,7 @@ def test_a_large_record_is_stored_in_pieces_that_go_with_it():
     pg, selectors = ready_group([]), [among(1000, salt) for salt in range(40)]
     added = pg.add_bundles([CPU] * 40, bundle_label_selector=selectors)
     pieces = {key for key in stored() if key.startswith(b"pieces/")}
-    assert len(pieces) >= 3 and max(stored().values()) <= records.PIECE_BYTES + 1000
+    assert len(pieces) >= 3 and max(sizes()) <= records.PIECE_BYTES + 1000
     kill_service()
     assert selectors_of(pg) == selectors
     pg.remove_bundles(added)

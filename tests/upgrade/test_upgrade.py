@@ -17,9 +17,7 @@ pytestmark = [
 
 
 def largest_value():
-    client, namespace = process.worker.gcs_client, protocol.NAMESPACE.encode()
-    keys = client.internal_kv_keys(b"", namespace)
-    return max(len(client.internal_kv_get(key, namespace) or b"") for key in keys)
+    return max(len(each or b"") for each in stored().values())
 
 
 def test_a_cluster_is_upgraded_under_running_work(tmp_path, monkeypatch):

@@ -17,7 +17,9 @@ from ray_pg_resize.cli.options import (
     on_cluster,
     selects,
     shrinks,
+    stops,
     waits,
+    work_in,
 )
 from ray_pg_resize.cli.parsing import Parsed
 from ray_pg_resize.cli.progress import await_bundles
@@ -187,8 +189,7 @@ def transfer(
     """Move bundles to another group, without releasing their room. An INDEX may be a range."""
     pg, named = handle(summary), sorted({index for each in indexes for index in each})
     receiver = handle(connection.find_group(to, click.get_current_context().params["namespace"]))
-    busy = ranges({each.index for each in pg.bundles(idle=False)}.intersection(named))
-    drain = agreed_drain(busy and f"There is work in bundle {busy}.", drain, yes)
+    drain = agreed_drain(work_in(pg, named), drain, yes)
     added = pg.transfer_bundles(named, to=receiver, drain_timeout_s=drain)
     if format != "table":
         render.dump(rpg.Resized(added, named)._asdict(), format)
@@ -213,9 +214,7 @@ def explain(summaries: list[service_pb2.GroupSummary], format: str) -> None:
 
 @main.command()
 @click.argument("group")
-@click.option(
-    "--timeout", type=Parsed(parsing.duration), default="inf", help="Stop after this long."
-)
+@stops
 @on_cluster
 def watch(summary: service_pb2.GroupSummary, timeout: float, format: str) -> None:
     """Keep the picture of `show` live. In a pipe, or as JSON or YAML, print each event."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,7 +14,7 @@ import ray_pg_resize as rpg
 from ray_pg_resize.cli import connection, parsing, render
 from ray_pg_resize.cli.parsing import Parsed
 from ray_pg_resize.cli.progress import await_bundles
-from ray_pg_resize.text import printable, ranges
+from ray_pg_resize.text import bundles_named, printable
 
 if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
@@ -99,15 +99,19 @@ def waits(command: Command) -> Command:
     return wait(timeout(run))
 
 
+agrees = click.option("--yes", "-y", is_flag=True, help="Kill work without asking.")
+stops = click.option(
+    "--timeout", type=Parsed(parsing.duration), default="inf", help="Stop after this long."
+)
+
+
 def shrinks(command: Command) -> Command:
     drain = click.option(
         "--drain",
         type=Parsed(parsing.duration),
         help="Let work finish for up to this long, such as 90s or inf.",
     )
-    return drain(
-        click.option("--yes", "-y", is_flag=True, help="Kill work without asking.")(command)
-    )
+    return drain(agrees(command))
 
 
 selects = click.option(
@@ -117,6 +121,12 @@ selects = click.option(
 
 def handle(summary: service_pb2.GroupSummary) -> rpg.ResizablePlacementGroup:
     return rpg.ResizablePlacementGroup.from_hex(summary.group.id)
+
+
+def work_in(pg: rpg.ResizablePlacementGroup, named: Iterable[int]) -> str:
+    """For ``agreed_drain``."""
+    busy = sorted({each.index for each in pg.bundles(idle=False)}.intersection(named))
+    return f"There is work in {bundles_named(busy)}." if busy else ""
 
 
 def agreed_drain(at_risk: str, drain: float | None, yes: bool) -> float:
@@ -141,7 +151,7 @@ def conclude(
     elif change.added or change.removed:
         for verb, indexes in (("Adding", change.added), ("Removing", change.removed)):
             if indexes:
-                click.echo(f"{verb} bundle{'s' * (len(indexes) > 1)} {ranges(indexes)}.")
+                click.echo(f"{verb} {bundles_named(indexes)}.")
     else:
         click.echo("Nothing to change.")
     if wait:

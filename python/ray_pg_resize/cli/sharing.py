@@ -12,7 +12,15 @@ from rich.live import Live
 
 import ray_pg_resize as rpg
 from ray_pg_resize.cli import connection, overview, parsing, render
-from ray_pg_resize.cli.options import agreed_drain, handle, on_cluster, waits
+from ray_pg_resize.cli.options import (
+    agreed_drain,
+    agrees,
+    handle,
+    on_cluster,
+    stops,
+    waits,
+    work_in,
+)
 from ray_pg_resize.cli.parsing import Parsed
 from ray_pg_resize.cli.progress import await_bundles
 from ray_pg_resize.protos import records_pb2
@@ -114,7 +122,7 @@ def set_sharing(summary: service_pb2.GroupSummary, format: str, **settings: Any)
     type=Parsed(parsing.duration),
     help="Let work finish for up to this long. By default, the group's notice.",
 )
-@click.option("--yes", "-y", is_flag=True, help="Kill work without asking.")
+@agrees
 @waits
 @on_cluster
 def move(
@@ -134,9 +142,8 @@ def move(
     if node is not None:
         there = {b.index for b in pg.bundles(node_id=connection.find_node(node), state="READY")}
         named = there & named if indexes else there
-    busy = ranges(sorted({each.index for each in pg.bundles(idle=False)} & named))
     drain = pg.sharing["notice_s"] if drain is None else drain
-    drain = agreed_drain(busy and f"There is work in bundle {busy}.", drain, yes)
+    drain = agreed_drain(work_in(pg, named), drain, yes)
     old = sorted(named)
     change = rpg.Resized(pg.move_bundles(old, drain_timeout_s=drain), old)
     if format != "table":
@@ -159,9 +166,7 @@ def _survey() -> service_pb2.Answer:
 
 
 @click.command()
-@click.option(
-    "--timeout", type=Parsed(parsing.duration), default="inf", help="Stop after this long."
-)
+@stops
 @on_cluster
 def top(namespace: str | None, timeout: float, format: str) -> None:
     """Draw who holds each node's devices, and the queue. It stays live on a terminal."""

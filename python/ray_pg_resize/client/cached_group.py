@@ -6,6 +6,7 @@ import logging
 import random
 import threading
 import time
+import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +22,6 @@ from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.text import bundles_named
 
 logger = logging.getLogger("ray_pg_resize")
-
-#: Released names stay in the protos.
-ActorCreated = service_pb2.Birth
 
 # A report whose only news is a longer or shorter queue is sent no more often than this.
 _RECOUNT_EVERY_S = 0.5
@@ -68,9 +66,9 @@ class CachedGroup:
         self._lock = threading.Lock()
         self._sequence = 0
         self._reported: tuple[list[int], int] | None = None
-        self._unsent_actors: list[ActorCreated] = []
+        self._unsent_actors: list[service_pb2.Birth] = []
         # A call can overtake the stream, so it repeats the actors that may still be on their way.
-        self._recent_actors: deque[ActorCreated] = deque(maxlen=64)
+        self._recent_actors: deque[service_pb2.Birth] = deque(maxlen=64)
 
     def join(self) -> None:
         """Before the first submission. The view then has every drain that began before it."""
@@ -157,6 +155,12 @@ class CachedGroup:
         self.apply(answer.update)
         return answer
 
+    def change(self, request: Any) -> service_pb2.Answer:
+        """A new request, in the name of the group's manager if it has one."""
+        request.group_id, request.manager = self.id, self.settings.manager
+        request.request_id = uuid.uuid4().hex
+        return self.call(request)
+
     def bundle(self, index: int) -> Bundle | None:
         # In this order, so that a drain which starts in between is not seen without its reason.
         found, record = self.view.find(index), self.view.eventful_record(index)
@@ -220,7 +224,7 @@ class CachedGroup:
     def report_soon(self) -> None:
         self._report_soon(self)
 
-    def note_actor(self, actor: ActorCreated, held: _view.Need, claimed_at: int = 0) -> None:
+    def note_actor(self, actor: service_pb2.Birth, held: _view.Need, claimed_at: int = 0) -> None:
         """The service counts a claimed actor from the report that went with the claim."""
         with self._lock:
             self._unsent_actors.append(actor)

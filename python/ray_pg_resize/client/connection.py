@@ -34,6 +34,10 @@ def _metadata() -> transport.Metadata:
     return (*_OWN_FEATURES, *transport.metadata())
 
 
+#: A long wait is cut into such pieces, so that it can tell a slow group from a silent service.
+LONGEST_POLL_S = 10.0
+
+
 class NoAnswerError(errors.ServiceUnavailableError):
     """The service may only be restarting."""
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import threading
-import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -88,10 +87,8 @@ class Sizer:
         ]
 
     def _change(self, request: Any) -> service_pb2.Answer:
-        request.group_id, request.manager = self.group.id, self._manager
-        request.request_id = uuid.uuid4().hex
         self._stale = True
-        answer = self.group.call(request)
+        answer = self.group.change(request)
         self._stale = False
         return answer
 

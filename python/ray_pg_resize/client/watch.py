@@ -20,13 +20,12 @@ import grpc
 
 from ray_pg_resize.bundle import BundleEvent, BundleState, fields_of
 from ray_pg_resize.client import remote, session
-from ray_pg_resize.client.connection import Client, NoAnswerError
+from ray_pg_resize.client.connection import LONGEST_POLL_S, Client, NoAnswerError
 from ray_pg_resize.errors import ServiceUnavailableError
 from ray_pg_resize.protos import service_pb2
 
 logger = logging.getLogger("ray_pg_resize")
 
-_LONGEST_POLL_S = 10.0
 # How long creating a watch may hold up an event loop.
 _QUICK_S = 0.5
 # Between attempts to start a service that cannot start.
@@ -114,7 +113,7 @@ class Watch:
         self._ended = update.group.state == update.group.REMOVED
 
     def _poll_s(self) -> float:
-        return min(self._deadline - time.monotonic(), _LONGEST_POLL_S)
+        return min(self._deadline - time.monotonic(), LONGEST_POLL_S)
 
     def _is_over(self) -> bool:
         return self._ended or (self._started and self._poll_s() <= 0)

@@ -11,13 +11,12 @@ import ray
 from ray_pg_resize import errors
 from ray_pg_resize.client import _view, session
 from ray_pg_resize.client.cached_group import CachedGroup
-from ray_pg_resize.client.connection import NoAnswerError
+from ray_pg_resize.client.connection import LONGEST_POLL_S, NoAnswerError
 from ray_pg_resize.compat import process
 from ray_pg_resize.protocol import features
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.submission import context
 
-_POLL_S = 10.0
 _NOTHING = _view.Need({})
 # For each group, the task whose own resources the view leaves out of its bundle.
 _own_tasks: weakref.WeakKeyDictionary[CachedGroup, object] = weakref.WeakKeyDictionary()
@@ -59,7 +58,7 @@ def must_await_arrival(group: CachedGroup, index: int, need: Callable[[], _view.
 def _use(group: CachedGroup, index: int, need: _view.Need) -> bool:
     """Releases the binding unless it returns True."""
     # The service answers for a bundle that is being transferred only when it has arrived.
-    patience_s = _POLL_S if group.view.is_arriving(index) else None
+    patience_s = LONGEST_POLL_S if group.view.is_arriving(index) else None
     request = service_pb2.UseBundleRequest(group_id=group.id, index=index)
     request.unless_arriving = not patience_s and session.current().client.offers(features.SHARING)
     try:

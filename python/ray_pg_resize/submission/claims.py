@@ -9,7 +9,7 @@ from typing import Any
 
 from ray_pg_resize import errors
 from ray_pg_resize.client import _view
-from ray_pg_resize.client.cached_group import ActorCreated, CachedGroup
+from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.compat import submission
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.submission import binding, routing
@@ -75,7 +75,7 @@ class Claim:
 
     def create(self, index: int, args: Any, kwargs: Any) -> Any:
         """The view must count it there meanwhile, so that no drain ends first."""
-        created = ActorCreated(index=index, resources=self._held.amounts, claim_id=self._id)
+        created = service_pb2.Birth(index=index, resources=self._held.amounts, claim_id=self._id)
         try:
             options = dict(self.options)
             routing.aim(options, self._group.carrier(index, self.to_start)[0])
@@ -96,5 +96,5 @@ class Claim:
 
     def give_back(self) -> None:
         if self._id:
-            self._group.note_actor(ActorCreated(claim_id=self._id), self._held)
+            self._group.note_actor(service_pb2.Birth(claim_id=self._id), self._held)
         self._id = ""

@@ -6,10 +6,8 @@ import contextlib
 import functools
 import logging
 import threading
-import uuid
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from ray_pg_resize.bundle import BundleState
 from ray_pg_resize.client import session
@@ -69,11 +67,6 @@ class Keeper:
             with self._lock:
                 self._pool.update(shapes)
 
-    def _call(self, request: Any) -> None:
-        request.group_id, request.manager = self._group.id, self._group.settings.manager
-        request.request_id = uuid.uuid4().hex
-        self._group.call(request)
-
     def _share(self) -> None:
         with self._lock:
             self._pool.renew_offers()
@@ -93,7 +86,7 @@ class Keeper:
         )
         if sharing != self._sharing:
             self._sharing = records_pb2.Sharing()  # Unknown, if the call gets no answer.
-            self._call(service_pb2.ConfigureRequest(sharing=sharing))
+            self._group.change(service_pb2.ConfigureRequest(sharing=sharing))
             self._sharing = sharing
 
     def _compact(self) -> None:
@@ -119,10 +112,10 @@ class Keeper:
                 if (each := pool.bundle(new)) and each.state == BundleState.PENDING
             ]
         if in_vain:
-            self._call(service_pb2.RemoveBundlesRequest(indexes=in_vain))
+            self._group.change(service_pb2.RemoveBundlesRequest(indexes=in_vain))
         for index in there:
             with contextlib.suppress(ValueError):  # It is being preempted, or suits no other node.
-                self._call(
+                self._group.change(
                     service_pb2.MoveBundlesRequest(indexes=[index], drain_timeout_s=demand.notice_s)
                 )
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import ray
 
 from ray_pg_resize.client import _view
-from ray_pg_resize.client.cached_group import ActorCreated
 from ray_pg_resize.compat import serve, submission
 from ray_pg_resize.compat.serve_scheduler import (
     Controller,
@@ -18,6 +17,7 @@ from ray_pg_resize.compat.serve_scheduler import (
     replica_of,
     requested_options_of,
 )
+from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.serve.controller.deployments import Deployments
 from ray_pg_resize.serve.controller.groups import ControllerGroups
 from ray_pg_resize.serve.controller.pool import Demand, Holding, Need, Pool
@@ -195,7 +195,7 @@ class Scheduler:
         def on_created(actor: Any) -> None:
             # So that the service knows of it even if the controller dies.
             actor_id = submission.actor_id_of(actor)
-            created = ActorCreated(actor_id=actor_id, index=index, resources=held.amounts)
+            created = service_pb2.Birth(actor_id=actor_id, index=index, resources=held.amounts)
             group.note_actor(created, held)
 
         carrier, _ = group.carrier(index, held)
