@@ -7,7 +7,7 @@ work that needs the reservation runs as plain tasks.
 from ray_pg_resize.local import local_cluster  # Before Ray. On a real cluster, call ray.init().
 
 # isort: split
-import time
+import itertools
 
 import numpy as np
 import ray
@@ -18,14 +18,14 @@ import ray_pg_resize as rpg
 
 @ray.remote(num_returns=2)
 def square(block: dict[str, np.ndarray]) -> tuple[np.ndarray, int]:
-    time.sleep(1)
     return block["id"] ** 2, rpg.get_current_bundle().index
 
 
 def one_pass(pg: rpg.ResizablePlacementGroup) -> None:
     blocks = ray.data.range(120, override_num_blocks=6).to_numpy_refs()
-    inside = square.options(scheduling_strategy=PlacementGroupSchedulingStrategy(pg))
-    squares, bundles = zip(*(inside.remote(block) for block in blocks), strict=True)
+    strategies = [PlacementGroupSchedulingStrategy(pg, index) for index in pg.bundle_indexes]
+    tasks = itertools.cycle([square.options(scheduling_strategy=each) for each in strategies])
+    squares, bundles = zip(*(next(tasks).remote(block) for block in blocks), strict=True)
     total = ray.data.from_numpy_refs(list(squares)).sum("data")
     print(f"Sum {total} from bundles {sorted(set(ray.get(list(bundles))))}")
 

@@ -62,7 +62,11 @@ class World:
         elif fault == "death":
             worker.dead = True
             worker.news.clear()
-            worker.news.append(lambda: self.lose(worker))
+            # As when its node has died, and Ray takes a while to be sure.
+            slowly = [lambda: self.coordinator.is_reachable(worker, False)] * self.chance.choice(
+                [0, 30]
+            )
+            worker.news.extend([*slowly, lambda: self.lose(worker)])
         elif len(self.group) > 1 and worker in self.group[1:] and worker.phase == "stepping":
             worker.frozen = not any(each.frozen for each in self.workers)
 
@@ -153,7 +157,7 @@ class World:
             self.disturb()
             self.work()
             for each in list(self.workers):
-                while each.news and self.happens(0.8):
+                while each.news and self.happens(0.4 if each.dead else 0.8):
                     each.news.popleft()()
             for effect in self.coordinator.decide(self.now, False):
                 self.carry_out(effect)

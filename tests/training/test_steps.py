@@ -60,6 +60,7 @@ def test_any_rank_can_end_the_loop_for_all(how, capsys):
         for step in run.steps(100, state=[tally]):
             with step:
                 tally.numbers.append(step.number)
+                dist.barrier()
                 step.average_gradients(torch.nn.Linear(1, 1))
                 if (step.number, step.rank) == (2, 1):
                     if how == "break":
@@ -69,8 +70,9 @@ def test_any_rank_can_end_the_loop_for_all(how, capsys):
             dist.barrier()
         return run.rank, tally.numbers
 
-    assert rtorch.run(train, ready_group([CPU] * 2)) == (0, [0, 1, 2])
-    assert "Stopped at step 3 of 100." in capsys.readouterr().err
+    assert rtorch.run(train, ready_group([CPU] * 2), timeout_s=3600) == (0, [0, 1, 2])
+    shown = capsys.readouterr().err
+    assert "Stopped at step 3 of 100." in shown and "Paused" not in shown
 
 
 @pytest.mark.parametrize("updates_after_the_block", [False, True])

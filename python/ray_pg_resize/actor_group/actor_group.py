@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_pg_resize.actor_group.mapping import Mapping
 from ray_pg_resize.actor_group.roster import Member, Members, Roster
-from ray_pg_resize.actor_group.seat import DoesNotFitError, Seat, first_of
+from ray_pg_resize.actor_group.seat import DoesNotFitError, Seat, first_of, takes_an_actor
 from ray_pg_resize.bundle import Bundle, BundleState
 from ray_pg_resize.client import arguments, session
 from ray_pg_resize.compat import submission
@@ -88,6 +88,8 @@ class ActorGroup:
         self._group.wait(0, bundles=[])  # And this, one that is removed.
         self._create = _creator(self._group, cls, args, kwargs)
         self._events, self._roster = self._group.watch(), Roster()
+        for each in self._group.bundles():  # So that even the first read counts them.
+            self._roster.expect(each.index, takes_an_actor(each))
         self._seats: dict[int, Seat] = {}
         self._keepers: set[asyncio.Task[None]] = set()
         # The bundles that cannot take the actor.
@@ -188,6 +190,7 @@ class ActorGroup:
                 self._seats[event.index].update(event)
             elif event.state == BundleState.REMOVED:
                 self._unfit.discard(event.index)
+                self._roster.expect(event.index, False)
             elif event.index not in self._unfit:
                 self._seats[event.index] = Seat(event, self._create, self._roster, self._ping_s)
                 keeper = asyncio.ensure_future(self._keep(event.index))

@@ -34,6 +34,10 @@ class DoesNotFitError(ValueError):
     """Ray or the bundle refuses what the actor asks for."""
 
 
+def takes_an_actor(bundle: Bundle) -> bool:
+    return bundle.state == BundleState.READY and not bundle.node_draining
+
+
 async def first_of(*awaited: Coroutine[Any, Any, Any]) -> None:
     """Raises what the first to end raises. The others are cancelled, and have ended too."""
     tasks = [asyncio.ensure_future(each) for each in awaited]
@@ -68,7 +72,7 @@ class Seat:
         self._changed.set()
 
     def _is_usable(self) -> bool:
-        return self._bundle.state == BundleState.READY and not self._bundle.node_draining
+        return takes_an_actor(self._bundle)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

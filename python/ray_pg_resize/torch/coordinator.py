@@ -12,12 +12,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from ray_pg_resize.torch.messages import Halt, Join, Leave, Order, Save, Settings, Stop
+from ray_pg_resize.torch.messages import GRACE_S, Halt, Join, Leave, Order, Save, Settings, Stop
 
 #: Without a new step: of one bundle's workers on one node, or of collectives with nobody lost.
 MOST_SETBACKS = 5
-#: For workers that have been told to give up a collective.
-GRACE_S = 3.0
 #: The first step waits so long for workers that are still starting, once it could begin.
 FIRST_WAIT_S = 30.0
 #: For forming a process group. It doubles while that fails with nobody lost.

@@ -5,10 +5,12 @@ A call is repeated if its connection breaks, so each has the same effect however
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
+from collections.abc import Callable
 
-from ray_pg_resize.torch.messages import Copy, Halt, Order, Report
+from ray_pg_resize.torch.messages import GRACE_S, Copy, Halt, Order, Report
 
 _REPORT_EVERY_S = 1.0
 
@@ -24,10 +26,13 @@ class Link:
         self._copy: Copy | None = None
         self._reported, self._obeyed = Report(0, None, None, None), 0
 
-    def halt(self, halt: Halt) -> Order:
+    def halt(self, halt: Halt, if_slow: Callable[[], None]) -> Order:
         with self._news:
             self._halt = halt
             self._news.notify_all()
+        with contextlib.suppress(queue.Empty):
+            return self._orders.get(timeout=GRACE_S)
+        if_slow()
         return self._orders.get()
 
     def obey(self, order: Order, serial: int) -> None:

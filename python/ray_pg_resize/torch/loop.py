@@ -163,9 +163,11 @@ class Run:
     def _loop(self, state: State) -> Iterator[Step]:
         link, failure = self._link, None
         while True:
+            # Only its leaving the process group frees those who wait in a collective of their own.
             if failure:
-                peers.leave()  # So that those who wait for this worker fail too.
-            order, failure = link.halt(Halt(link.step, self._count, *failure or ())), None
+                peers.leave()
+            order = link.halt(Halt(link.step, self._count, *failure or ()), if_slow=peers.leave)
+            failure = None
             match order:
                 case Save():
                     self._save(state)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+#: For the other ranks to finish a collective that one has finished, or to give one up.
+GRACE_S = 3.0
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import threading
 from collections.abc import Callable
 from typing import Any
 
+from ray_pg_resize.torch import peers
 from ray_pg_resize.torch.link import Link
 from ray_pg_resize.torch.loop import Leaving, Run
-from ray_pg_resize.torch.messages import Left, Order, Report, Returned, Settings
+from ray_pg_resize.torch.messages import GRACE_S, Left, Order, Report, Returned, Settings
 from ray_pg_resize.torch.state import to_bytes
 
 
@@ -33,6 +35,7 @@ class Trainer:
             return Left(str(leaving))
         except (SystemExit, StopIteration) as error:  # Neither can pass through an event loop.
             raise RuntimeError(f"The function raised {error!r}.") from error
+        threading.Timer(GRACE_S, peers.leave).start()  # Others may not have left the loop.
         counts = self._link.step is None or run.rank == 0
         return Returned(to_bytes(result) if counts else None, self._link.step)
 
