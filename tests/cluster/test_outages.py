@@ -76,7 +76,7 @@ def test_a_watch_without_a_time_out_waits_and_says_so(caplog):
         impatient(0.5),
         concurrent.futures.ThreadPoolExecutor() as threads,
     ):
-        patch.setattr("ray_pg_resize.client.watch._LONGEST_POLL_S", 0.2)
+        patch.setattr("ray_pg_resize.client.watch.LONGEST_POLL_S", 0.2)
         with paused(endpoint().pid):
             event = threads.submit(next, watch)
             with pytest.raises(rpg.ServiceUnavailableError):

@@ -48,7 +48,8 @@ def test_a_bad_argument_is_a_value_error(arguments):
 
 def test_object_store_memory_is_deprecated():
     with pytest.warns(DeprecationWarning, match="object_store_memory"):
-        placement_group([{"CPU": 1, "object_store_memory": 1}])
+        # It must not be placed, because removing it could then abort the raylet.
+        placement_group([{"CPU": 64, "object_store_memory": 1}])
 
 
 def test_a_handle_describes_its_bundles_and_survives_pickling():

@@ -89,7 +89,8 @@ def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
         result.resources[name] = number(amount, f"Resource {_shown(name)} in {what}")
         if name == "object_store_memory":
             warnings.warn(
-                "A bundle's 'object_store_memory' reserves nothing, and Ray has deprecated it.",
+                "A bundle's 'object_store_memory' reserves nothing, and Ray has deprecated it. "
+                "Removing such a bundle can crash its node's raylet.",
                 DeprecationWarning,
                 stacklevel=_users_stack_level(),
             )
