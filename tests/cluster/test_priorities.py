@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import random
 
 import pytest
 import ray
@@ -31,6 +32,20 @@ def on_gpus(group):
 
 def whereabouts():
     return rpg.get_current_placement_group(), own_index()
+
+
+def test_a_need_that_comes_and_goes_costs_one_busy_bundle_however_often():
+    there, chance = {"name": "b"}, random.Random(0)
+    training = yielding([CPU] * 4, bundle_label_selector=[there] * 4, notice_s=0)
+    actors = [started(training, index) for index in range(4)]
+    urgent = rpg.placement_group([], priority=1)
+    for _ in range(100):
+        urgent.resize(1, CPU, label_selector=there)
+        assert urgent.wait(30)
+        urgent.resize(0)
+        time.sleep(chance.random() / 10)  # Its room is on its way to the victim's replacement.
+    assert len(states(training).keys() & range(4)) == 3
+    assert sum(not has_exited(pid) for _, pid in actors) >= 3
 
 
 def test_a_gang_gets_its_room_past_a_backlog_and_gives_it_back():

@@ -118,7 +118,9 @@ class ActorGroup:
         It first waits for an epoch later than ``after``, and for ``at_least`` members. After
         ``timeout_s`` it raises ``TimeoutError``.
 
-        >>> with rpg.ActorGroup(pg, type("Worker", (), {})) as workers:
+        >>> class Worker:
+        ...     pass
+        >>> with rpg.ActorGroup(pg, Worker) as workers:
         ...     first = workers.members(at_least=1)
         ...     _ = pg.resize(2)
         ...     [member.rank for member in workers.members(after=first.epoch)]

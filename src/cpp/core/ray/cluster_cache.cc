@@ -105,6 +105,13 @@ bool ClusterCache::Overbooked(const Footprint& footprint) const {
   return false;
 }
 
+bool ClusterCache::MayCountTwice(const std::string& node_id) const {
+  return std::any_of(takings_.begin(), takings_.end(), [&](const auto& entry) {
+    const Correction& taking = entry.second;
+    return taking.created && !taking.in_snapshot && taking.footprint.count(node_id) != 0;
+  });
+}
+
 void ClusterCache::Shift(const Footprint& footprint, Resources Node::* room, int sign) {
   if (sign > 0 && room == &Node::room_soon) most_room_.reset();
   for (const auto& [node_id, resources] : footprint) {

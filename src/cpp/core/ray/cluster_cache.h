@@ -46,6 +46,9 @@ class ClusterCache {
   bool HasRoom(const Footprint& footprint, Resources Node::* room) const;
   // Whether a footprint that is already planned has lost its room, or a node.
   bool Overbooked(const Footprint& footprint) const;
+  // Whether the node may have more room than it seems to: a group has been created there since the
+  // snapshot was asked for, or found to be there, and the snapshot may have counted it already.
+  bool MayCountTwice(const std::string& node_id) const;
   bool AwaitsRelease() const { return !releases_.empty(); }
 
   // A native group's life, in order. Cancel ends it where it turned out to hold nothing.

@@ -3,6 +3,12 @@
 #include <algorithm>
 
 namespace rpg {
+namespace {
+
+// By then a raylet's report has shown where Ray put a carrier.
+constexpr int64_t kNewsMs = 300;
+
+}  // namespace
 
 bool ClearingPlanner::MayLook(uint64_t serial, const Batch& batch) {
   if (!prospects_.Informed() || (batch.weighed && serial < resume_from_)) return false;
@@ -19,11 +25,29 @@ bool ClearingPlanner::Weigh(uint64_t serial, Batch& batch, Group& group, const D
   if (demand.IsPlain() && no_remedy_.count(demand.bundles) != 0) return true;
   if (!prospects_.AnyFor(group.priority()) || !prospects_.MightDo(group, demand)) return true;
   if (!MayLook(serial, batch)) return false;
-  if (!Start(serial, batch, group, bundles, demand) && demand.IsPlain() &&
-      !prospects_.Rests(group)) {
-    no_remedy_.insert(demand.bundles);
+  auto remedy = FindRemedy(group, bundles, demand);
+  if (!remedy) {
+    if (demand.IsPlain() && !prospects_.Rests(group)) no_remedy_.insert(demand.bundles);
+    return true;
   }
+  if (MayHarmLessSoon(batch, group, *remedy)) return false;
+  Start(serial, batch, group, bundles, std::move(*remedy));
   return true;
+}
+
+bool ClearingPlanner::MayHarmLessSoon(const Batch& batch, const Group& group,
+                                      const Remedy& remedy) {
+  std::set<std::string> node_ids;
+  for (const auto& each : remedy.plan.node_ids) node_ids.insert(each.begin(), each.end());
+  const auto unsure = [&](const std::string& node_id) { return cluster_.MayCountTwice(node_id); };
+  if (!remedy.losses.empty() && std::any_of(node_ids.begin(), node_ids.end(), unsure)) return true;
+  // Room that was just given back often goes to a victim's replacement, which is then idle.
+  const auto ends_work = [](const Loss& loss) {
+    return loss.level.fate == Level::kPreempted && loss.level.busy;
+  };
+  return !batch.weighed && std::any_of(remedy.losses.begin(), remedy.losses.end(), ends_work) &&
+         prospects_.AnyLanding(group.priority(),
+                               context_.now_ms - kNewsMs < batch.undecided_since_ms);
 }
 
 void ClearingPlanner::EndPass(bool over_all_batches) {
@@ -33,23 +57,27 @@ void ClearingPlanner::EndPass(bool over_all_batches) {
   no_remedy_.clear();
 }
 
-bool ClearingPlanner::Start(uint64_t serial, Batch& batch, Group& group,
-                            const std::vector<Bundle*>& bundles, const Demand& demand) {
+std::optional<Remedy> ClearingPlanner::FindRemedy(const Group& group,
+                                                  const std::vector<Bundle*>& bundles,
+                                                  const Demand& demand) {
   const bool may_inherit =
       group.CanInherit() &&
       std::none_of(bundles.begin(), bundles.end(), [](auto* each) { return each->record.used; });
-  auto remedy = prospects_.Find(group, demand, placer_.openings().Surplus(), may_inherit);
-  if (!remedy) return false;
+  return prospects_.Find(group, demand, placer_.openings().Surplus(), may_inherit);
+}
+
+void ClearingPlanner::Start(uint64_t serial, Batch& batch, Group& group,
+                            const std::vector<Bundle*>& bundles, Remedy remedy) {
   Clearing& clearing = batch.clearing ? *batch.clearing : batch.clearing.emplace();
   clearing.members = batch.members.size();
   clearing.begun = false;
-  clearing.harmless = remedy->losses.empty();
+  clearing.harmless = remedy.losses.empty();
   clearing.planned_ms = context_.now_ms;
   for (size_t i = 0; i < bundles.size(); ++i)
-    NoteAim(group, *bundles[i], std::move(remedy->plan.node_ids[i]));
+    NoteAim(group, *bundles[i], std::move(remedy.plan.node_ids[i]));
   const Home member{group.id(), bundles[0]->record.index};
   Holdings& holdings = prospects_.holdings();
-  for (const Loss& loss : remedy->losses) {
+  for (const Loss& loss : remedy.losses) {
     Bundle& victim = *holdings.all[loss.holding].bundle;
     Group& victims = *holdings.HolderOf(loss.holding).group;
     const bool moved = loss.level.fate == Level::kMoved;
@@ -63,7 +91,6 @@ bool ClearingPlanner::Start(uint64_t serial, Batch& batch, Group& group,
   batch.handing_over = batch.lost_hand_over = false;
   bookings_.Book(batch, group);
   batches_.dirty.insert(serial);
-  return true;
 }
 
 // Heirs keep their victims. The other victims count as going anyway, and are spared if not needed.
@@ -94,9 +121,13 @@ void ClearingPlanner::PlanAgain(uint64_t serial, Batch& batch, Group& group) {
   prospects_.Forget();
   Demand demand = batches_.DemandOf(group, bundles);
   demand.excluded = batch.back_offs.Excluded(cluster_, context_.now_ms);
-  const bool planned = bundles.empty() || (!batches_.YieldsToMove(group, serial) &&
-                                           prospects_.MightDo(group, demand) &&
-                                           Start(serial, batch, group, bundles, demand));
+  bool planned = bundles.empty();
+  if (!planned && !batches_.YieldsToMove(group, serial) && prospects_.MightDo(group, demand)) {
+    if (auto remedy = FindRemedy(group, bundles, demand)) {
+      Start(serial, batch, group, bundles, std::move(*remedy));
+      planned = true;
+    }
+  }
   for (const Victim& victim : loose) {
     if (victim.bundle->record.yields->group_id.empty())
       yields_.Spare(*victim.group, *victim.bundle);

@@ -25,8 +25,11 @@ class ClearingPlanner {
   void PlanAgain(uint64_t serial, Batch& batch, Group& group);
 
  private:
-  bool Start(uint64_t serial, Batch& batch, Group& group, const std::vector<Bundle*>& bundles,
-             const Demand& demand);
+  std::optional<Remedy> FindRemedy(const Group& group, const std::vector<Bundle*>& bundles,
+                                   const Demand& demand);
+  bool MayHarmLessSoon(const Batch& batch, const Group& group, const Remedy& remedy);
+  void Start(uint64_t serial, Batch& batch, Group& group, const std::vector<Bundle*>& bundles,
+             Remedy remedy);
 
   Context& context_;
   ClusterCache& cluster_;

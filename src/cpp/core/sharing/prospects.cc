@@ -67,6 +67,20 @@ bool Prospects::Informed() const {
                                               });
 }
 
+bool Prospects::AnyLanding(int64_t priority, bool or_waiting) const {
+  const auto& batches = placer_.batches().all();
+  for (auto it = batches.lower_bound(Batches::StartOf(priority - 1)); it != batches.end(); ++it) {
+    const Batch& batch = it->second;
+    if (preemptible_.count(batch.group_id) == 0) continue;
+    for (Carrier each :
+         {Carrier::kPlanned, Carrier::kCreating, Carrier::kLanded, Carrier::kLeaving}) {
+      if (batch.Count(each) > 0) return true;
+    }
+    if (or_waiting && batch.Count(Carrier::kWaiting) > 0) return true;
+  }
+  return false;
+}
+
 bool Prospects::Rests(const Group& group) const {
   return group.record().rest && context_.now_ms < group.record().rest->until_ms;
 }

@@ -25,6 +25,9 @@ class Prospects {
   bool AnyToPreemptFor(int64_t priority) const { return Summed().lowest_with_spare < priority; }
   // Whether it is known which of their bundles are idle.
   bool Informed() const;
+  // Whether a bundle that the priority could preempt may have room without being READY yet.
+  // `or_waiting` counts those in Ray's queue, since the news of their placing takes a moment.
+  bool AnyLanding(int64_t priority, bool or_waiting) const;
   // False if even all of them together would free too little. It is quick.
   bool MightDo(const Group& group, const Demand& demand);
   // `later` is as in a Plea.
