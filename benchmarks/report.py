@@ -48,7 +48,7 @@ def row(result: Result) -> str:
         target = (
             f"{'≤' if result.at_most else '≥'} {bound:.3g}{'' if result.met else ', **missed**'}"
         )
-    ratio = f"{result.figure:.2f}" if result.baseline else ""
+    ratio = f"{result.figure:.{2 if result.figure >= 0.01 else 3}f}" if result.baseline else ""
     cells = _cell(result.ours, result.unit), _cell(result.baseline, result.unit), ratio, target
     return f"| {result.name} | {' | '.join(cells)} |"
 
@@ -56,7 +56,7 @@ def row(result: Result) -> str:
 def _plot(results: list[Result]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 0.33 * len(results) + 1.2), layout="constrained")
+    figure = Figure(figsize=(12, 0.33 * len(results) + 1.2), layout="constrained")
     axes = figure.subplots()
     for position, result in enumerate(results):
         # As a cost, so that left is better for rates too.
@@ -70,7 +70,7 @@ def _plot(results: list[Result]) -> None:
         axes.plot((result.at_most or result.at_least or 1) ** power, position, "k|", markersize=12)
     axes.set_yticks(range(len(results)), [result.name for result in results])
     axes.set_xscale("log")
-    ticks = [0.1, 0.2, 0.5, 1, 2, 5]
+    ticks = [0.002, 0.01, 0.05, 0.2, 0.5, 1, 2, 5]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_xticks([], minor=True)
     axes.axvline(1, color="grey", linewidth=0.8, zorder=0)

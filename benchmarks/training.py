@@ -33,6 +33,12 @@ _SAVE_EVERY = 500
 _WARM_UP, _TIMED = 100, 1500
 
 
+def build() -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    """The same everywhere, since a step's time depends on how many values have become denormal."""
+    torch.manual_seed(0)
+    return job.build()
+
+
 def average(model: torch.nn.Module) -> None:
     """The least that a fixed process group needs."""
     gradients = [each.grad for each in model.parameters()]
@@ -52,7 +58,7 @@ def fixed_step(model: Any, optimizer: Any, data: Any, number: int) -> None:
 
 def elastic_steps(run: rtorch.Run, data: Any, count: int) -> Iterator[rtorch.Step]:
     """Each that has been applied."""
-    model, optimizer = job.build()
+    model, optimizer = build()
     for step in run.steps(count, state=[model, optimizer]):
         with step:
             optimizer.zero_grad()
@@ -72,7 +78,7 @@ def steady() -> Iterator[Result]:
 
     def fixed_rank(rank: int, path: Path) -> float:
         dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
-        model, optimizer = job.build()
+        model, optimizer = build()
         return rate_of(fixed_step(model, optimizer, data, number) for number in range(count))
 
     def fixed() -> float:
@@ -142,7 +148,7 @@ def with_ray_train(log: Log, data: Any) -> None:
     from ray.train.torch import TorchTrainer
 
     def loop() -> None:
-        (model, optimizer), first = job.build(), 0
+        (model, optimizer), first = build(), 0
         if checkpoint := train.get_checkpoint():
             first, weights, moments = torch.load(Path(checkpoint.path, "state.pt"))
             model.load_state_dict(weights)
