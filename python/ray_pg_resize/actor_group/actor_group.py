@@ -80,9 +80,7 @@ class ActorGroup:
     def __init__(
         self, group: ResizablePlacementGroup, cls: Any, /, *args: Any, **kwargs: Any
     ) -> None:
-        group_id = context.group_id_of(group)
-        if group_id is None:
-            raise TypeError(f"group must come from rpg.placement_group(), but is {group!r}.")
+        group_id = context.required_group_id(group)
         self._group = ResizablePlacementGroup.from_hex(group_id)
         routing.join(group_id)  # It refuses one of Serve's.
         self._group.wait(0, bundles=[])  # And this, one that is removed.

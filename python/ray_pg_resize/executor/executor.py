@@ -54,9 +54,7 @@ class ElasticExecutor(concurrent.futures.Executor):
         bundle: Mapping[str, float] | None = None,
         idle_timeout_s: float = 30,
     ) -> None:
-        group_id = context.group_id_of(group)
-        if group_id is None:
-            raise TypeError(f"group must come from rpg.placement_group(), but is {group!r}.")
+        group_id = context.required_group_id(group)
         hooks.activate(ResizablePlacementGroup)
         self._queue = dispatcher.queue_of(routing.join(group_id))
         if process.in_worker():

@@ -91,6 +91,12 @@ def group_id_of(group: object) -> str | None:
     return group_id if ids.kind_of(group_id) == ids.ANCHOR else None
 
 
+def required_group_id(group: Any) -> str:
+    if (group_id := group_id_of(group)) is None:
+        raise TypeError(f"group must come from rpg.placement_group(), but is {group!r}.")
+    return group_id
+
+
 def current_group_id() -> str | None:
     """Of the snapshot or resizable group that this code was sent to."""
     if (bundle := current_bundle()) is None:

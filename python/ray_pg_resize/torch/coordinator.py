@@ -207,8 +207,9 @@ class Coordinator:
             if worker.returned and not worker.rank:
                 yield Finish(key)
                 return
-        halted = {key: each for key, each in self._workers.items() if each.rank is not None}
-        halted = {key: each for key, each in halted.items() if each.halt}
+        halted = {
+            k: each for k, each in self._workers.items() if each.halt and each.rank is not None
+        }
         if not (self._final or self._lost_one) and all(each.step >= 0 for each in halted.values()):
             self._hung_at = math.inf
             for key, worker in halted.items():

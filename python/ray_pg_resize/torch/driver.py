@@ -113,9 +113,8 @@ class _Driver:
     ) -> None:
         self._group, self._workers, self._function = group, workers, function
         self._decider, self._keeper, self._shows = decider, keeper, shows
-        #: Those that the coordinator knows, and those that it is done with but that are members.
+        #: Those that the coordinator knows. One that it is done with is no member any more.
         self._known: dict[Any, Member] = {}
-        self._dropped: set[Any] = set()
         # By ref: each one's worker, and what takes its value.
         self._calls: dict[Any, tuple[Any, Callable[[Any, Any], None]]] = {}
         self._results: dict[Any, Returned] = {}
@@ -151,11 +150,10 @@ class _Driver:
         members = self._workers.members()
         if members.epoch != self._epoch:
             self._epoch, present = members.epoch, {each.actor for each in members}
-            self._dropped &= present
             for actor in self._known.keys() - present:
                 self._decider.is_leaving(actor)
             for each in members:
-                if each.actor not in self._known and each.actor not in self._dropped:
+                if each.actor not in self._known:
                     self._start(each)
         return members.starting > 0
 
@@ -203,7 +201,6 @@ class _Driver:
         self._decider.lost(actor, why, self._now)
 
     def _drop(self, actor: Any) -> Member:
-        self._dropped.add(actor)
         self._results.pop(actor, None)
         del self._heard[actor]
         return self._known.pop(actor)
