@@ -24,14 +24,15 @@ def test_two_models_share_a_node():
     assert replica_nodes(app="one") == replica_nodes(app="two")
 
 
-def on_another_node(deployment, app):
-    """It then has a node to itself, though the first has room for it."""
+@contextlib.contextmanager
+def node_is_full(app):
+    """What starts meanwhile has a node to itself, though the application's then has room for it."""
     (node,) = replica_nodes(app=app)
     tenant = ray.util.placement_group(
         [{"CPU": 3}], bundle_label_selector=[{"ray.io/node-id": node}]
     )
     assert tenant.wait(30)
-    run(deployment)
+    yield
     assert node not in replica_nodes()
     ray.util.remove_placement_group(tenant)
 
@@ -41,12 +42,37 @@ def on_another_node(deployment, app):
 def test_compaction_moves_packed_replicas_and_their_spares_once(serving, spares):
     run(elastic(strategy="STRICT_PACK"), "fixed")
     with no_request_fails(serving, "fixed"):
-        on_another_node(elastic(headroom=spares, graceful_shutdown_timeout_s=60), "fixed")
+        with node_is_full("fixed"):
+            run(elastic(headroom=spares, graceful_shutdown_timeout_s=60))
         with no_request_fails(serving):
             pg = rserve.placement_group_of("App", "app")
             until(lambda: replicas(state="PENDING_MIGRATION"), 60)
             until_equal(lambda: nodes_of(pg), replica_nodes(app="fixed") * (1 + spares), 90)
     assert settle(1, spares).bundle_count == 2 + 2 * spares
+
+
+@compacts
+@pytest.mark.parametrize("kind", [plain, elastic])
+def test_compaction_fills_a_node_in_use_though_an_empty_one_is_a_better_fit(serving, kind):
+    run(elastic(strategy="STRICT_PACK", ray_actor_options={"num_gpus": 1}), "fixed")
+    with node_is_full("fixed"):
+        run(kind())
+    with no_request_fails(serving):
+        until_equal(replica_nodes, replica_nodes(app="fixed"), 90)
+
+
+@compacts
+def test_compaction_reserves_no_other_node_for_a_spare_that_does_not_fit(serving):
+    run(elastic(strategy="STRICT_PACK"), "fixed")
+    with node_is_full("fixed"):
+        run(elastic(cpus=2))
+        rserve.configure("App", app="app", headroom=1)
+        pg = settle(1, 1)
+        (emptied,) = set(nodes_of(pg))
+    (filled,) = replica_nodes(app="fixed")
+    until_equal(replica_nodes, [filled], 90)
+    assert sorted(nodes_of(settle(1, 1))) == sorted([filled, emptied])
+    assert pg.bundle_count == 3
 
 
 @compacts

@@ -93,6 +93,10 @@ class Controller:
         compaction = getattr(self._scheduler, "_compacting_node", None)  # Since Ray 2.60.
         return compaction.target_node_id if compaction else None
 
+    def nodes_with_replicas(self) -> frozenset[str]:
+        running = self._scheduler._running_replicas.values()
+        return frozenset(node_id for nodes in running for node_id in nodes.values())
+
     def record_failure(self, deployment_id: Any, message: str) -> None:
         """After a few of these, Serve marks the deployment DEPLOY_FAILED with the message."""
         self._manager._deployment_states[deployment_id].record_replica_startup_failure(message)

@@ -179,6 +179,7 @@ struct MoveBundles {
   std::vector<int64_t> indexes{};
   std::optional<double> drain_timeout_s{};
   std::string manager{};
+  std::vector<std::string> to_node_ids{};
   static constexpr const char* kMessage = "MoveBundlesRequest";
   template <typename Self, typename Visit>
   static void EachField([[maybe_unused]] Self& self, [[maybe_unused]] Visit visit) {
@@ -188,6 +189,7 @@ struct MoveBundles {
     visit("indexes", self.indexes);
     visit("drain_timeout_s", self.drain_timeout_s);
     visit("manager", self.manager);
+    visit("to_node_ids", self.to_node_ids);
   }
 };
 

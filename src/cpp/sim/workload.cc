@@ -104,8 +104,10 @@ void ActOn(Stage& stage, Client& client, const View& view) {
   } else if (dice < -12) {
     std::vector<int64_t> indexes{index};
     if (random.Chance(0.2)) indexes.push_back(AnyIndex(random, view));
-    client.Call(MoveBundles{id, request_id, since, indexes,
-                            random.Chance(0.5) ? std::optional(drain_s) : std::nullopt, manager});
+    MoveBundles move{id, request_id, since, indexes, std::nullopt, manager};
+    if (random.Chance(0.5)) move.drain_timeout_s = drain_s;
+    while (random.Chance(0.3)) move.to_node_ids.push_back(random.Pick(stage.node_ids));
+    client.Call(move);
   } else if (dice < 0) {
     const auto ready = view.LargeEnough({}, BundleState::kReady);
     std::vector<int64_t> indexes{ready.empty() || random.Chance(0.1) ? index : random.Pick(ready)};

@@ -15,6 +15,20 @@ TEST_F(Batches, TurnReadyTogether) {
   EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
 }
 
+TEST_F(Batches, StayPackedThoughASnapshotCountsACarrierBeforeItListsIt) {
+  Begin({{'a', 4}, {'b', 8}}, {});
+  Add({Cpus(2)});
+  Done("create c0");
+  nodes_['a'].available["CPU"] = 2;
+  Look();
+  Add({Cpus(2)});
+  Look();
+  nodes_['a'].available["CPU"] = 4;  // From now on the story subtracts the carrier itself.
+  Seen("c0", kPlaced, "a");
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
+}
+
 TEST_F(Batches, OneThatDoesNotFitWaitsAsAProbeAndThenTakesItsRoom) {
   Begin({{'a', 3}}, {});
   EXPECT_EQ(Add({Cpus(2), Cpus(2)}), "store; reply added 0-1");

@@ -158,6 +158,32 @@ TEST_F(ResizeToCount, FreesANodeWhenItCan) {
   EXPECT_EQ(ResizeTo(2), "store; reply removed 0; remove c0");
 }
 
+class MovingToNodes : public Story {
+ protected:
+  // Left to itself, a move would take the tightest fit, which is b.
+  void SetUp() override {
+    Begin({{'a', 2}, {'b', 3}, {'c', 8}, {'d', 1}}, {Cpus(2)});
+    ASSERT_EQ(Table(), "0:READY@a");
+  }
+
+  void MoveTo(char node) {
+    Ask(MoveBundles{kGroup, std::to_string(last_call_), 0, {0}, 0, "", {NodeId(node)}});
+  }
+};
+
+TEST_F(MovingToNodes, GoesThere) {
+  MoveTo('c');
+  Obey();
+  EXPECT_EQ(Table(), "1:READY@c");
+}
+
+TEST_F(MovingToNodes, IsRefusedIfTheyHaveNoRoom) {
+  for (char node : {'a', 'd', 'e'}) {
+    MoveTo(node);
+    EXPECT_EQ(Table(), "0:READY@a");
+  }
+}
+
 using Waits = Story;
 
 TEST_F(Waits, EndsWhenTheNamedBundlesAreReady) {

@@ -113,11 +113,12 @@ class Keeper:
             ]
         if in_vain:
             self._group.change(service_pb2.RemoveBundlesRequest(indexes=in_vain))
-        for index in there:
-            with contextlib.suppress(ValueError):  # It is being preempted, or suits no other node.
-                self._group.change(
-                    service_pb2.MoveBundlesRequest(indexes=[index], drain_timeout_s=demand.notice_s)
-                )
+        for index in there if demand.filling else ():
+            move = service_pb2.MoveBundlesRequest(
+                indexes=[index], to_node_ids=demand.filling, drain_timeout_s=demand.notice_s
+            )
+            with contextlib.suppress(ValueError):  # It is being preempted, or they have no room.
+                self._group.change(move)
 
     def _fall_back(self) -> bool:
         pool, changed = self._pool, False

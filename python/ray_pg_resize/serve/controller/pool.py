@@ -58,8 +58,9 @@ class Demand:
     priority: int = 0
     movable: bool = False
     notice_s: float = 0
-    #: A node that Serve wants to empty.
+    #: A node that Serve wants to empty, and those that it means to fill instead.
     compacting: str | None = None
+    filling: frozenset[str] = frozenset()
 
 
 @dataclass

@@ -223,8 +223,10 @@ class Scheduler:
                 )
 
         states: dict[Any, str] = {}
-        for demand in demands.values():
-            demand.compacting = self._controller.compacting_node()
+        if compacting := self._controller.compacting_node():
+            filling = self._controller.nodes_with_replicas() - {compacting}
+            for demand in demands.values():
+                demand.compacting, demand.filling = compacting, filling
         watched = {id for demand in demands.values() for id in demand.floors} | set(self._evictions)
         for id in watched:
             states |= self._controller.replicas(id)

@@ -84,6 +84,7 @@ struct Batch {
   int64_t room_deadline_ms = kNever;
   BackOffs back_offs;
   bool lost_room = false;
+  std::set<std::string> first_choice;  // The nodes that a move was asked to go to.
 
   std::string probe_id;
   NativeSpec probe;

@@ -68,7 +68,7 @@ bool Gathering::ReclaimFromGatherer(uint64_t serial, const Demand& demand) {
     if (bundle->record.used) continue;
     AddTo(held, FootprintOf(*bundle->shape, batches_.Of(group, *bundle).node_ids));
   }
-  if (held.empty() || !FitsWith(cluster_, held, demand)) return false;
+  if (held.empty() || !MakePlanWith(cluster_, held, demand)) return false;
   EndTurn();
   return true;
 }

@@ -311,13 +311,18 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker&
 
   std::optional<Plan> plan;
   if (no_room_.count(demand.bundles) == 0 && (!batch.weighed || precedence_.MightFit(batch))) {
-    plan = MakePlan(cluster_, demand);
+    if (!batch.first_choice.empty()) plan = MakePlanAmong(cluster_, demand, batch.first_choice);
+    if (!plan) plan = MakePlan(cluster_, demand);
     if (!plan && demand.IsPlain()) no_room_.insert(demand.bundles);
   }
   const bool trusted = plan && plan->ideal && !batch.lost_room;
   if (!trusted && !cluster_.NewerThan(batch.changed_op)) {
     batches_.wants_snapshot = true;
     Undecided(serial, batch);
+    return false;
+  }
+  if (plan && !plan->ideal && MayDoBetterSoon(demand) && Undecided(serial, batch)) {
+    awaits_room_ = true;
     return false;
   }
   // The probe's nodes are kept until tried, since a plan may rest on room that is not there.
@@ -342,6 +347,12 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker&
   batches_.dirty.erase(serial);
   batch.room_deadline_ms = batch.promised_since_ms = kNever;
   return true;
+}
+
+bool Placer::MayDoBetterSoon(const Demand& demand) {
+  if (cluster_.in_doubt().empty()) return false;
+  const auto plan = MakePlanWith(cluster_, cluster_.in_doubt(), demand);
+  return plan && plan->ideal;
 }
 
 void Placer::OnNoRoom(uint64_t serial, Batch& batch, Group& group, const Demand& demand,

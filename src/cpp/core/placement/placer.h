@@ -64,6 +64,8 @@ class Placer {
   // Has lower priorities wait for the batch, for a while. Returns whether they still do.
   bool Undecided(uint64_t serial, Batch& batch);
   bool BehindTheUndecided(uint64_t serial);
+  // Whether the room that is in doubt would give the strategy what it likes.
+  bool MayDoBetterSoon(const Demand& demand);
   void OnNoRoom(uint64_t serial, Batch& batch, Group& group, const Demand& demand,
                 RoomMaker& room_maker);
   void ForgoDeadNodes(Batch& batch, Group& group, RoomMaker& room_maker);

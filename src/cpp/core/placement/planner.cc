@@ -335,11 +335,22 @@ std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand) 
   return std::nullopt;
 }
 
-bool FitsWith(ClusterCache& cluster, const Footprint& more_room, const Demand& demand) {
+std::optional<Plan> MakePlanAmong(const ClusterCache& cluster, Demand demand,
+                                  const std::set<std::string>& node_ids) {
+  for (const Node& node : cluster.nodes()) {
+    if (node_ids.count(node.id) == 0) demand.excluded.insert(node.id);
+  }
+  auto plan = MakePlan(cluster, demand);
+  if (plan) plan->ideal = true;
+  return plan;
+}
+
+std::optional<Plan> MakePlanWith(ClusterCache& cluster, const Footprint& more_room,
+                                 const Demand& demand) {
   cluster.Suppose(more_room, 1);
-  const bool fits = MakePlan(cluster, demand).has_value();
+  auto plan = MakePlan(cluster, demand);
   cluster.Suppose(more_room, -1);
-  return fits;
+  return plan;
 }
 
 }  // namespace rpg

@@ -45,8 +45,12 @@ struct Plan {
 };
 
 std::optional<Plan> MakePlan(const ClusterCache& cluster, const Demand& demand);
-// Whether there would be a plan if that room were free too. The cluster is left as it was.
-bool FitsWith(ClusterCache& cluster, const Footprint& more_room, const Demand& demand);
+// Any plan on those nodes counts as ideal.
+std::optional<Plan> MakePlanAmong(const ClusterCache& cluster, Demand demand,
+                                  const std::set<std::string>& node_ids);
+// The plan if that room were free too. The cluster is left as it was.
+std::optional<Plan> MakePlanWith(ClusterCache& cluster, const Footprint& more_room,
+                                 const Demand& demand);
 
 inline bool Suits(const Piece& piece, const Node& node, const Resources& room) {
   return room.Covers(piece.resources) && piece.selector.Matches(node.labels);

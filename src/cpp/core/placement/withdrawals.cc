@@ -99,7 +99,7 @@ bool Withdrawals::CouldTakeRoomOf(const Batch& batch, uint64_t rival) {
   const Batch& other = batches_.all().at(rival);
   Group& group = groups_.at(other.group_id);
   const Demand demand = batches_.DemandOf(group, batches_.Unplaced(other, group));
-  const bool fits = !demand.bundles.empty() && FitsWith(cluster_, room, demand);
+  const bool fits = !demand.bundles.empty() && MakePlanWith(cluster_, room, demand);
   if (!fits && only_planned) harmless_probes_.insert(rival);
   return fits;
 }

@@ -17,6 +17,7 @@ constexpr int64_t kUsualLagMs = 200;
 void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
   snapshot_op_ = snapshot.op;
   released_on_.clear();
+  in_doubt_.clear();
   most_room_.reset();
   reserved_ = {snapshot.reserved.begin(), snapshot.reserved.end()};
   const std::vector<Node> before = std::exchange(nodes_, {});
@@ -46,6 +47,7 @@ void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
     taking.listed = reserved_.count(it->first) != 0;
     const bool placed_before = taking.done_ms != kNever && NewerThan(taking.done_op);
     taking.in_snapshot = taking.listed || placed_before;
+    if (taking.created && !taking.in_snapshot) AddTo(in_doubt_, taking.footprint);
     if (placed_before && (taking.listed || context_.now_ms - taking.done_ms > kLongestLagMs)) {
       it = takings_.erase(it);
     } else {
@@ -103,13 +105,6 @@ bool ClusterCache::Overbooked(const Footprint& footprint) const {
     }
   }
   return false;
-}
-
-bool ClusterCache::MayCountTwice(const std::string& node_id) const {
-  return std::any_of(takings_.begin(), takings_.end(), [&](const auto& entry) {
-    const Correction& taking = entry.second;
-    return taking.created && !taking.in_snapshot && taking.footprint.count(node_id) != 0;
-  });
 }
 
 void ClusterCache::Shift(const Footprint& footprint, Resources Node::* room, int sign) {
@@ -170,6 +165,7 @@ void ClusterCache::Landed(const std::string& id, Footprint footprint) {
   Cancel(id);
   Correction& taking = takings_[id] = Correction{std::move(footprint), true};
   taking.in_snapshot = taking.listed = reserved_.count(id) != 0;
+  if (!taking.in_snapshot) AddTo(in_doubt_, taking.footprint);
   ApplyTaking(taking, 1);
   Placed(id);
 }

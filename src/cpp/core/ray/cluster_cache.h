@@ -46,9 +46,9 @@ class ClusterCache {
   bool HasRoom(const Footprint& footprint, Resources Node::* room) const;
   // Whether a footprint that is already planned has lost its room, or a node.
   bool Overbooked(const Footprint& footprint) const;
-  // Whether the node may have more room than it seems to: a group has been created there since the
-  // snapshot was asked for, or found to be there, and the snapshot may have counted it already.
-  bool MayCountTwice(const std::string& node_id) const;
+  // Room that the nodes may have beyond what they seem to. Ray was placing these groups as the
+  // snapshot was taken, so it may have counted them already. A later one will tell.
+  const Footprint& in_doubt() const { return in_doubt_; }
   bool AwaitsRelease() const { return !releases_.empty(); }
 
   // A native group's life, in order. Cancel ends it where it turned out to hold nothing.
@@ -95,6 +95,7 @@ class ClusterCache {
   std::unordered_map<std::string, size_t> positions_;
   std::unordered_set<std::string> reserved_;
   std::map<std::string, Correction> takings_, releases_;
+  Footprint in_doubt_;
 };
 
 }  // namespace rpg

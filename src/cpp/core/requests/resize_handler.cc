@@ -271,13 +271,26 @@ void ResizeHandler::Handle(uint64_t call, const MoveBundles& request) {
   if (auto why = CheckMoves(*group, *bundles, off); !why.empty()) {
     return context_.Refuse(call, Refusal::kInvalidArgument, "Cannot move: " + why + ".");
   }
+  const std::set<std::string> to(request.to_node_ids.begin(), request.to_node_ids.end());
+  if (!to.empty()) {
+    if (bundles->size() != 1) {
+      return context_.Refuse(call, Refusal::kInvalidArgument,
+                             "Cannot move: to_node_ids takes one bundle at a time.");
+    }
+    Demand demand = batches_.DemandOf(*group, *bundles);
+    demand.off = off;
+    if (!MakePlanAmong(cluster_, demand, to)) {
+      return context_.Refuse(call, Refusal::kInvalidArgument,
+                             "Cannot move: the nodes in to_node_ids have no room for it.");
+    }
+  }
   if (!AdmitGrowth(call, group, specs)) return;
   Receipt receipt;
   receipt.request_id = request.request_id;
   receipt.first_added = group->record().next_index;
   receipt.added_count = bundles->size();
   for (Bundle* bundle : *bundles)
-    yields_.MoveByHand(*group, *bundle, {off.begin(), off.end()}, drain_s);
+    yields_.MoveByHand(*group, *bundle, {off.begin(), off.end()}, to, drain_s);
   Acknowledge(call, *group, std::move(receipt), request.since);
 }
 

@@ -39,7 +39,9 @@ bool ClearingPlanner::MayHarmLessSoon(const Batch& batch, const Group& group,
                                       const Remedy& remedy) {
   std::set<std::string> node_ids;
   for (const auto& each : remedy.plan.node_ids) node_ids.insert(each.begin(), each.end());
-  const auto unsure = [&](const std::string& node_id) { return cluster_.MayCountTwice(node_id); };
+  const auto unsure = [&](const std::string& node_id) {
+    return cluster_.in_doubt().count(node_id) != 0;
+  };
   if (!remedy.losses.empty() && std::any_of(node_ids.begin(), node_ids.end(), unsure)) return true;
   // Room that was just given back often goes to a victim's replacement, which is then idle.
   const auto ends_work = [](const Loss& loss) {

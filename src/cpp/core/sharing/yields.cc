@@ -39,9 +39,11 @@ void Yields::MarkToMove(Group& group, Bundle& bundle, const Home& member,
 }
 
 void Yields::MoveByHand(Group& group, Bundle& bundle, std::vector<std::string> off_node_ids,
-                        double drain_s) {
+                        std::set<std::string> to_node_ids, double drain_s) {
   const Bundle& replacement = lifecycle_.AddReplacement(
       group, bundle, {bundle.record.index, std::move(off_node_ids), drain_s});
+  Batches& batches = placer_.batches();
+  batches.all().at(batches.Of(group, replacement).batch).first_choice = std::move(to_node_ids);
   NoteYield(group, bundle, {DrainReason::kMoved, "", 0, replacement.record.index});
 }
 

@@ -17,7 +17,7 @@ class Yields {
   void Mark(Group& group, Bundle& bundle, const Home& member);
   void MarkToMove(Group& group, Bundle& bundle, const Home& member, const std::string& to_node_id);
   void MoveByHand(Group& group, Bundle& bundle, std::vector<std::string> off_node_ids,
-                  double drain_s);
+                  std::set<std::string> to_node_ids, double drain_s);
 
   // These take one that is marked or ousted.
   bool AwaitsReplacement(Group& group, const Bundle& bundle) const;
