@@ -8,6 +8,7 @@ from ray import serve
 
 import ray_pg_resize.serve as rserve
 from ray_pg_resize.client import session
+from ray_pg_resize.compat import process
 from ray_pg_resize.compat import serve as compat
 from tests.support import *
 
@@ -115,6 +116,11 @@ def settle(count, spares=0, name="App", app="app", timeout_s=90):
     used = {carrier_of(each) for each in replicas(name, app)}
     assert len(used) == count and used <= set(carriers(pg).values())
     return pg
+
+
+def is_in_the_controllers_log(text):
+    logs = Path(process.worker.node.get_logs_dir_path(), "serve").glob("controller_*.log")
+    return any(text in log.read_text() for log in logs)
 
 
 def kill_controller():

@@ -65,14 +65,31 @@ def test_compaction_fills_a_node_in_use_though_an_empty_one_is_a_better_fit(serv
 def test_compaction_reserves_no_other_node_for_a_spare_that_does_not_fit(serving):
     run(elastic(strategy="STRICT_PACK"), "fixed")
     with node_is_full("fixed"):
-        run(elastic(cpus=2))
-        rserve.configure("App", app="app", headroom=1)
+        run(elastic(cpus=2, headroom=1))
         pg = settle(1, 1)
         (emptied,) = set(nodes_of(pg))
     (filled,) = replica_nodes(app="fixed")
     until_equal(replica_nodes, [filled], 90)
     assert sorted(nodes_of(settle(1, 1))) == sorted([filled, emptied])
     assert pg.bundle_count == 3
+
+
+@compacts
+def test_compaction_gives_up_on_a_replica_that_cannot_move_and_goes_on_with_others(serving):
+    def only(name, **options):
+        return {"label_selector": {"name": name}, **options}
+
+    run(elastic(strategy="STRICT_PACK", ray_actor_options=only("b")), "fixed")
+    # Serve goes by its first choice, but its bundle has the fallback's selector.
+    with node_is_full("fixed"):
+        run(elastic(ray_actor_options=only("b", fallback_strategy=[only("c")])))
+    before = pids()
+    with no_request_fails(serving):
+        until(lambda: is_in_the_controllers_log("Calling off the compaction"), 60)
+        with node_is_full("fixed"):
+            run(plain(ray_actor_options=only("!c")), "other")
+        until_equal(lambda: replica_nodes(app="other"), replica_nodes(app="fixed"), 90)
+    assert (pids(), settle(1).bundle_count) == (before, 2)
 
 
 @compacts

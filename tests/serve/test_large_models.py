@@ -81,6 +81,22 @@ def test_a_replicas_room_passes_to_its_successor_with_its_children_gone(serving,
     succeed(die_with_the_controller)
 
 
+@pytest.mark.slow
+def test_in_a_shared_group_a_replicas_room_does_not_pass_to_another_deployment(serving):
+    run(elastic(group="both", **WATCHFUL), label="old")
+    run(elastic(group="both"), "greedy")
+    until_equal(free, 10)
+    all_but(0)
+    scale(2, app="greedy")
+    until(lambda: replicas(app="greedy", state="STARTING"))
+    with no_request_fails(serving, "app", "greedy"):
+        run(elastic(group="both", **WATCHFUL), label="new")
+    before = pids()
+    os.kill(*before, signal.SIGKILL)
+    until(lambda: pids() - before, 60)
+    assert len(pids(app="greedy")) == 1
+
+
 def data_parallel(gangs=1, **options):
     gang = {"gang_size": 2, "gang_placement_strategy": "PACK"}
     return engine(num_replicas=2 * gangs, gang_scheduling_config=gang, **options)
@@ -183,6 +199,18 @@ def test_a_replica_that_waits_takes_whichever_choice_gets_room():
     ray.util.remove_placement_group(tenants["b"])
     settle(1)
     assert names_of(replica_nodes()) == ["b"]
+
+
+@pytest.mark.slow
+def test_a_successor_takes_its_predecessors_room_rather_than_a_fallback(serving):
+    fallback = [{"label_selector": {"name": "b"}}]
+    options = {"label_selector": {"name": "c"}, "fallback_strategy": fallback}
+    deployment = elastic(cpus=4, graceful_shutdown_wait_loop_s=3, ray_actor_options=options)
+    run(deployment, label="old")
+    room = list(carriers(settle(1)).values())
+    with no_request_fails(serving):
+        run(deployment, label="new")
+    assert list(carriers(settle(1)).values()) == room
 
 
 def test_a_replicas_bundles_have_fallbacks_too():

@@ -132,8 +132,7 @@ def test_settings_that_do_nothing_are_pointed_out(capsys):
     # As ray.serve.llm builds it from an LLMConfig with a runtime_env.
     lost = {"ray_actor_options": {"runtime_env": {"env_vars": {"RAY_PG_RESIZE_HEADROOM": "1"}}}}
     assert "LLMConfig's runtime_env replaces" in warning(plain(), {"deployment_config": lost})
-    logs = Path(process.worker.node.get_logs_dir_path(), "serve").glob("controller_*.log")
-    assert any("'RAY_PG_RESIZ_HEADROOM' is not a setting" in log.read_text() for log in logs)
+    assert is_in_the_controllers_log("'RAY_PG_RESIZ_HEADROOM' is not a setting")
 
 
 def test_a_shared_group_changes_strategy_only_with_all_its_deployments():

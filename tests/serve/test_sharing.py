@@ -84,6 +84,53 @@ def test_a_moved_replica_serves_until_its_successor_runs(serving, groups, tmp_pa
         assert nodes_of(settle(1)) == replica_nodes() != [node]
 
 
+@pytest.mark.slow
+def test_an_update_drains_a_replica_that_is_being_moved(serving, groups, tmp_path):
+    starting, answering = Gate(tmp_path, "starting"), Gate(tmp_path, "answering")
+    holds_starts = tmp_path / "hold"
+
+    class Held(App):
+        def __init__(self, label):
+            if holds_starts.exists():
+                starting()
+
+        async def answer(self):
+            await asyncio.to_thread(answering)
+            return os.getpid()
+
+    options = {"num_replicas": 2, "rolling_update_percentage": 1, "max_ongoing_requests": 1}
+    deployment = elastic(cls=Held, strategy="SPREAD", preemptible=True, **options)
+    handle = run(deployment)
+    node, before = nodes_of(settle(2))[0], pids()
+    calls = [handle.answer.remote() for _ in before]
+    until_equal(answering.arrivals, 2)
+    holds_starts.touch()
+    groups([{"CPU": 4}], bundle_label_selector=[{"ray.io/node-id": node}])
+    until(lambda: starting.arrivals() and replicas(state="PENDING_MIGRATION"), 60)
+    with pytest.raises(rserve.DeploymentTimeout):
+        run(deployment, label="new", timeout_s=1)
+    until_equal(lambda: replicas(state="PENDING_MIGRATION"), [])
+    answering.open()
+    assert {each.result(timeout_s=60) for each in calls} == before
+
+
+@pytest.mark.slow
+def test_replicas_that_a_failed_update_has_left_in_an_old_group_are_not_preempted(groups):
+    class Broken:
+        def __init__(self, label):
+            raise KeyError
+
+    run(elastic(num_replicas=3, preemptible=True))
+    old = settle(3)
+    assert old.sharing["preemptible"]
+    with pytest.raises(rserve.FailedDeployment):
+        run(elastic(cls=Broken, num_replicas=3, group="new", max_constructor_retry_count=1))
+    until_equal(lambda: (ready(old), old.sharing["preemptible"]), (2, False))
+    before = pids()
+    assert not groups([CPU] * 7, priority=1).wait(3)
+    assert pids() == before and ready(old) == 2
+
+
 def test_a_spare_yields_to_a_higher_priority_but_a_replica_does_not(serving, groups):
     run(elastic(cpus=4, headroom=1), "cheap")
     cheap, before = settle(1, spares=1, app="cheap"), pids(app="cheap")

@@ -139,6 +139,24 @@ def test_a_files_actor_options_keep_the_decorators_settings(dashboard, config, t
 
 
 @pytest.mark.slow
+def test_an_applications_settings_reach_a_deployment_with_variables_of_its_own(
+    dashboard, config, tmp_path
+):
+    (tmp_path / "own.py").write_text(
+        "from serve_app import Model\n"
+        "options = {'runtime_env': {'env_vars': {'RAY_PG_RESIZE_STRATEGY': 'SPREAD'}}}\n"
+        "app = Model.options(ray_actor_options=options).bind()\n"
+    )
+    variables = {"RAY_PG_RESIZE_STRATEGY": "PACK", "RAY_PG_RESIZE_HEADROOM": 1}
+    environment = {"env_vars": {"PYTHONPATH": f"{tmp_path}:{EXAMPLES}", **variables}}
+    application = {"import_path": "own:app", "runtime_env": environment}
+    rest(dashboard, "PUT", config[0] | {"applications": [application]})
+    until(lambda: replicas("Model", "default"), 90)
+    assert settle(1, 1, "Model", "default").strategy == "SPREAD"
+    rest(dashboard, "DELETE")
+
+
+@pytest.mark.slow
 def test_a_rest_delete_leaves_nothing_even_if_the_controller_dies_half_way(dashboard, config):
     settings = config[0]
     del settings["applications"][0]

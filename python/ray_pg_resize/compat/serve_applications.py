@@ -56,8 +56,11 @@ class Gate(Protocol):
     def prepare(self, runtime_env: dict[str, Any], args: dict[str, Any]) -> None:
         """May change what an application's config builds it with."""
 
-    def overridden(self, built: Any, info: Any) -> None:
-        """May change the DeploymentInfo that a config has made of the one in the code."""
+    def overridden(self, built: Any, info: Any, runtime_env: dict[str, Any]) -> None:
+        """May change the DeploymentInfo that a config has made of the one in the code.
+
+        The ``runtime_env`` is the application's.
+        """
 
     def review(self, application: Application) -> Verdict:
         """Called at every tick."""
@@ -173,10 +176,10 @@ def _mend_configs(ask: Guard) -> None:
         ask("prepare", config.runtime_env, config.args)
         return apply(self, config, *args, **kwargs)
 
-    def override_and_mend(built: Infos, *args: Any, **kwargs: Any) -> Any:
-        infos = override(dict(built), *args, **kwargs)
+    def override_and_mend(built: Infos, config: Any, *args: Any, **kwargs: Any) -> Any:
+        infos = override(dict(built), config, *args, **kwargs)
         for name, info in infos.items():
-            ask("overridden", built[name], info)
+            ask("overridden", built[name], info, config.runtime_env if config else {})
         return infos
 
     app_class.apply_app_config = prepare_and_apply

@@ -27,6 +27,8 @@ with ray_names():
         deployment_state.DeploymentState,
         "record_replica_startup_failure",
         "migrate_replicas_on_draining_nodes",
+        "_stop_or_update_outdated_version_replicas",
+        "_stop_replica",
         "_get_target_replica_delta",
         "_terminally_failed",
     )
@@ -92,6 +94,9 @@ class Controller:
     def compacting_node(self) -> str | None:
         compaction = getattr(self._scheduler, "_compacting_node", None)  # Since Ray 2.60.
         return compaction.target_node_id if compaction else None
+
+    def call_off_compaction(self) -> None:
+        self._scheduler._fail_compaction()
 
     def nodes_with_replicas(self) -> frozenset[str]:
         running = self._scheduler._running_replicas.values()
@@ -301,6 +306,28 @@ def _migrate_evicted_replicas(ask: Guard) -> None:
     state_class.migrate_replicas_on_draining_nodes = with_evictions
 
 
+def _drain_outdated_migrants(ask: Guard) -> None:
+    """An update would kill a replica that awaits its migration, though it serves meanwhile."""
+    state_class: Any = deployment_state.DeploymentState
+    update = state_class._stop_or_update_outdated_version_replicas
+
+    @functools.wraps(update)
+    def gently(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def stop(replica: Any, graceful_stop: bool = True) -> None:
+            migrates = replica.actor_details.state == common.ReplicaState.PENDING_MIGRATION
+            state_class._stop_replica(self, replica, graceful_stop or migrates)
+
+        if not ask("evictions", self._id):
+            return update(self, *args, **kwargs)
+        self._stop_replica = stop
+        try:
+            return update(self, *args, **kwargs)
+        finally:
+            del self._stop_replica
+
+    state_class._stop_or_update_outdated_version_replicas = gently
+
+
 def _keep_carriers_of_gangs() -> None:
     """A restarted controller learns each gang's group from its replicas, and would remove it."""
     wrapper_class: Any = deployment_state.ActorReplicaWrapper
@@ -335,6 +362,7 @@ def install_policy(
             ask = Guard(scheduler.policy)
             scheduler.__class__ = _subclass(type(scheduler), ask, say_whether_on)
             _migrate_evicted_replicas(ask)
+            _drain_outdated_migrants(ask)
             _keep_carriers_of_gangs()
             say_whether_on(True)
         return scheduler

@@ -49,7 +49,7 @@ def _subjects(app: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], dict[A
             if isinstance(model, dict) and "model_loading_config" in model:  # An LLMConfig.
                 options = model.get("deployment_config") or {}
                 own = settings.variables_of(options.get("ray_actor_options"))
-                yield f"{name}[{position}]", options, own | settings.variables_of(model)
+                yield f"{name}[{position}]", options, shared | own | settings.variables_of(model)
 
 
 def _strays(value: Any, path: tuple[Any, ...], seen: set[tuple[int, Any]]) -> Iterator[Finding]:

@@ -29,6 +29,49 @@ TEST_F(Batches, StayPackedThoughASnapshotCountsACarrierBeforeItListsIt) {
   EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
 }
 
+TEST_F(Batches, StayPackedThoughAnotherTenantHasJustFilledTheirNode) {
+  Begin({{'a', 2}, {'b', 4}, {'c', 8}}, {});
+  After(500);
+  nodes_['a'].available["CPU"] = 0;
+  EXPECT_EQ(Add({Cpus(1), Cpus(1)}), "store; reply added 0-1");
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@b 1:READY@b");
+}
+
+TEST_F(Batches, OneFollowsASiblingThatRayHasPutElsewhere) {
+  Begin({{'a', 2}, {'b', 4}, {'c', 8}}, {});
+  After(500);
+  nodes_['a'].available["CPU"] = 0;
+  EXPECT_EQ(Add({Cpus(1)}), "store; reply added 0; create c0 @a");
+  EXPECT_EQ(Add({Cpus(1)}), "store; reply added 1");
+  Done("create c0");
+  Look();
+  Look();
+  Seen("c0", kPlaced, "c");
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@c 1:READY@c");
+}
+
+TEST_F(Batches, OneThatHasKeptRoomOnADrainingNodeStillGetsTheRest) {
+  Begin({{'a', 4}, {'b', 2}}, {});
+  Add({Cpus(4), Cpus(2)});
+  Look();
+  Ask(UseBundle{kGroup, 0});
+  Done("create c0");
+  Seen("c0", kPlaced, "a");
+  nodes_['a'].draining = true;
+  nodes_['b'].available["CPU"] = 0;
+  Done("create c1");
+  Look();
+  Seen("c1", kAbsent);
+  Obey();
+  ASSERT_EQ(Table(), "0:PENDING 1:PENDING");
+  nodes_['b'].available["CPU"] = 2;
+  Look();
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@a 1:READY@b");
+}
+
 TEST_F(Batches, OneThatDoesNotFitWaitsAsAProbeAndThenTakesItsRoom) {
   Begin({{'a', 3}}, {});
   EXPECT_EQ(Add({Cpus(2), Cpus(2)}), "store; reply added 0-1");

@@ -78,8 +78,10 @@ class Admission:
         settings.quote_values(settings.variables_of({"runtime_env": runtime_env}))
         keep_settings_of_models(args)
 
-    def overridden(self, built: Any, info: Any) -> None:
-        settings.keep(_variables(built), serve.actor_options_of(info))
+    def overridden(self, built: Any, info: Any, runtime_env: dict[str, Any]) -> None:
+        # Serve gives the application's to no unlisted deployment that has a runtime_env of its own.
+        for earlier in (_variables(built), settings.variables_of({"runtime_env": runtime_env})):
+            settings.keep(earlier, serve.actor_options_of(info))
 
     def review(self, application: Application) -> Verdict:
         judged = self._judged.pop(application.name, None)

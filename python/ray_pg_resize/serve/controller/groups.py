@@ -53,6 +53,8 @@ class ControllerGroups:
         self.recovering: dict[Any, bool] = {}
         #: Until then, a bundle that looks free may have a replica in it.
         self.recovered = False
+        #: The pools' demands have been stated since, so they count the replicas that were found.
+        self.informed = False
         self._controller_id = controller_id
         self._manager = manager_name(self._controller_id)
         self._keepers: dict[str, Keeper] = {}  # By the pool's name.
@@ -62,7 +64,7 @@ class ControllerGroups:
         if not self.recovered:
             self._attempt(self._recover, "find its placement groups")
         with self.lock:
-            pools = list(self.pools.values()) if self.recovered else []
+            pools = list(self.pools.values()) if self.informed else []
         for pool in pools:
             self._attempt(functools.partial(self._reconcile, pool), f"resize {pool.name}")
         return 0

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -20,6 +20,9 @@ from ray_pg_resize.serve.controller.pool import Demand, Pool
 from ray_pg_resize.serve.controller.vacating import Vacater
 
 logger = logging.getLogger("ray.serve")
+
+# Serve may see room before the service does, which reads the cluster every second or two.
+_MOVE_PATIENCE_S = 5
 
 OLD_SERVICE = (
     "The service runs an earlier release of ray-pg-resize, so priorities, fallbacks and compaction "
@@ -41,6 +44,7 @@ class Keeper:
         #: As the service has it. None if it has never been told any.
         self._sharing = sharing
         self._warned = False
+        self._refused_since: dict[int, float] = {}
 
     def run(self) -> bool:
         """One round. Returns whether another should follow at once."""
@@ -71,7 +75,10 @@ class Keeper:
         with self._lock:
             self._pool.renew_offers()
             demand, offered = self._pool.demand, sorted(self._pool.offered)
-        if demand is None or not (self._sharing or demand.priority or demand.movable or offered):
+        if demand is None:  # Its replicas are of old versions, and Serve would replace none.
+            last = self._sharing or records_pb2.Sharing()
+            demand = Demand(priority=last.priority, notice_s=last.notice_s)
+        if not (self._sharing or demand.priority or demand.movable or offered):
             return
         if not session.current().client.offers(features.MANAGING):
             if not self._warned:
@@ -113,22 +120,33 @@ class Keeper:
             ]
         if in_vain:
             self._group.change(service_pb2.RemoveBundlesRequest(indexes=in_vain))
-        for index in there if demand.filling else ():
-            move = service_pb2.MoveBundlesRequest(
-                indexes=[index], to_node_ids=demand.filling, drain_timeout_s=demand.notice_s
-            )
-            with contextlib.suppress(ValueError):  # It is being preempted, or they have no room.
-                self._group.change(move)
+        refused, now = [index for index in there if not self._move(index, demand)], time.monotonic()
+        self._refused_since = {index: self._refused_since.get(index, now) for index in refused}
+        with self._lock:
+            for index, since in self._refused_since.items():
+                if node_id and index in pool.held and now - since > _MOVE_PATIENCE_S:
+                    pool.stuck_on[node_id] = now
+
+    def _move(self, index: int, demand: Demand) -> bool:
+        move = service_pb2.MoveBundlesRequest(
+            indexes=[index], to_node_ids=demand.filling, drain_timeout_s=demand.notice_s
+        )
+        try:
+            return bool(demand.filling and self._group.change(move))
+        except ValueError:  # It is being preempted, or those nodes have no room that suits it.
+            return False
 
     def _fall_back(self) -> bool:
         pool, changed = self._pool, False
         for kind in list((pool.demand or Demand()).needs):
             with self._lock:
-                unplaced = {
-                    index: shape
+                waiting = [
+                    (index, shape)
                     for index, shape in pool.free.items()
                     if kind[1:] and shape in kind and pool.node_of(index) is None
-                }
+                ]
+                # A successor would rather have its predecessor's room than a fallback.
+                unplaced = dict(waiting[len(pool.returning(kind)) :])
             if unplaced and (better := fallbacks.better_shapes(self._group, kind, unplaced)):
                 self._resize(functools.partial(self._swap, better))
                 changed = True

@@ -83,6 +83,10 @@ class Pool:
     leaving: set[int] = field(default_factory=set)
     #: The bundles that a higher priority may take.
     offered: set[int] = field(default_factory=set)
+    #: For each free bundle that has been held, the deployment that last did.
+    vacated_by: dict[int, Any] = field(default_factory=dict)
+    #: The nodes that compaction has failed to get a replica off, and when it gave up.
+    stuck_on: dict[str, float] = field(default_factory=dict)
 
     def bundle(self, index: int) -> Bundle | None:
         return self.group.bundle(index) if self.group else None
@@ -108,7 +112,7 @@ class Pool:
         return self.held.setdefault(index, holding)
 
     def release(self, index: int, *, usable: bool = True) -> None:
-        del self.held[index]
+        self.vacated_by[index] = self.held.pop(index).deployment
         if self.group is not None:
             self.group.release(index, _HOLD)
         if not usable:
@@ -133,6 +137,7 @@ class Pool:
             # A move's new bundle is for the replica that is still in the old one.
             if (old := self.replaced_by(index)) is None or old.state == BundleState.DRAINING
         }
+        self.vacated_by = {i: each for i, each in self.vacated_by.items() if i in self.free}
 
     def ready_for(self, kind: Kind, draining_nodes: Collection[str]) -> list[int]:
         """The free bundles in which a replica of this kind would start at once, the best first."""
@@ -217,6 +222,15 @@ class Pool:
             for kind, need, kept in self._allotted()
         }
 
+    def returning(self, kind: Kind) -> list[Holding]:
+        """Their bundles will suit that kind once they have stopped."""
+        return [
+            holding
+            for index, holding in self.held.items()
+            if holding.stopping and self.shapes.get(index) in kind
+            if (each := self.bundle(index)) and not each.node_draining
+        ]
+
     def rebalance(self) -> Difference:
         """Marks the free bundles that nobody wants as leaving."""
         missing: Counter[Shape] = Counter()
@@ -224,12 +238,7 @@ class Pool:
         for kind, need, kept in list(self._allotted()):
             unwanted -= {each.index for each in kept}
             # A replica that waits does not wait for another to drain, if there is other room.
-            returning = [
-                holding
-                for index, holding in self.held.items()
-                if holding.stopping and self.shapes.get(index) in kind
-                if (each := self.bundle(index)) and not each.node_draining
-            ]
+            returning = self.returning(kind)
             missing[kind[0]] += max(
                 need.waiting - len(kept) - sum(not each.replicas for each in returning),
                 need.waiting + need.expected + need.spares - len(kept) - len(returning),

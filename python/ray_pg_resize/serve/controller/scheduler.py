@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ logger = logging.getLogger("ray.serve")
 
 _SERVING = {"RUNNING", "UPDATING", "PENDING_MIGRATION"}
 _COUNTED = "STARTING", "RECOVERING", "UPDATING", "RUNNING"
+_COMPACT_AGAIN_AFTER_S = 600
 
 
 class _Waiting(NamedTuple):
@@ -108,13 +110,14 @@ class Scheduler:
 
     def fixed_nodes(self) -> set[str]:
         """Any strategy but PACK is a wish that compaction would undo."""
+        since = time.monotonic() - _COMPACT_AGAIN_AFTER_S
+        found: set[str | None] = set()
         with self._groups.lock:
-            return {
-                node_id
-                for pool in self._groups.pools.values()
-                for index in (pool.shapes if pool.strategy != "PACK" else ())
-                if (node_id := pool.node_of(index))
-            }
+            for pool in self._groups.pools.values():
+                pool.stuck_on = {node: at for node, at in pool.stuck_on.items() if at > since}
+                found.update(pool.stuck_on)
+                found.update(map(pool.node_of, pool.shapes if pool.strategy != "PACK" else ()))
+        return set(filter(None, found))
 
     def on_replica_recovering(self, replica_id: Any) -> None:
         with self._groups.lock:
@@ -126,12 +129,16 @@ class Scheduler:
 
     def run(self) -> list[Any]:
         groups = self._groups
+        if (node_id := self._controller.compacting_node()) and node_id in self.fixed_nodes():
+            logger.info("Calling off the compaction of %s, where a bundle must stay.", node_id)
+            self._controller.call_off_compaction()
         with groups.lock:
             busy = self._note_stops()
             if groups.recovered:
                 busy |= self._start_replicas()
-            if self._state_demands() or busy or not groups.recovered:
+            if self._state_demands() or busy or not groups.informed:
                 groups.thread.wake()
+            groups.informed = groups.recovered
             self._note_evictions()
         failed, self._failed = self._failed, {}
         for replica_id, why in failed.items():
@@ -169,23 +176,32 @@ class Scheduler:
         # The controller can hear of a drain, and start to migrate, before the views do.
         draining = self._controller.draining_nodes() if self._waiting else ()
         ready: dict[tuple[str, Kind], list[int]] = {}
-        before = len(self._waiting)
+        before, short = len(self._waiting), {each.deployment for each in self._waiting.values()}
         for key, (id, plan, requests) in list(self._waiting.items()):
             if (pool := self._groups.pools.get(plan.group_name)) is None:
                 continue
             if (pool.name, plan.kind) not in ready:
-                ready[pool.name, plan.kind] = pool.ready_for(plan.kind, draining)[::-1]
-            indexes, holding = (
-                ready[pool.name, plan.kind],
-                Holding(id, set(requests), plan.captures),
-            )
-            while indexes and key in self._waiting:
-                if (index := indexes.pop()) in pool.free and pool.hold(index, holding):
+                ready[pool.name, plan.kind] = pool.ready_for(plan.kind, draining)
+            holding = Holding(id, set(requests), plan.captures)
+            for index in ready[pool.name, plan.kind]:
+                if index not in pool.free or self._is_anothers(pool, index, id, short):
+                    continue
+                if pool.hold(index, holding):
                     del self._waiting[key]
                     if not all(self._launch(each, pool, index) for each in requests.values()):
                         why = "Its actor could not be created. See the controller's log."
                         self._failed |= dict.fromkeys(requests, why)
+                    break
         return len(self._waiting) < before
+
+    def _is_anothers(self, pool: Pool, index: int, id: Any, waiting: set[Any]) -> bool:
+        """In a shared group too, a replica's room is first of all its successor's."""
+        other = pool.vacated_by.get(index, id)
+        if other == id or (plan := self._deployments.plans.get(other)) is None:
+            return False
+        suits = plan.group_name == pool.name and pool.free[index] in plan.kind
+        expects = self._controller.shortfall(other) and not self._controller.has_failed(other)
+        return suits and bool(other in waiting or expects)
 
     def _launch(self, request: Any, pool: Pool, index: int) -> bool:
         group = pool.group

@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kRoomPatienceMs = 3000;
 // How long lower priorities wait to learn what a batch needs.
 constexpr int64_t kLongestUndecidedMs = 3000;
+// A snapshot this recent is as good as a new one.
+constexpr int64_t kRecentMs = 50;
 constexpr size_t kMostReconsidered = 16, kMostLookedAt = 200;
 
 bool IsWaiting(const Batch& batch) { return batch.weighed || batch.Count(Carrier::kWaiting) > 0; }
@@ -351,6 +353,9 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker&
 
 bool Placer::MayDoBetterSoon(const Demand& demand) {
   if (cluster_.in_doubt().empty()) return false;
+  for (const auto& [node_id, room] : cluster_.in_doubt()) {
+    if (demand.by_node.count(node_id) != 0) return true;  // Ray may put a sibling elsewhere.
+  }
   const auto plan = MakePlanWith(cluster_, cluster_.in_doubt(), demand);
   return plan && plan->ideal;
 }
@@ -374,6 +379,21 @@ bool Placer::HasPatience(Batch& batch) {
   return context_.now_ms < batch.room_deadline_ms;
 }
 
+// Carriers that find their node full go each its own way, where a native group's bundles would
+// stay together. A pinned one is refused instead, and a lone one has nothing to stay with.
+bool Placer::CouldScatter(const Batch& batch, const Group& group,
+                          const Footprint& footprint) const {
+  if (IsConstrained(group.settings()) || cluster_.NewerThan(batch.changed_op) ||
+      cluster_.age_ms() <= kRecentMs) {
+    return false;
+  }
+  return batch.members.size() > 1 ||
+         std::any_of(footprint.begin(), footprint.end(), [&](const auto& entry) {
+           const Node* node = cluster_.Find(entry.first);
+           return node != nullptr && !entry.second.Covers(node->planned);
+         });
+}
+
 void Placer::CreateCarriers(uint64_t serial, Batch& batch, Group& group) {
   const std::vector<Bundle*> bundles = batches_.Members(batch, group, Carrier::kPlanned);
   Footprint all;
@@ -391,6 +411,7 @@ void Placer::CreateCarriers(uint64_t serial, Batch& batch, Group& group) {
     for (Bundle* bundle : bundles) carriers_.Release(group, *bundle);
     return;
   }
+  if (CouldScatter(batch, group, all)) return void(batches_.wants_snapshot = true);
   for (Bundle* bundle : bundles) {
     const std::string id = CarrierOf(group, *bundle);
     std::vector<std::string> pins = batches_.Of(group, *bundle).node_ids;

@@ -63,9 +63,9 @@ const Reach& Precedence::ReachOf(Batch& batch) {
 }
 
 bool Precedence::MightFit(Batch& batch) {
-  const Reach& reach = ReachOf(batch);
-  if (reach.hopeless) return false;
+  if (Hopeless(batch)) return false;
   if (batch.CountUnplaced() < batch.members.size()) return true;
+  const Reach& reach = ReachOf(batch);
   const auto& [largest, sum] = cluster_.MostRoom();
   for (const auto& shape : reach.shapes) {
     for (const Piece& part : shape->parts) {

@@ -13,8 +13,11 @@ class Precedence {
              const Openings& openings)
       : groups_(groups), cluster_(cluster), batches_(batches), openings_(openings) {}
 
-  // Whether it would not fit these nodes even if they were empty.
-  bool Hopeless(Batch& batch) { return ReachOf(batch).hopeless; }
+  // Whether it would not fit these nodes even if they were empty. Room that it has kept may be on a
+  // node that has since begun to drain, so such a batch is never written off.
+  bool Hopeless(Batch& batch) {
+    return batch.Count(Carrier::kHeld) == 0 && ReachOf(batch).hopeless;
+  }
   // These are quick, and false only if a plan would fail. The second also asks whether room on
   // those nodes could be what made the difference.
   bool MightFit(Batch& batch);

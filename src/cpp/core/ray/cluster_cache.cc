@@ -16,6 +16,7 @@ constexpr int64_t kUsualLagMs = 200;
 
 void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
   snapshot_op_ = snapshot.op;
+  read_ms_ = context_.now_ms;
   released_on_.clear();
   in_doubt_.clear();
   most_room_.reset();

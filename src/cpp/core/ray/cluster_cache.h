@@ -38,6 +38,7 @@ class ClusterCache {
   void Replace(const ClusterSnapshot& snapshot);
   // Whether the snapshot was asked for after `op`.
   bool NewerThan(uint64_t op) const { return snapshot_op_ > op; }
+  int64_t age_ms() const { return context_.now_ms - read_ms_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   // Changes whenever the nodes do, other than in how much of them is free. It is never zero.
   uint64_t layout() const { return layout_; }
@@ -89,6 +90,7 @@ class ClusterCache {
 
   Context& context_;
   uint64_t snapshot_op_ = 0, layout_ = 1;
+  int64_t read_ms_ = 0;
   std::set<std::string> released_on_;
   mutable std::optional<std::pair<Resources, Resources>> most_room_;
   std::vector<Node> nodes_;
