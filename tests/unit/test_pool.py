@@ -109,6 +109,12 @@ def test_a_moves_new_bundle_is_kept_for_the_moved_replica():
     assert after.evictions() == {"app": {"a": 9}}
 
 
+def test_a_moved_replica_is_not_evicted_before_its_new_bundle_can_be_handed_out():
+    pool = pool_of(draining("MOVED"), READY, held={0: running()})
+    pool.shapes[0] = SMALL  # It has begun to drain since the last update.
+    assert pool.evictions() == {}
+
+
 def test_spares_are_offered_and_replicas_only_beyond_a_floor():
     held = {0: Holding("app", {"starting"}), 1: running("b"), 2: running("c")}
     for floors, offered in (({}, {4}), ({"app": 1}, {0, 2, 4}), ({"app": 2}, {0, 4})):

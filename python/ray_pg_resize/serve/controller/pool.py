@@ -159,6 +159,8 @@ class Pool:
         found: defaultdict[Any, dict[Any, float]] = defaultdict(dict)
         for index, holding in self.held.items():
             bundle = None if holding.stopping else self.bundle(index)
+            if bundle and bundle.drain_reason == DrainReason.MOVED and index in self.shapes:
+                continue  # Until an update frees its new bundle, the successor would take another.
             if bundle and (bundle.state == BundleState.DRAINING or bundle.node_draining):
                 # Its successor may have nowhere to go, and a higher priority waits. But one that is
                 # no longer offered is about to be spared.
