@@ -93,8 +93,10 @@ bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
 void NoteWhoWaits(const Stage& stage, const Table& table, Queue& queue) {
   const int64_t priority = PriorityOf(table.group);
   std::map<uint32_t, int> sizes;
-  for (const auto& row : table.rows)
-    sizes[row.record.batch] += row.record.state == BundleState::kPending;
+  for (const auto& [record, deadline_ms] : table.rows) {
+    sizes[record.batch] += record.state == BundleState::kPending ||
+                           (record.state == BundleState::kDraining && record.node_ids.empty());
+  }
   for (const auto& [record, deadline_ms] : table.rows) {
     if (record.state == BundleState::kRemoved || !record.node_ids.empty()) continue;
     if (IsAt(record, TransferStage::kArriving)) continue;
@@ -154,7 +156,9 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
     if (!placed) batch.push_back(record.spec.get());
     if (!placed && stage.gcs.Registered(id)) {
       ++standing[key];
-      const bool ahead = record.batch == kMovedBatch || record.transfer;
+      // An heir that has given its carrier back waits with its batch, like any other bundle.
+      const bool ahead = record.batch == kMovedBatch ||
+                         (record.transfer && !IsAt(record, TransferStage::kArrived));
       ++(ahead ? queue.displaced : queue.in_line);
     }
   }
