@@ -186,8 +186,8 @@ MUTANTS = {
     ),
     "preempt-an-equal": (
         "core/sharing/holdings.cc",
-        "&placement.by_node, group.priority(),",
-        "&placement.by_node, group.priority() - 1,",
+        "&batches.Of(group).by_node, group.priority(),",
+        "&batches.Of(group).by_node, group.priority() - 1,",
     ),
     "ignore-min-bundles": (
         "core/sharing/holdings.cc",

@@ -41,17 +41,19 @@ int64_t SpareOf(const Group& group) {
   return staying - MinBundlesOf(group.record());
 }
 
-void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
-                 const Batches& batches, const Usage& usage, int64_t notice_ends_ms) {
+bool IsMovable(const Group& group, const Batches& batches) {
   const GroupPlacement& placement = batches.Of(group);
   // Ray could put a sibling where a replacement is to go.
   const bool unsettled =
       placement.Unsure() || !placement.waiting.empty() || !placement.leaving.empty();
-  const bool movable = IsPreemptible(group.record()) &&
-                       group.settings().strategy != Strategy::kStrictPack &&
-                       !(IsConstrained(group.settings()) && unsettled);
-  holdings.holders.push_back(
-      {&group, &placement.by_node, group.priority(), SpareOf(group), 0, movable});
+  return IsPreemptible(group.record()) && group.settings().strategy != Strategy::kStrictPack &&
+         !(IsConstrained(group.settings()) && unsettled);
+}
+
+void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
+                 const Batches& batches, const Usage& usage, int64_t notice_ends_ms) {
+  holdings.holders.push_back({&group, &batches.Of(group).by_node, group.priority(), SpareOf(group),
+                              0, IsMovable(group, batches)});
   int64_t& owed = holdings.holders.back().owed;
   for (auto& [index, bundle] : group.bundles()) {
     const BundleRecord& record = bundle.record;

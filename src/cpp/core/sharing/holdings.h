@@ -41,6 +41,7 @@ struct Holdings {
 
 void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
                  const Batches& batches, const Usage& usage, int64_t notice_ends_ms);
+bool IsMovable(const Group& group, const Batches& batches);
 // Whether its owner has asked to move it, and it has yet to drain.
 bool MovesByHand(const Group& group, const Bundle& bundle);
 // How many of the group's bundles may be preempted.

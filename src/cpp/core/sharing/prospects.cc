@@ -132,6 +132,8 @@ std::optional<Remedy> Prospects::Find(const Group& group, const Demand& demand,
                                       const Footprint& later, bool may_inherit) {
   const bool rests = Rests(group);
   if (rests && !may_inherit) return std::nullopt;
+  // A carrier may have joined Ray's queue earlier in this pass.
+  for (Holder& each : holdings().holders) each.movable &= IsMovable(*each.group, placer_.batches());
   auto remedy = FindLeastHarm(cluster_, holdings(), {group, demand, later, rests}, work);
   if (!remedy || !rests) return remedy;
   std::vector<std::pair<const Shape*, const std::vector<std::string>*>> heirs;
