@@ -21,7 +21,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 import ray_pg_resize as rpg
 from ray_pg_resize import protocol
 from ray_pg_resize.client import launch, session
-from ray_pg_resize.compat import gcs, process, transport
+from ray_pg_resize.compat import gcs, process, tasks, transport
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
 
@@ -129,6 +129,11 @@ class Gate:
 
     def open(self):
         (self.path / "open").touch()
+
+
+def cancel(ref, *, force=False):
+    """``ray.cancel``, but Ray's own can abort this process if a task has just begun or ended."""
+    (tasks.cancel if type(ref) is ray.ObjectRef else ray.cancel)(ref, force=force, recursive=True)
 
 
 def assert_fails_soon(ref):

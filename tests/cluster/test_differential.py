@@ -12,7 +12,6 @@ import pytest
 import ray
 from ray.exceptions import RayActorError, RayError, TaskCancelledError
 
-from ray_pg_resize.compat import signals
 from tests.support import *
 
 NODES = ONE_LARGE_NODE
@@ -72,9 +71,7 @@ def run(pg, seed, folder):
         task = step.options(**within(pg, capture=True, num_cpus=rng.choice([0.5, 1, 1])))
         if kind == "cancel":
             refs.append(task.remote(log, number, kind, held))
-            if type(refs[-1]) is ray.ObjectRef:
-                signals.let_submissions_settle(refs[-1])  # Or Ray itself may abort.
-            ray.cancel(refs[-1])
+            cancel(refs[-1])
         elif kind == "actor":
             doomed = rng.random() < 0.3
             actor = Sum.options(**within(pg)).remote(held if doomed else 0)

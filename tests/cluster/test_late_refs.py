@@ -104,7 +104,7 @@ def test_arguments_are_taken_and_checked_at_the_call(task, gate):
 
 def test_cancelling_from_here_and_from_elsewhere(task, gate, tmp_path):
     mine, theirs = (task.remote((tmp_path / name).touch) for name in ("mine", "theirs"))
-    ray.cancel(mine)
+    cancel(mine)
     run_in(Worker.options(num_cpus=0).remote(), lambda held: ray.cancel(held[0]), [theirs])
     for ref in (mine, theirs):
         with pytest.raises(TaskCancelledError):
@@ -114,12 +114,12 @@ def test_cancelling_from_here_and_from_elsewhere(task, gate, tmp_path):
         running = Gate(tmp_path, str(force))
         ref = task.remote(running)
         until(running.arrivals)
-        ray.cancel(ref, force=force)
+        cancel(ref, force=force)
         with pytest.raises(error):
             ray.get(ref, timeout=30)
     done = task.remote(int)
     assert ray.get(done, timeout=60) == 0 and not list(tmp_path.glob("[mt]*"))
-    ray.cancel(done)
+    cancel(done)
     assert ray.get(done) == 0
 
 
@@ -155,7 +155,7 @@ def test_everything_is_freed_with_its_refs(task):
     refs = [task.remote(numpy.ones, size) for size in (1, LARGE) * 5]
     refs += [task.remote(len, refs[1]), task.remote(int, "x"), task.remote(len, numpy.ones(LARGE))]
     refs.append(task.remote(time.sleep, 600))
-    ray.cancel(refs[-1])
+    cancel(refs[-1])
     assert not ray.wait(refs, num_returns=len(refs), timeout=60)[1]
     gc.disable()
     try:

@@ -31,7 +31,7 @@ def test_a_task_that_cannot_be_submitted_holds_no_drain():
 def test_a_round_that_raises_is_logged_and_its_tasks_are_still_cancelled(monkeypatch, caplog):
     pg, cancel = ready_group([]), tasks.cancel
 
-    def fail_once(ref, force):
+    def fail_once(*refs, force):
         monkeypatch.setattr(tasks, "cancel", cancel)
         raise RuntimeError("not this time")
 
@@ -64,7 +64,7 @@ def test_a_long_queue_ends_and_what_ray_leaves_is_cancelled_oldest_first(
 ):
     pg, cancel, cancelled = ready_group([CPU]), tasks.cancel, []
     monkeypatch.setattr(
-        tasks, "cancel", lambda ref, force: (cancelled.append(ref), cancel(ref, force=force))
+        tasks, "cancel", lambda *refs, force: (cancelled.extend(refs), cancel(*refs, force=force))
     )
     blocker, _ = started(pg, 0)
     argument = 0 if ray_ends_them else call.remote(Gate(tmp_path))

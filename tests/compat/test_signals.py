@@ -39,8 +39,7 @@ def test_a_placeholder_keeps_its_value_or_error_when_its_stream_is_gone():
         bell, object_id = made.make()
         ref = ray.ObjectRef(object_id)
         if cancelled:
-            signals.let_submissions_settle(ref)
-            ray.cancel(ref)
+            tasks.cancel(ref)
             assert ray.wait([ref], timeout=30)[0]
         made.fill(bell, object_id, placeholders.value([1]))
         return ref
@@ -50,8 +49,8 @@ def test_a_placeholder_keeps_its_value_or_error_when_its_stream_is_gone():
     filled, cancelled = fill(cancelled=False), fill(cancelled=True)
     # An item that was never read shows when Ray has been through the streams.
     bell, object_id = made.make()
-    unread = ray.ObjectRef(object_id)
-    signals.let_submissions_settle(unread)
+    _unread = ray.ObjectRef(object_id)
+    signals.on_rays_thread(int)
     bells.end(bell)
     process.worker.core_worker.async_delete_object_ref_stream(bell.ref)
     until(lambda: object_id not in tasks.ids_in_scope())
@@ -61,14 +60,22 @@ def test_a_placeholder_keeps_its_value_or_error_when_its_stream_is_gone():
         ray.get(cancelled, timeout=5)
 
 
-def test_a_task_can_be_cancelled_safely_once_its_submission_has_settled():
+def test_a_task_can_be_cancelled_as_ray_takes_up_its_arguments():
     ready = call.remote(int)
     ray.wait([ready])
     for _ in range(100):
         ref = call.options(resources={"missing": 1}).remote(abs, ready)
-        signals.let_submissions_settle(ref)
         tasks.cancel(ref)
     assert_fails_soon(ref)
+
+
+def test_a_task_can_be_cancelled_as_ray_takes_up_its_results():
+    # With so many, the first is ready long before Ray is through with the task.
+    for _ in range(20):
+        refs = call.options(num_returns=3000).remote(list, range(3000))
+        assert ray.get(refs[0], timeout=60) == 0
+        tasks.cancel(refs[0])
+        assert ray.get(refs[-1], timeout=60) == 2999
 
 
 def test_every_device_that_ray_counts_one_by_one_is_known():

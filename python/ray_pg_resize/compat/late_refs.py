@@ -101,12 +101,12 @@ def _get_objects(worker: Any, object_refs: Any, timeout: Any = None, *more: Any,
 
 
 def _cancel(ray_waitable: Any, *, force: bool = False, recursive: bool = True) -> None:
-    if type(ray_waitable) is LateRef:
-        if cancel := getattr(ray_waitable, "cancel", None):
-            cancel(force, recursive)
-            return
-        signals.let_submissions_settle(ray_waitable)
-    _rays_cancel.original(ray_waitable, force=force, recursive=recursive)
+    if type(ray_waitable) is not LateRef:
+        _rays_cancel.original(ray_waitable, force=force, recursive=recursive)
+    elif cancel := getattr(ray_waitable, "cancel", None):
+        cancel(force, recursive)
+    else:
+        tasks.cancel(ray_waitable, force=force, recursive=recursive)
 
 
 _rays_cancel = values.redirect(ray.cancel)

@@ -106,19 +106,19 @@ class Flag:
         borrow(self.ref.binary(), self._owner, status)
 
 
-def let_submissions_settle(ref: Any) -> None:
-    """Before cancelling a task that this process may have submitted just now.
+def on_rays_thread(errand: Callable[[], object]) -> None:
+    """Runs it after whatever that thread has been handed so far, and waits a while for that."""
+    ready, done = borrow(os.urandom(len(_NIL)), b"", _EMPTY), queue.SimpleQueue[Any]()
 
-    Ray takes up a new task's arguments in two turns of its own thread. If the task is cancelled
-    before the first, or during the second, the process aborts once they are ready.
-    """
-    owner = worker.core_worker.get_owner_address(ref)
-    for _ in range(2 if is_here(owner) else 0):
-        flag, turned = Flag(owner), queue.SimpleQueue[Any]()
-        on_signal(flag.ref, turned.put)
-        flag.set()
-        with contextlib.suppress(queue.Empty):  # This may be that very thread.
-            turned.get(timeout=1)
+    def run(_: Any) -> None:
+        try:
+            errand()
+        finally:
+            done.put(ready)
+
+    on_signal(ready, run)
+    with while_unpickling(), contextlib.suppress(queue.Empty):  # This may be that very thread.
+        done.get(timeout=1)
 
 
 class _Gate(Flag):

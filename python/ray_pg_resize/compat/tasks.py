@@ -5,6 +5,7 @@ from __future__ import annotations
 import binascii
 import contextlib
 import enum
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import ray
 from ray.exceptions import TaskCancelledError
 
-from ray_pg_resize.compat import ray_names, require
+from ray_pg_resize.compat import ray_names, require, signals
 from ray_pg_resize.compat.process import CoreWorker, worker
 
 with ray_names():
@@ -30,6 +31,8 @@ require(
 
 # The numbers of what a task puts, or yields as a dynamic result, begin here.
 _FIRST_PUT = 100_000_000
+# Ray's thread serves the whole process, so it gets to other work between so many.
+_CANCELLED_IN_A_TURN = 100
 
 
 class _Waiter:
@@ -83,10 +86,20 @@ on_ready: Callable[[Any, Callable[[Any], None]], object] = getattr(
 )
 
 
-def cancel(ref: Any, *, force: bool = False, recursive: bool = False) -> None:
-    # Ray refuses an id that it has forgotten, and then nobody can be waiting for it.
-    with contextlib.suppress(TypeError, ValueError):
-        worker.core_worker.cancel_task(ref, force, recursive)
+def cancel(*refs: Any, force: bool = False, recursive: bool = False) -> None:
+    """Safe at any moment, unlike ``ray.cancel``. From any thread but Ray's own, a cancellation
+    aborts the process if it meets that thread as it takes up a task's arguments or its results."""
+    core = worker.core_worker
+
+    def cancel_now(some: tuple[Any, ...]) -> None:
+        for ref in some:
+            # Ray refuses an id that it has forgotten, and then nobody can be waiting for it.
+            with contextlib.suppress(TypeError, ValueError):
+                core.cancel_task(ref, force, recursive)
+
+    for start in range(0, len(refs), _CANCELLED_IN_A_TURN):
+        some = refs[start : start + _CANCELLED_IN_A_TURN]
+        signals.on_rays_thread(functools.partial(cancel_now, some))
 
 
 def ref_of(object_id: bytes) -> Any:

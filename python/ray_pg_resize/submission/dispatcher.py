@@ -288,10 +288,8 @@ class Dispatcher(Errands):
 
     def _cancel_what_is_due(self, now: float) -> None:
         refs = [ref for ref, due in self._cancelling.items() if due <= now]
-        if refs:
-            signals.let_submissions_settle(refs[0])
+        tasks.cancel(*refs)
         for ref in refs:
-            tasks.cancel(ref)
             self._cancelling[ref] = now + _CANCEL_AFTER_S  # A cancellation can cross with a retry.
         self._next_cancel = max(min(self._cancelling.values(), default=math.inf), now + 0.05)
 

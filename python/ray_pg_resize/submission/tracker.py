@@ -21,7 +21,7 @@ import ray
 
 from ray_pg_resize.client import _view, session
 from ray_pg_resize.client.cached_group import CachedGroup
-from ray_pg_resize.compat import signals, tasks
+from ray_pg_resize.compat import tasks
 from ray_pg_resize.submission._task import Task
 
 logger = logging.getLogger("ray_pg_resize")
@@ -37,6 +37,11 @@ _LEFT_TO_RAY_S = 1.5
 
 # A result's id, and where its task ran: the group, the index and the carrier's generation.
 _Result = tuple[bytes, CachedGroup, int, int]
+
+
+def _cancel(forced: dict[Any, bool]) -> None:
+    for force in (True, False):
+        tasks.cancel(*(ref for ref, each in forced.items() if each == force), force=force)
 
 
 class Tracker:
@@ -129,14 +134,10 @@ class Tracker:
         self._told &= gone_since.keys()
         # Again next round: a cancellation can cross with a retry.
         self._may_be_stranded |= bool(gone_since)
-        if not (stranded := list(forced)):
-            return
-        signals.let_submissions_settle(stranded[-1])
+        stranded = list(forced)
         if len(stranded) > _MOST_CANCELLED_AT_ONCE and not any(forced.values()):
             self._wait_while_ray_ends(stranded[:: len(stranded) // 100])
-        for ref in stranded:
-            if not tasks.has_ended(ref):
-                tasks.cancel(ref, force=forced[ref])
+        _cancel({ref: force for ref, force in forced.items() if not tasks.has_ended(ref)})
 
     def _wait_while_ray_ends(self, sample: list[Any]) -> None:
         ended = sum(map(tasks.has_ended, sample))
@@ -162,9 +163,13 @@ class Tracker:
 
     def _cancel_rebuilding(self) -> None:
         if self._rebuildable and tasks.is_rebuilding():
-            for object_id, group, index, generation in self._rebuildable:
-                if group.view.generation(index) != generation:
-                    tasks.cancel(tasks.ref_of(object_id), force=group.view.gives_away(index))
+            _cancel(
+                {
+                    tasks.ref_of(object_id): group.view.gives_away(index)
+                    for object_id, group, index, generation in self._rebuildable
+                    if group.view.generation(index) != generation
+                }
+            )
 
 
 _lock = threading.Lock()

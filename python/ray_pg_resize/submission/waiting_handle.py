@@ -116,7 +116,6 @@ class Awaited:
 
     def insist(self) -> Any:
         if self._real is None:
-            signals.let_submissions_settle(self._hurry)
             tasks.cancel(self._hurry)
             with signals.while_unpickling():
                 found = values.fetch(self.birth)
