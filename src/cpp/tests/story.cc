@@ -6,10 +6,11 @@ namespace rpg {
 namespace {
 
 std::string NameOf(const std::string& id) {
-  if (KindOf(id) == IdKind::kAnchor) return "anchor";
+  const bool rivals = GroupOf(id) == kRival;
+  if (KindOf(id) == IdKind::kAnchor) return rivals ? "anchor100" : "anchor";
   if (KindOf(id) == IdKind::kFence) return "fence";
-  return (KindOf(id) == IdKind::kCarrier ? "c" : "p") + std::to_string(NumberOf(id)) +
-         std::string(GenerationOf(id), '\'');
+  return (KindOf(id) == IdKind::kCarrier ? "c" : "p") +
+         std::to_string(NumberOf(id) + 100 * rivals) + std::string(GenerationOf(id), '\'');
 }
 
 // The nodes that it prefers or insists on. None for one that is meant to wait.
@@ -45,6 +46,13 @@ void Story::Begin(const std::map<char, double>& cpus, const std::vector<BundleSp
   Ask(request);
   Obey();
   Look();
+}
+
+void Story::CreateRival(const std::vector<BundleSpec>& bundles, int64_t priority) {
+  CreateGroup request{kRival, {}, bundles, {}, Sharing{priority}};
+  request.settings.job_id = kJob;
+  placed_.insert("anchor100");
+  Ask(request);
 }
 
 std::string Story::Restart() {

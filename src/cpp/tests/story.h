@@ -2,7 +2,7 @@
 // does about it as text, such as "store; reply added 1; create c1 @a".
 //
 // Carriers are c0, c1, ... (c0' in its next generation), probes p0, p1, ..., and nodes are the
-// letters a to f.
+// letters a to f. A rival group's numbers begin at 100.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -16,6 +16,7 @@ using Body = decltype(Request::body);
 
 inline constexpr char kJob[] = "01000000";
 inline const std::string kGroup = MakeGroupId("0123456789ab", kJob, false);
+inline const std::string kRival = MakeGroupId("ba9876543210", kJob, false);
 
 inline constexpr NativeState kAbsent = NativeState::kAbsent, kPlacing = NativeState::kPlacing,
                              kParked = NativeState::kParked, kPlaced = NativeState::kPlaced,
@@ -36,6 +37,7 @@ class Story : public testing::Test {
   // Creates the group on nodes with these CPUs, and lets Ray place what fits.
   void Begin(const std::map<char, double>& cpus, const std::vector<BundleSpec>& bundles,
              Strategy strategy = Strategy::kPack);
+  void CreateRival(const std::vector<BundleSpec>& bundles, int64_t priority);
   // A new service loads what was stored.
   std::string Restart();
 

@@ -59,7 +59,7 @@ struct Clearing {
   // Until it has begun, the victims are only marked. A broken one must be planned again.
   bool begun = false, broken = false;
   bool harmless = false;  // It has no victims of its own.
-  int64_t planned_ms = 0, short_since_ms = kNever;
+  int64_t planned_ms = 0, short_since_ms = kNever, in_doubt_since_ms = kNever;
   uint64_t checked_op = 0;       // Only a snapshot newer than this can show more.
   std::set<uint32_t> tried{};    // The members that have gone for their room.
   Footprint wanted{}, coming{};  // Its part in the Openings.

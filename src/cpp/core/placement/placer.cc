@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/placement/doubts.h"
+#include "core/placement/draining_nodes.h"
 #include "core/placement/specs.h"
 
 namespace rpg {
@@ -11,8 +13,6 @@ namespace {
 constexpr int64_t kRoomPatienceMs = 3000;
 // How long lower priorities wait to learn what a batch needs.
 constexpr int64_t kLongestUndecidedMs = 3000;
-// A snapshot this recent is as good as a new one.
-constexpr int64_t kRecentMs = 50;
 constexpr size_t kMostReconsidered = 16, kMostLookedAt = 200;
 
 bool IsWaiting(const Batch& batch) { return batch.weighed || batch.Count(Carrier::kWaiting) > 0; }
@@ -85,7 +85,7 @@ void Placer::OnSnapshot() {
     waiting_.DropPromise(batch);
     batches_.dirty.insert(batches_.dirty.end(), serial);
   }
-  MarkDrainingNodes();
+  MarkDrainingNodes(cluster_, batches_, groups_);
 }
 
 // So that room which has just been given back goes to those that come first. Beyond the line and a
@@ -120,31 +120,6 @@ void Placer::Reconsider(RoomMaker& room_maker) {
 bool Placer::WantsRoom(uint64_t serial) const {
   const auto it = batches_.all().find(serial);
   return it != batches_.all().end() && it->second.Count(Carrier::kNone) > 0;
-}
-
-void Placer::MarkDrainingNodes() {
-  for (const Node& node : cluster_.nodes()) {
-    if (!node.draining) continue;
-    for (auto& [id, group] : groups_) {
-      if (batches_.Of(group).by_node.count(node.id) == 0) continue;
-      for (auto& [index, bundle] : group.bundles()) {
-        const BundleRecord& known = bundle.record;
-        // Ray can be told of another deadline, and a bundle of several parts has the earliest.
-        const bool sooner = node.deadline_ms != 0 && (known.node_deadline_ms == 0 ||
-                                                      node.deadline_ms < known.node_deadline_ms);
-        const bool changed =
-            known.node_ids.size() == 1 && node.deadline_ms != known.node_deadline_ms;
-        if ((known.node_draining && !sooner && !changed) || known.state == BundleState::kRemoved ||
-            std::count(known.node_ids.begin(), known.node_ids.end(), node.id) == 0) {
-          continue;
-        }
-        BundleRecord record = known;
-        record.node_draining = true;
-        record.node_deadline_ms = node.deadline_ms;
-        group.Publish(bundle, std::move(record));
-      }
-    }
-  }
 }
 
 void Placer::Advance(RoomMaker& room_maker) {
@@ -323,7 +298,7 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker&
     Undecided(serial, batch);
     return false;
   }
-  if (plan && !plan->ideal && MayDoBetterSoon(demand) && Undecided(serial, batch)) {
+  if (plan && !plan->ideal && MayDoBetterSoon(cluster_, demand) && Undecided(serial, batch)) {
     awaits_room_ = true;
     return false;
   }
@@ -351,15 +326,6 @@ bool Placer::AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker&
   return true;
 }
 
-bool Placer::MayDoBetterSoon(const Demand& demand) {
-  if (cluster_.in_doubt().empty()) return false;
-  for (const auto& [node_id, room] : cluster_.in_doubt()) {
-    if (demand.by_node.count(node_id) != 0) return true;  // Ray may put a sibling elsewhere.
-  }
-  const auto plan = MakePlanWith(cluster_, cluster_.in_doubt(), demand);
-  return plan && plan->ideal;
-}
-
 void Placer::OnNoRoom(uint64_t serial, Batch& batch, Group& group, const Demand& demand,
                       RoomMaker& room_maker) {
   const bool room_is_coming = gathering_.ReclaimFromGatherer(serial, demand);
@@ -379,21 +345,6 @@ bool Placer::HasPatience(Batch& batch) {
   return context_.now_ms < batch.room_deadline_ms;
 }
 
-// Carriers that find their node full go each its own way, where a native group's bundles would
-// stay together. A pinned one is refused instead, and a lone one has nothing to stay with.
-bool Placer::CouldScatter(const Batch& batch, const Group& group,
-                          const Footprint& footprint) const {
-  if (IsConstrained(group.settings()) || cluster_.NewerThan(batch.changed_op) ||
-      cluster_.age_ms() <= kRecentMs) {
-    return false;
-  }
-  return batch.members.size() > 1 ||
-         std::any_of(footprint.begin(), footprint.end(), [&](const auto& entry) {
-           const Node* node = cluster_.Find(entry.first);
-           return node != nullptr && !entry.second.Covers(node->planned);
-         });
-}
-
 void Placer::CreateCarriers(uint64_t serial, Batch& batch, Group& group) {
   const std::vector<Bundle*> bundles = batches_.Members(batch, group, Carrier::kPlanned);
   Footprint all;
@@ -411,7 +362,8 @@ void Placer::CreateCarriers(uint64_t serial, Batch& batch, Group& group) {
     for (Bundle* bundle : bundles) carriers_.Release(group, *bundle);
     return;
   }
-  if (CouldScatter(batch, group, all)) return void(batches_.wants_snapshot = true);
+  if (CouldScatter(cluster_, batch, group.settings(), all))
+    return void(batches_.wants_snapshot = true);
   for (Bundle* bundle : bundles) {
     const std::string id = CarrierOf(group, *bundle);
     std::vector<std::string> pins = batches_.Of(group, *bundle).node_ids;

@@ -57,15 +57,12 @@ class Placer {
 
  private:
   void Cancel(const Group& group, uint64_t serial);
-  void MarkDrainingNodes();
   bool WantsRoom(uint64_t serial) const;
   void Reconsider(RoomMaker& room_maker);
   void Advance(uint64_t serial, Batch& batch, Group& group, RoomMaker& room_maker);
   // Has lower priorities wait for the batch, for a while. Returns whether they still do.
   bool Undecided(uint64_t serial, Batch& batch);
   bool BehindTheUndecided(uint64_t serial);
-  // Whether the carriers that Ray is placing could change what the strategy likes best.
-  bool MayDoBetterSoon(const Demand& demand);
   void OnNoRoom(uint64_t serial, Batch& batch, Group& group, const Demand& demand,
                 RoomMaker& room_maker);
   void ForgoDeadNodes(Batch& batch, Group& group, RoomMaker& room_maker);
@@ -76,7 +73,6 @@ class Placer {
   bool AssignNodes(uint64_t serial, Batch& batch, Group& group, RoomMaker& room_maker);
   // Whether the batch may wait yet for room that should be on its way.
   bool HasPatience(Batch& batch);
-  bool CouldScatter(const Batch& batch, const Group& group, const Footprint& footprint) const;
   void CreateCarriers(uint64_t serial, Batch& batch, Group& group);
   void Finish(Batch& batch, Group& group);
 

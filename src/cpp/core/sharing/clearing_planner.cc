@@ -2,11 +2,15 @@
 
 #include <algorithm>
 
+#include "core/placement/doubts.h"
+
 namespace rpg {
 namespace {
 
 // By then a raylet's report has shown where Ray put a carrier.
 constexpr int64_t kNewsMs = 300;
+// On a busy cluster some carrier is always being placed.
+constexpr int64_t kLongestDoubtMs = 1000;
 
 }  // namespace
 
@@ -37,12 +41,7 @@ bool ClearingPlanner::Weigh(uint64_t serial, Batch& batch, Group& group, const D
 
 bool ClearingPlanner::MayHarmLessSoon(const Batch& batch, const Group& group,
                                       const Remedy& remedy) {
-  std::set<std::string> node_ids;
-  for (const auto& each : remedy.plan.node_ids) node_ids.insert(each.begin(), each.end());
-  const auto unsure = [&](const std::string& node_id) {
-    return cluster_.in_doubt().count(node_id) != 0;
-  };
-  if (!remedy.losses.empty() && std::any_of(node_ids.begin(), node_ids.end(), unsure)) return true;
+  if (!remedy.losses.empty() && MayHaveMoreRoom(cluster_, remedy.plan)) return true;
   // Room that was just given back often goes to a victim's replacement, which is then idle.
   const auto ends_work = [](const Loss& loss) {
     return loss.level.fate == Level::kPreempted && loss.level.busy;
@@ -93,6 +92,16 @@ void ClearingPlanner::Start(uint64_t serial, Batch& batch, Group& group,
   batch.handing_over = batch.lost_hand_over = false;
   bookings_.Book(batch, group);
   batches_.dirty.insert(serial);
+}
+
+bool ClearingPlanner::MayPlanAgain(uint64_t serial, Batch& batch) {
+  if (!cluster_.NewerThan(batch.changed_op)) return false;
+  if (!cluster_.in_doubt().empty()) {
+    int64_t& since_ms = batch.clearing->in_doubt_since_ms;
+    since_ms = std::min(since_ms, context_.now_ms);
+    if (context_.now_ms - since_ms < kLongestDoubtMs) return false;
+  }
+  return MayLook(serial, batch);
 }
 
 // Heirs keep their victims. The other victims count as going anyway, and are spared if not needed.

@@ -20,11 +20,13 @@ class ClearingPlanner {
   // As RoomMaker's.
   bool Weigh(uint64_t serial, Batch& batch, Group& group, const Demand& demand);
   void EndPass(bool over_all_batches);
-  // Whether this pass may look for victims for the batch.
-  bool MayLook(uint64_t serial, const Batch& batch);
+  // Of a broken clearing. It waits a moment if the snapshot could make it take too many victims.
+  bool MayPlanAgain(uint64_t serial, Batch& batch);
   void PlanAgain(uint64_t serial, Batch& batch, Group& group);
 
  private:
+  // Whether this pass may look for victims for the batch.
+  bool MayLook(uint64_t serial, const Batch& batch);
   std::optional<Remedy> FindRemedy(const Group& group, const std::vector<Bundle*>& bundles,
                                    const Demand& demand);
   bool MayHarmLessSoon(const Batch& batch, const Group& group, const Remedy& remedy);

@@ -92,8 +92,7 @@ void Clearings::Tend(uint64_t serial, Batch& batch, Group& group) {
     if (checks_.FindTrouble(batch, group)) clearing.broken = true;
     if (clearing.broken) batch.changed_op = context_.last_op;
   }
-  if (batch.clearing->broken && cluster_.NewerThan(batch.changed_op) &&
-      planner_.MayLook(serial, batch)) {
+  if (batch.clearing->broken && planner_.MayPlanAgain(serial, batch)) {
     planner_.PlanAgain(serial, batch, group);
     if (!batch.clearing) return;
   }

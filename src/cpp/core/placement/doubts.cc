@@ -1,0 +1,46 @@
+#include "core/placement/doubts.h"
+
+#include <algorithm>
+
+#include "core/placement/specs.h"
+
+namespace rpg {
+namespace {
+
+// A snapshot this recent is as good as a new one.
+constexpr int64_t kRecentMs = 50;
+
+}  // namespace
+
+bool MayDoBetterSoon(ClusterCache& cluster, const Demand& demand) {
+  if (cluster.in_doubt().empty()) return false;
+  for (const auto& [node_id, room] : cluster.in_doubt()) {
+    if (demand.by_node.count(node_id) != 0) return true;  // Ray may put a sibling elsewhere.
+  }
+  const auto plan = MakePlanWith(cluster, cluster.in_doubt(), demand);
+  return plan && plan->ideal;
+}
+
+bool MayHaveMoreRoom(const ClusterCache& cluster, const Plan& plan) {
+  for (const auto& node_ids : plan.node_ids) {
+    for (const auto& node_id : node_ids) {
+      if (cluster.in_doubt().count(node_id) != 0) return true;
+    }
+  }
+  return false;
+}
+
+bool CouldScatter(const ClusterCache& cluster, const Batch& batch, const GroupSettings& settings,
+                  const Footprint& footprint) {
+  if (IsConstrained(settings) || cluster.NewerThan(batch.changed_op) ||
+      cluster.age_ms() <= kRecentMs) {
+    return false;
+  }
+  return batch.members.size() > 1 ||
+         std::any_of(footprint.begin(), footprint.end(), [&](const auto& entry) {
+           const Node* node = cluster.Find(entry.first);
+           return node != nullptr && !entry.second.Covers(node->planned);
+         });
+}
+
+}  // namespace rpg

@@ -1,0 +1,19 @@
+// Whether a plan should wait for a better reading of the cluster. A snapshot can be old, or count a
+// carrier twice while Ray is placing it.
+#pragma once
+
+#include "core/placement/batches.h"
+#include "core/placement/planner.h"
+
+namespace rpg {
+
+// Whether the carriers that Ray is placing could change what the strategy likes best.
+bool MayDoBetterSoon(ClusterCache& cluster, const Demand& demand);
+// Whether any of the plan's nodes may have more room than it was made for.
+bool MayHaveMoreRoom(const ClusterCache& cluster, const Plan& plan);
+// Carriers that find their node full go each its own way, where a native group's bundles would
+// stay together. A pinned one is refused instead, and a lone one has nothing to stay with.
+bool CouldScatter(const ClusterCache& cluster, const Batch& batch, const GroupSettings& settings,
+                  const Footprint& footprint);
+
+}  // namespace rpg
