@@ -69,8 +69,9 @@ def test_compaction_reserves_no_other_node_for_a_spare_that_does_not_fit(serving
         pg = settle(1, 1)
         (emptied,) = set(nodes_of(pg))
     (filled,) = replica_nodes(app="fixed")
-    until_equal(replica_nodes, [filled], 90)
-    assert sorted(nodes_of(settle(1, 1))) == sorted([filled, emptied])
+    with no_request_fails(serving):
+        until_equal(replica_nodes, [filled], 90)
+        assert sorted(nodes_of(settle(1, 1))) == sorted([filled, emptied])
     assert pg.bundle_count == 3
 
 

@@ -51,11 +51,12 @@ def test_a_replica_in_a_preempted_bundles_room_outlives_the_controller():
     ray.util.remove_placement_group(batch)
 
 
-def test_a_restarted_controller_asks_for_no_spare_beyond_max_replicas():
+def test_a_restarted_controller_asks_for_no_spare_beyond_max_replicas(serving):
     run(elastic(headroom=1, autoscaling_config={"min_replicas": 1, "max_replicas": 1}, **WATCHFUL))
     pg = settle(1)
-    kill_controller()
-    (before,) = settle(1) and pids()
+    with no_request_fails(serving):
+        kill_controller()
+        (before,) = settle(1) and pids()
     os.kill(before, signal.SIGKILL)  # Its successor shows that the controller is at work again.
     until(lambda: pids() - {before}, 60)
     assert settle(1) == pg and pg.bundle_count == 1

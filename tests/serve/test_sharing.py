@@ -115,7 +115,7 @@ def test_an_update_drains_a_replica_that_is_being_moved(serving, groups, tmp_pat
 
 
 @pytest.mark.slow
-def test_replicas_that_a_failed_update_has_left_in_an_old_group_are_not_preempted(groups):
+def test_replicas_that_a_failed_update_has_left_in_an_old_group_are_not_preempted(serving, groups):
     class Broken:
         def __init__(self, label):
             raise KeyError
@@ -123,11 +123,12 @@ def test_replicas_that_a_failed_update_has_left_in_an_old_group_are_not_preempte
     run(elastic(num_replicas=3, preemptible=True))
     old = settle(3)
     assert old.sharing["preemptible"]
-    with pytest.raises(rserve.FailedDeployment):
-        run(elastic(cls=Broken, num_replicas=3, group="new", max_constructor_retry_count=1))
-    until_equal(lambda: (ready(old), old.sharing["preemptible"]), (2, False))
-    before = pids()
-    assert not groups([CPU] * 7, priority=1).wait(3)
+    with no_request_fails(serving):
+        with pytest.raises(rserve.FailedDeployment):
+            run(elastic(cls=Broken, num_replicas=3, group="new", max_constructor_retry_count=1))
+        until_equal(lambda: (ready(old), old.sharing["preemptible"]), (2, False))
+        before = pids()
+        assert not groups([CPU] * 7, priority=1).wait(3)
     assert pids() == before and ready(old) == 2
 
 

@@ -60,6 +60,11 @@ class ControllerGroups:
         self._keepers: dict[str, Keeper] = {}  # By the pool's name.
         self.thread = SizingThread(self._run_round)
 
+    def fixed_nodes(self) -> set[str]:
+        """Those that compaction must leave alone."""
+        with self.lock:
+            return set().union(*(each.compactor.fixed_nodes() for each in self._keepers.values()))
+
     def _run_round(self) -> float:
         if not self.recovered:
             self._attempt(self._recover, "find its placement groups")
@@ -145,8 +150,8 @@ class ControllerGroups:
             most_per_node=pool.most_per_node,
         )
         group = session.current().group(groups.create(settings, [], detached=True))
-        self._keepers[pool.name] = Keeper(pool, self.lock, group, None)
         with self.lock:
+            self._keepers[pool.name] = Keeper(pool, self.lock, group, None)
             pool.group = group
             for index_keyed in (pool.held, pool.free, pool.shapes, pool.leaving, pool.offered):
                 index_keyed.clear()
@@ -154,8 +159,8 @@ class ControllerGroups:
     def _close(self, pool: Pool) -> None:
         if pool.group is not None:
             groups.remove(pool.group.id, self._manager)
-        self._keepers.pop(pool.name, None)
         with self.lock:
+            self._keepers.pop(pool.name, None)
             pool.group = None
             if pool.demand is None:
                 del self.pools[pool.name]

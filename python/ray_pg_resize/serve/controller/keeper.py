@@ -5,24 +5,20 @@ from __future__ import annotations
 import functools
 import logging
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable
 
-from ray_pg_resize.bundle import BundleState
 from ray_pg_resize.client import session
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.sizing import Difference, Shape, Sizer
 from ray_pg_resize.protocol import features
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.serve.controller import fallbacks
+from ray_pg_resize.serve.controller.compacting import Compactor
 from ray_pg_resize.serve.controller.pool import Demand, Pool
 from ray_pg_resize.serve.controller.vacating import Vacater
 
 logger = logging.getLogger("ray.serve")
-
-# Serve may see room before the service does, which reads the cluster every second or two.
-_MOVE_PATIENCE_S = 5
 
 OLD_SERVICE = (
     "The service runs an earlier release of ray-pg-resize, so priorities, fallbacks and compaction "
@@ -41,10 +37,10 @@ class Keeper:
         self._pool, self._lock, self._group = pool, lock, group
         self._sizer = Sizer(group)
         self.vacater = Vacater(pool, lock)
+        self.compactor = Compactor(pool, lock, group)
         #: As the service has it. None if it has never been told any.
         self._sharing = sharing
         self._warned = False
-        self._refused_since: dict[int, float] = {}
 
     def run(self) -> bool:
         """One round. Returns whether another should follow at once."""
@@ -57,7 +53,7 @@ class Keeper:
         self._share()
         if not session.current().client.offers(features.MANAGING):
             return False
-        self._compact()
+        self.compactor.run()
         return self._fall_back()
 
     def _resize(self, decide: Callable[[], Difference]) -> None:
@@ -95,46 +91,6 @@ class Keeper:
             self._sharing = records_pb2.Sharing()  # Unknown, if the call gets no answer.
             self._group.change(service_pb2.ConfigureRequest(sharing=sharing))
             self._sharing = sharing
-
-    def _compact(self) -> None:
-        """Moves the bundles off the node that Serve is emptying, or calls such moves off."""
-        pool = self._pool
-        with self._lock:
-            demand = pool.demand or Demand()
-            node_id = demand.compacting if pool.strategy == "PACK" else None
-            moves = {old.index: new for new in pool.shapes if (old := pool.replaced_by(new))}
-            there = [
-                index
-                for index in (pool.shapes.keys() - moves.keys() if node_id else ())
-                if (each := pool.bundle(index)) and each.node_id == node_id
-                if each.state == BundleState.READY
-            ]
-            # Serve has found room for the replicas alone, so the spares go after them.
-            if any(pool.node_of(index) == node_id for index in pool.held):
-                there = [index for index in there if index in pool.held]
-            in_vain = [
-                new
-                for old, new in moves.items()
-                if self._group.was_asked_for(new) and pool.node_of(old) != node_id
-                if (each := pool.bundle(new)) and each.state == BundleState.PENDING
-            ]
-        if in_vain:
-            self._group.change(service_pb2.RemoveBundlesRequest(indexes=in_vain))
-        refused, now = [index for index in there if not self._move(index, demand)], time.monotonic()
-        self._refused_since = {index: self._refused_since.get(index, now) for index in refused}
-        with self._lock:
-            for index, since in self._refused_since.items():
-                if node_id and index in pool.held and now - since > _MOVE_PATIENCE_S:
-                    pool.stuck_on[node_id] = now
-
-    def _move(self, index: int, demand: Demand) -> bool:
-        move = service_pb2.MoveBundlesRequest(
-            indexes=[index], to_node_ids=demand.filling, drain_timeout_s=demand.notice_s
-        )
-        try:
-            return bool(demand.filling and self._group.change(move))
-        except ValueError:  # It is being preempted, or those nodes have no room that suits it.
-            return False
 
     def _fall_back(self) -> bool:
         pool, changed = self._pool, False

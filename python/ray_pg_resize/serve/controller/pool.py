@@ -85,8 +85,6 @@ class Pool:
     offered: set[int] = field(default_factory=set)
     #: For each free bundle that has been held, the deployment that last did.
     vacated_by: dict[int, Any] = field(default_factory=dict)
-    #: The nodes that compaction has failed to get a replica off, and when it gave up.
-    stuck_on: dict[str, float] = field(default_factory=dict)
 
     def bundle(self, index: int) -> Bundle | None:
         return self.group.bundle(index) if self.group else None

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import ray
@@ -28,7 +27,6 @@ logger = logging.getLogger("ray.serve")
 
 _SERVING = {"RUNNING", "UPDATING", "PENDING_MIGRATION"}
 _COUNTED = "STARTING", "RECOVERING", "UPDATING", "RUNNING"
-_COMPACT_AGAIN_AFTER_S = 600
 
 
 class _Waiting(NamedTuple):
@@ -109,15 +107,7 @@ class Scheduler:
         return self._evictions.get(deployment_id, {})
 
     def fixed_nodes(self) -> set[str]:
-        """Any strategy but PACK is a wish that compaction would undo."""
-        since = time.monotonic() - _COMPACT_AGAIN_AFTER_S
-        found: set[str | None] = set()
-        with self._groups.lock:
-            for pool in self._groups.pools.values():
-                pool.stuck_on = {node: at for node, at in pool.stuck_on.items() if at > since}
-                found.update(pool.stuck_on)
-                found.update(map(pool.node_of, pool.shapes if pool.strategy != "PACK" else ()))
-        return set(filter(None, found))
+        return self._groups.fixed_nodes()
 
     def on_replica_recovering(self, replica_id: Any) -> None:
         with self._groups.lock:
@@ -175,24 +165,34 @@ class Scheduler:
         """Returns whether any got a bundle."""
         # The controller can hear of a drain, and start to migrate, before the views do.
         draining = self._controller.draining_nodes() if self._waiting else ()
-        ready: dict[tuple[str, Kind], list[int]] = {}
+        ready: dict[tuple[Any, str, Kind], Iterator[int]] = {}
         before, short = len(self._waiting), {each.deployment for each in self._waiting.values()}
         for key, (id, plan, requests) in list(self._waiting.items()):
             if (pool := self._groups.pools.get(plan.group_name)) is None:
                 continue
-            if (pool.name, plan.kind) not in ready:
-                ready[pool.name, plan.kind] = pool.ready_for(plan.kind, draining)
+            # What one replica has passed over is of no use to the next of its kind.
+            if (like := (id, pool.name, plan.kind)) not in ready:
+                ready[like] = iter(pool.ready_for(plan.kind, draining))
             holding = Holding(id, set(requests), plan.captures)
-            for index in ready[pool.name, plan.kind]:
-                if index not in pool.free or self._is_anothers(pool, index, id, short):
-                    continue
-                if pool.hold(index, holding):
-                    del self._waiting[key]
-                    if not all(self._launch(each, pool, index) for each in requests.values()):
-                        why = "Its actor could not be created. See the controller's log."
-                        self._failed |= dict.fromkeys(requests, why)
-                    break
+            if (index := self._hold_one(pool, ready[like], holding, short)) is None:
+                continue
+            del self._waiting[key]
+            if not all(self._launch(each, pool, index) for each in requests.values()):
+                why = "Its actor could not be created. See the controller's log."
+                self._failed |= dict.fromkeys(requests, why)
         return len(self._waiting) < before
+
+    def _hold_one(
+        self, pool: Pool, ready: Iterator[int], holding: Holding, waiting: set[Any]
+    ) -> int | None:
+        for index in ready:
+            if index not in pool.free or self._is_anothers(
+                pool, index, holding.deployment, waiting
+            ):
+                continue
+            if pool.hold(index, holding):
+                return index
+        return None
 
     def _is_anothers(self, pool: Pool, index: int, id: Any, waiting: set[Any]) -> bool:
         """In a shared group too, a replica's room is first of all its successor's."""
