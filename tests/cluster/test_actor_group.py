@@ -85,6 +85,19 @@ def test_an_idle_actor_that_dies_is_replaced_and_never_restarted_by_ray():
         assert actor_state(first[0].actor) == "DEAD"
 
 
+def test_the_pause_before_a_replacement_doubles(monkeypatch):
+    slept, sleep = [], asyncio.sleep
+    monkeypatch.setattr(seat, "_FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr(seat, "_LONGEST_PAUSE_S", 3600)
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(seconds))
+    with rpg.ActorGroup(ready_group([CPU]), Plain) as workers:
+        members = exactly(workers, 1)
+        for _ in range(3):
+            ray.kill(members[0].actor)
+            members = workers.members(after=members.epoch, at_least=1, timeout_s=60)
+    assert [each for each in slept if 0.01 < each < 0.1] == [0.02, 0.04]  # Pings are further apart.
+
+
 def test_a_constructor_that_keeps_failing_raises_its_own_error(tmp_path):
     class NoLicenceError(Exception):
         pass

@@ -4,7 +4,7 @@ import random
 
 import torch.distributed as dist
 
-from ray_pg_resize.torch import coordinator
+from ray_pg_resize.torch import coordinator, messages, worker
 from tests.training.support import *
 
 NODES = TWO_NODES
@@ -162,3 +162,11 @@ def test_a_driver_that_is_killed_in_mid_write_leaves_the_previous_checkpoint(clu
     assert (tmp_path / "checkpoint.partial").stat().st_size == 1_000_000
     saved = torch.load(tmp_path / "checkpoint.pt", weights_only=False)
     assert saved == {"step": 1, "state": [{"numbers": [b""]}], "trainable": []}
+
+
+def test_a_worker_that_the_driver_has_not_heard_of_holds_up_no_drain():
+    pg = ready_group([CPU])
+    with rpg.ActorGroup(pg, worker.Trainer, messages.Settings(300, None, None)) as workers:
+        workers.members(at_least=1, timeout_s=60)
+        pg.remove_bundles([0], drain_timeout_s=3600)
+        until_equal(pg.bundles, [])

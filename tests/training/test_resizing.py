@@ -39,6 +39,26 @@ def test_growth_a_drain_a_preemption_and_the_loss_of_rank_0s_node(cluster, tmp_p
 
 
 @pytest.mark.slow
+def test_rank_0s_node_drains_and_costs_no_step(cluster, tmp_path):
+    share = {"CPU": 1, "share": 1}
+    draining = cluster.add_node(num_cpus=1, resources={"share": 1})
+    pg = ready_group([share])
+    training = Training(pg, tmp_path, 600, slow=True)
+    training.reach(1)
+    other = cluster.add_node(num_cpus=1, resources={"share": 1})
+    pg.resize(2)
+    leaver, survivor = training.reach(2)
+
+    drain_node(draining.node_id, 4_000_000_000_000)
+    until(lambda: has_exited(leaver))
+    cluster.kill_node(draining)
+    assert list(training.reach(1)) == [survivor]
+    assert_as_alone(training.result(), 600)
+    assert training.repeats() == []
+    cluster.kill_node(other)
+
+
+@pytest.mark.slow
 def test_it_pauses_below_min_workers_and_keeps_the_state_even_with_none(tmp_path, capsys):
     pg, shown = ready_group([CPU] * 2), []
 

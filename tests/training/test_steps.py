@@ -75,14 +75,42 @@ def test_any_rank_can_end_the_loop_for_all(how, capsys):
     assert "Stopped at step 3 of 100." in shown and "Paused" not in shown
 
 
-@pytest.mark.parametrize("updates_after_the_block", [False, True])
-def test_a_failed_step_leaves_no_trace_in_the_state(updates_after_the_block):
+def test_no_rank_keeps_a_step_beyond_the_one_that_was_made_the_last():
+    def train(run):
+        tally = Tally()
+        for step in run.steps(100, state=[tally]):
+            with step:
+                tally.numbers.append(step.number)
+                if step.number == 2:  # The next one needs no other rank.
+                    step.average_gradients(torch.nn.Linear(1, 1))
+                    if step.rank == 1:
+                        step.stop()
+        return tally.numbers
+
+    assert rtorch.run(train, ready_group([CPU] * 2), timeout_s=3600) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        "plain",
+        "updates after the block",
+        "fused",
+        pytest.param("writes to data early", marks=pytest.mark.slow),
+        pytest.param("writes to data late", marks=pytest.mark.slow),
+    ],
+)
+def test_a_failed_step_leaves_no_trace_in_the_state(habit):
+    updates_after_the_block = habit in ("updates after the block", "fused")
+
     def build():
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.BatchNorm1d(2))
         model.double()
         model.register_buffer("passes", torch.zeros(()), persistent=False)
-        optimizer = torch.optim.Adam(model.parameters(), lr=torch.tensor(0.1))
+        optimizer = torch.optim.Adam(
+            model.parameters(), lr=torch.tensor(0.1), fused=habit == "fused"
+        )
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         return model, optimizer, schedule, torch.amp.GradScaler("cpu", 4)
 
@@ -90,6 +118,8 @@ def test_a_failed_step_leaves_no_trace_in_the_state(updates_after_the_block):
         model, optimizer, schedule, scaler = state
         with step:
             model.passes = model.passes + 1
+            if habit == "writes to data early":
+                model[0].weight.data.add_(0.5)
             inputs = torch.randn(4, 2, generator=torch.Generator().manual_seed(number)).double()
             scaler.scale(model(inputs).sin().sum()).backward()
             scaler.unscale_(optimizer)
@@ -101,6 +131,8 @@ def test_a_failed_step_leaves_no_trace_in_the_state(updates_after_the_block):
             scaler.update()
         if updates_after_the_block:
             optimizer.step()
+        if habit == "writes to data late":
+            model[0].weight.data.add_(0.5)
         optimizer.zero_grad()
         schedule.step()
         return model.state_dict(), model.passes, schedule.get_last_lr()

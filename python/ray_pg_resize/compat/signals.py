@@ -106,19 +106,25 @@ class Flag:
         borrow(self.ref.binary(), self._owner, status)
 
 
+_rays_thread: int | None = None
+
+
 def on_rays_thread(errand: Callable[[], object]) -> None:
     """Runs it after whatever that thread has been handed so far, and waits a while for that."""
     ready, done = borrow(os.urandom(len(_NIL)), b"", _EMPTY), queue.SimpleQueue[Any]()
 
     def run(_: Any) -> None:
+        global _rays_thread
+        _rays_thread = threading.get_native_id()
         try:
             errand()
         finally:
             done.put(ready)
 
     on_signal(ready, run)
-    with while_unpickling(), contextlib.suppress(queue.Empty):  # This may be that very thread.
-        done.get(timeout=1)
+    if threading.get_native_id() != _rays_thread:
+        with while_unpickling(), contextlib.suppress(queue.Empty):  # It may yet be that thread.
+            done.get(timeout=1)
 
 
 class _Gate(Flag):

@@ -223,7 +223,9 @@ class Coordinator:
 
     def _regroup(self, now: float, more_to_come: bool) -> Iterator[Effect]:
         halted = {key: worker for key, worker in self._workers.items() if worker.halt}
-        held = max((worker.step for worker in halted.values()), default=-1)
+        steps = {worker.step for worker in halted.values()}
+        # If one has ended the loop, others may have finished a further step without it.
+        held = int(self._total) if self._total in steps else max(steps, default=-1)
         step = held if held >= 0 else self.kept or 0
         final = step >= self._total
         chosen = {key: worker for key, worker in halted.items() if not worker.leaving}

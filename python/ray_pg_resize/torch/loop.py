@@ -14,7 +14,7 @@ from ray_pg_resize.torch import peers
 from ray_pg_resize.torch.link import Link
 from ray_pg_resize.torch.messages import Copy, Halt, Join, Leave, Save, Settings, Stop
 from ray_pg_resize.torch.peers import Interrupted, Peers
-from ray_pg_resize.torch.state import State
+from ray_pg_resize.torch.state import State, Weights
 
 
 class Leaving(BaseException):
@@ -37,20 +37,31 @@ class _Attempt:
     stops: bool = False
     #: The count of collectives once gradients had first been averaged.
     averaged_at: int | None = None
-    #: A parameter changed before averaging, or after the block. Both are noted only if ``whole``.
-    whole: bool = False
+    #: It is to show whether a parameter changes before averaging, or after the block.
+    trial: bool = False
     changed_early: bool = False
     changes_at_exit: int | None = None
+    #: As of a trial's start, and later of the end of the block.
+    weights: Weights | None = None
+
+    def has_changed_since(self, changes: int | None) -> bool:
+        if self.state.changes() != changes:
+            return True
+        return self.weights is not None and self.weights.have_changed()
+
+    def note_exit(self) -> None:
+        if self.failure or (self.trial and self.averaged_at is not None):
+            self.changes_at_exit, self.weights = self.state.changes(), self.state.weights()
 
     def could_fail_after_a_change(self) -> bool:
         if self.averaged_at is None:
-            return self.state.changes() != self.changes
+            return self.has_changed_since(self.changes)
         if peers.collectives_so_far() > self.averaged_at:
             return True
-        return self.whole and (self.changed_early or self.changes_at_exit != self.state.changes())
+        return self.trial and (self.changed_early or self.has_changed_since(self.changes_at_exit))
 
     def may_have_changed_weights(self) -> bool:
-        return self.averaged_at is not None or self.state.changes() != self.changes
+        return self.averaged_at is not None or self.has_changed_since(self.changes)
 
     def only_gathered_gradients(self) -> bool:
         unchanged = self.changes, self.collectives
@@ -75,14 +86,12 @@ class Step:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._inside = False
-        if self._attempt.whole:
-            self._attempt.changes_at_exit = self._attempt.state.changes()
         if error is not None and peers.is_from_a_collective(error):
             error = Interrupted(str(error))
-        if not isinstance(error, Interrupted):
-            return False
-        self._attempt.failure = self._attempt.failure or (error.why, error.waited_s)
-        return True
+        if isinstance(error, Interrupted):
+            self._attempt.failure = self._attempt.failure or (error.why, error.waited_s)
+        self._attempt.note_exit()
+        return isinstance(error, Interrupted)
 
     def average_gradients(self, *models: torch.nn.Module) -> None:
         """Gives every parameter the plain mean of its gradients over the workers."""
@@ -95,8 +104,8 @@ class Step:
             raise Interrupted(*attempt.failure)
         parameters = dict.fromkeys(each for model in models for each in model.parameters())
         wish = self._link.should_stop(self._peers.join.epoch)
-        if attempt.whole and attempt.averaged_at is None:
-            attempt.changed_early = attempt.state.changes() != attempt.changes
+        if attempt.trial and attempt.averaged_at is None:
+            attempt.changed_early = attempt.has_changed_since(attempt.changes)
         attempt.halts |= self._peers.average_gradients(parameters, wish)
         if attempt.averaged_at is None:
             attempt.averaged_at = peers.collectives_so_far()
@@ -211,7 +220,9 @@ class Run:
         while link.step is not None and link.step < self._count:
             whole = self._needs_whole is not False
             state.mark(whole=whole)
-            attempt = _Attempt(state, state.changes(), peers.collectives_so_far(), whole=whole)
+            attempt = _Attempt(state, state.changes(), peers.collectives_so_far())
+            if self._needs_whole is None:
+                attempt.trial, attempt.weights = True, state.weights()
             try:
                 yield Step(link.step, together, link, attempt)
             finally:
@@ -235,7 +246,8 @@ class Run:
             if every and link.step % every == 0 and link.step < self._count and self.rank == 0:
                 self._save(state)
             if attempt.averaged_at is None:
-                attempt.halts = together.anyone(link.should_stop(together.join.epoch))
+                wish = attempt.stops or link.should_stop(together.join.epoch)
+                attempt.halts = together.anyone(wish)
             if attempt.halts:
                 break
         return None

@@ -26,6 +26,16 @@ def _cloned(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else None
 
 
+class Weights:
+    """The parameters' values at one moment. Only they show a change made through ``.data``."""
+
+    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+        self._pairs = [(each, each.detach().clone()) for each in parameters]
+
+    def have_changed(self) -> bool:
+        return not all(torch.equal(now, before) for now, before in self._pairs)
+
+
 class State:
     def __init__(self, parts: Any) -> None:
         if isinstance(parts, dict):
@@ -40,6 +50,9 @@ class State:
                     f"{type(part).__name__} does not."
                 )
         self._optimizers = [each for each in self._parts if isinstance(each, torch.optim.Optimizer)]
+        self._updates = 0
+        for optimizer in self._optimizers:
+            optimizer.register_step_post_hook(self._count_update)
         models = torch.nn.ModuleList(
             each for each in self._parts if isinstance(each, torch.nn.Module)
         )
@@ -70,9 +83,16 @@ class State:
             parameter.requires_grad_(trainable)
         return int(saved["step"])
 
+    def _count_update(self, *_: Any) -> None:
+        self._updates += 1
+
     def changes(self) -> int:
-        """It grows when a parameter is changed in place. PyTorch has no public name for that."""
-        return sum(each._version for each in self._parameters)  # noqa: SLF001
+        """It grows when an optimizer steps, or a parameter is changed in place. PyTorch has no
+        public name for the latter, and does not count a fused optimizer's work as that."""
+        return self._updates + sum(each._version for each in self._parameters)  # noqa: SLF001
+
+    def weights(self) -> Weights:
+        return Weights(self._parameters)
 
     def has_gradients(self) -> bool:
         return any(each.grad is not None for each in self._parameters)

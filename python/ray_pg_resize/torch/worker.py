@@ -49,5 +49,7 @@ class Trainer:
         self._link.interrupt(epoch, abort)
 
     async def on_drain(self, deadline: float) -> None:
-        """The driver sees the drain too, and kills the actor once it can do without it."""
-        await asyncio.Event().wait()
+        """The driver sees the drain too, and kills the actor once it can do without it. But it
+        never hears of one that came and went while it was busy."""
+        if self._outcome is not None:
+            await asyncio.Event().wait()
