@@ -9,7 +9,7 @@ TORCH ?= 2.13.0
 
 TESTS ?= -m "not slow"
 
-.PHONY: demo test test-slow test-cpp lint format stress bench
+.PHONY: demo test test-slow test-cpp test-cpp-sanitized lint format stress bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ray-pg-resize demo
@@ -20,8 +20,10 @@ test: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/python -m pytest -m slow
 
-test-cpp:
+test-cpp: test-cpp-sanitized
 	bazel/run test //src/cpp/...
+
+test-cpp-sanitized:
 	bazel/run test --config=sanitize //src/cpp/...
 
 lint: .venv/tools

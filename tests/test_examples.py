@@ -23,10 +23,8 @@ def as_a_new_user():
     }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(each, marks=() if "training" in each else pytest.mark.slow) for each in EXPECTED],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPECTED)
 def test_example(name):
     command = [sys.executable, ROOT / "examples" / name.split()[0], *name.split()[1:]]
     done = subprocess.run(command, env=as_a_new_user(), capture_output=True, text=True, timeout=240)

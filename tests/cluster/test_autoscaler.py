@@ -43,6 +43,7 @@ def test_it_adds_nodes_for_what_is_unplaced_and_removes_those_that_a_shrink_empt
     assert pid_of(actor) == pid
 
 
+@pytest.mark.slow
 def test_strict_spread_gets_new_nodes_for_as_many_adds_as_max_workers_allows():
     pg = rpg.placement_group([], strategy="STRICT_SPREAD")
     pg.add_bundles([{"CPU": 64}])

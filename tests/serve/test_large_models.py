@@ -154,6 +154,7 @@ def test_a_gangs_room_passes_to_its_successor(serving, tmp_path):
     assert (settle_gangs(1), gate.arrivals()) == (room, 0)
 
 
+@pytest.mark.slow
 def test_no_node_gets_more_than_max_replicas_per_node(serving):
     racked = {"ray_actor_options": {"label_selector": {"rack": "1"}}}
     run(elastic(max_replicas_per_node=2, cpus=0.5, **racked))

@@ -197,6 +197,7 @@ def test_a_replicas_own_bundles_can_span_nodes():
     assert len(set(carrier["bundles_to_node_id"].values())) == 3
 
 
+@pytest.mark.slow
 def test_headroom_lets_a_deployment_scale_up_on_a_full_cluster():
     run(elastic(headroom=2), "spares")
     run(elastic(), "none")
@@ -234,6 +235,7 @@ def test_only_the_controller_may_change_or_use_the_group():
             use()
 
 
+@pytest.mark.slow
 def test_a_deployment_can_opt_in_change_strategy_and_opt_out():
     run(plain())
     assert rpg.list_placement_groups() == []
