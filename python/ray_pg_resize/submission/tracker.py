@@ -41,7 +41,8 @@ _Result = tuple[bytes, CachedGroup, int, int]
 
 def _cancel(forced: dict[Any, bool]) -> None:
     for force in (True, False):
-        tasks.cancel(*(ref for ref, each in forced.items() if each == force), force=force)
+        if refs := [ref for ref, each in forced.items() if each == force]:
+            tasks.cancel(*refs, force=force)
 
 
 class Tracker:
