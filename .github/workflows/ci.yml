@@ -27,6 +27,18 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      # tests/unit/test_manifests.py validates deploy/kubernetes against these, or else skips.
+      - uses: actions/checkout@v4
+        with:
+          repository: ray-project/kuberay
+          ref: v1.6.0
+          path: build/kuberay
+          sparse-checkout: ray-operator/config/crd/bases
+          persist-credentials: false
+      - run: |
+          crds=$GITHUB_WORKSPACE/build/kuberay/ray-operator/config/crd/bases
+          ls "$crds/ray.io_rayclusters.yaml" "$crds/ray.io_rayservices.yaml"
+          echo "KUBERAY_CRDS=$crds" >>"$GITHUB_ENV"
       - run: .ci/run ${{ github.ref_type == 'tag' && '--all' || '' }}
 
   wheels:
