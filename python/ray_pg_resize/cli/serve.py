@@ -15,8 +15,6 @@ from ray_pg_resize.cli import render
 from ray_pg_resize.cli.options import formats, needs_serve, on_cluster
 from ray_pg_resize.text import printable
 
-_MOST_FILE_BYTES = 4 << 20
-
 
 @click.group()
 def serve() -> None:
@@ -134,19 +132,27 @@ def restart_controller(namespace: str | None, format: str) -> None:
 @formats
 @needs_serve
 def check(file: Path, allow_warnings: bool, format: str) -> None:
-    """Judge a file for `serve deploy`, without a cluster. It fails on any error or warning."""
-    if file.stat().st_size > _MOST_FILE_BYTES:
+    """Judge a file for `serve deploy`, without a cluster. It fails on any error or warning.
+
+    A file named *.json is read as the REST API reads it.
+    """
+    from ray_pg_resize.serve import config_file, config_reader
+
+    if file.stat().st_size > config_file.MOST_BYTES:
         raise click.ClickException("The file is too large: the limit is 4 MiB.")
+    kind = "JSON" if file.suffix.lower() == ".json" else "YAML"
+    read = config_reader.read_json if kind == "JSON" else config_reader.read_yaml
     try:
-        config = yaml.safe_load(file.read_text("utf-8"))
+        document = read(file.read_text("utf-8-sig"))
     except UnicodeDecodeError:
         raise click.ClickException("Serve reads only UTF-8. Save the file as that.") from None
-    except (yaml.YAMLError, OSError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, OSError, ValueError, TypeError, RecursionError) as error:
         why = "\n".join(map(printable, str(error).splitlines()))
-        raise click.ClickException(f"The file cannot be read as YAML: {why}") from None
-    from ray_pg_resize.serve.config_file import findings
-
-    found = list(findings(config))
+        raise click.ClickException(f"The file cannot be read as {kind}: {why}") from None
+    try:
+        found = list(config_file.findings(document))
+    except RecursionError:
+        raise click.ClickException("The file's values are nested too deeply.") from None
     if format != "table":
         render.dump([each._asdict() for each in found], format)
     for each in found if format == "table" else ():
