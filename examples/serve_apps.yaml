@@ -1,9 +1,4 @@
 # From this folder: serve run serve_apps.yaml
-controller_options:
-  runtime_env:
-    env_vars:
-      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: ray_pg_resize.serve.enable
-
 applications:
   - name: model
     route_prefix: /model

@@ -78,7 +78,7 @@ def clean(cluster):
 @pytest.fixture
 def cli(cluster, monkeypatch):
     """Runs a command in this process, which has joined the cluster already."""
-    monkeypatch.setattr(connection, "connect", lambda address: None)
+    monkeypatch.setattr(connection, "connect", lambda address, namespace: None)
     # Ray prints news of the test's own job, which a command in a job of its own would not get.
     monkeypatch.setattr(ray._private.worker, "print_worker_logs", lambda *_, **__: None)
 

@@ -233,6 +233,7 @@ def carriers(group):
     request = service_pb2.GetGroupRequest(group_id=group.id.hex())
     return {
         each.index: each.transfer.carrier
+        or each.reused_carrier
         or ids.carrier_id(group.id.hex(), each.index, each.generation)
         for each in session.current().client.call(request).update.bundles
     }
@@ -324,6 +325,11 @@ def remove_native_groups():
         remove_native(group_id)
 
 
+def resume_nodes():
+    for node in ray.nodes() if launch.find_actor() else ():
+        rpg.resume_node(node["NodeID"])
+
+
 def remove_everything():
     open_gates()
     for group in rpg.list_placement_groups():
@@ -401,14 +407,19 @@ def impatient(patience_s):
 
 
 @contextlib.contextmanager
-def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
+def paused(pid, *, watched=False):
+    """With its watchdog, if it has one, so that it stays away for as long as the test likes."""
+    children = () if watched else psutil.Process(pid).children()
+    watchdogs = [each.pid for each in children if "watchdog.py" in " ".join(each.cmdline())]
+    for each in (*watchdogs, pid):
+        os.kill(each, signal.SIGSTOP)
     try:
         until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
         yield pid
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
+        for each in (pid, *watchdogs):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(each, signal.SIGCONT)
 
 
 def start_script(code, address=None, **env):

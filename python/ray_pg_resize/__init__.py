@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         uninstall,
     )
     from ray_pg_resize.bundle import Bundle, BundleEvent, BundleState, DrainReason, Resized
+    from ray_pg_resize.decisions import HistoryEntry
     from ray_pg_resize.errors import (
         GroupRemovedError,
         GroupSchedulingError,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     )
     from ray_pg_resize.executor import ElasticExecutor, TaskFuture
     from ray_pg_resize.group import ResizablePlacementGroup
+    from ray_pg_resize.operating import drain_node, history, resume_node
     from ray_pg_resize.snapshot import GroupSnapshot
     from ray_pg_resize.submission.context import BindAtSubmission
 
@@ -52,6 +54,7 @@ __all__ = [
     "GroupRemovedError",
     "GroupSchedulingError",
     "GroupSnapshot",
+    "HistoryEntry",
     "InvalidBundleIndexError",
     "Member",
     "Members",
@@ -60,16 +63,28 @@ __all__ = [
     "Resized",
     "ServiceUnavailableError",
     "TaskFuture",
+    "drain_node",
     "get_current_bundle",
     "get_current_placement_group",
     "get_placement_group",
+    "history",
     "install",
     "list_placement_groups",
     "placement_group",
+    "resume_node",
     "uninstall",
 ]
 
-_HOMES = "bundle", "errors", "group", "submission.context", "api", "executor", "actor_group"
+_HOMES = (
+    "bundle",
+    "errors",
+    "group",
+    "submission.context",
+    "api",
+    "operating",
+    "executor",
+    "actor_group",
+)
 
 if not TYPE_CHECKING:
 

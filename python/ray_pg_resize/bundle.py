@@ -180,9 +180,8 @@ def counts_of(bundles_by_state: Iterable[int]) -> dict[BundleState, int]:
     return {STATES[number]: count for number, count in enumerate(bundles_by_state)}
 
 
-def sharing_of(group: records_pb2.GroupRecord) -> dict[str, Any]:
-    """The four settings that ``configure`` takes."""
-    sharing = group.sharing
+def settings_of(sharing: records_pb2.Sharing) -> dict[str, Any]:
+    """The four that ``configure`` takes."""
     return {
         "priority": sharing.priority,
         "preemptible": sharing.preemptible,

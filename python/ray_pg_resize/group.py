@@ -12,7 +12,14 @@ from typing import Any, Literal, overload
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize.bundle import Bundle, BundleState, Resized, fields_of, is_handed_back, sharing_of
+from ray_pg_resize.bundle import (
+    Bundle,
+    BundleState,
+    Resized,
+    fields_of,
+    is_handed_back,
+    settings_of,
+)
 from ray_pg_resize.client import arguments, explain, remote, session
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.connection import LONGEST_POLL_S, NoAnswerError
@@ -177,7 +184,7 @@ class ResizablePlacementGroup(PlacementGroup):
         request = service_pb2.GetGroupRequest(
             group_id=self._group_id, since=self._cached().view.version
         )
-        return sharing_of(session.current().call(request).update.group)
+        return settings_of(session.current().call(request).update.group.sharing)
 
     @remote.on_cluster
     def resize(

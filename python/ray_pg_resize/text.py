@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ray_pg_resize.bundle import counts_of, unix_seconds
+from ray_pg_resize.bundle import counts_of, settings_of, unix_seconds
 
 if TYPE_CHECKING:
-    from ray_pg_resize.protos import service_pb2
+    from ray_pg_resize.protos import records_pb2, service_pb2
 
 
 def printable(text: str) -> str:
@@ -32,6 +32,14 @@ def bundles_named(indexes: Iterable[int]) -> str:
 
 def group_named(name: str, group_id: str, priority: int) -> str:
     return f"group {repr(name) if name else group_id[:12]} (priority {priority})"
+
+
+def sharing_in_words(sharing: records_pb2.Sharing) -> str:
+    """Such as "priority 2, preemptible down to 4 with 60 s notice"."""
+    own = settings_of(sharing)
+    floor = f" down to {own['min_bundles']}" if own["min_bundles"] else ""
+    yields = f", preemptible{floor} with {own['notice_s']:g} s notice"
+    return f"priority {own['priority']}{yields * own['preemptible']}"
 
 
 def until(time_ms: int) -> str:

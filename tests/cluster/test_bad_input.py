@@ -159,3 +159,27 @@ def test_a_likely_misspelling_gets_a_warning(pg, typed, meant):
     with pytest.warns(UserWarning, match=f"Did you mean '{meant}'") as caught:
         pg.resize(0, {typed: 1})
     assert caught[0].filename == __file__
+
+
+def test_two_million_names_are_refused_unread():
+    class Unreadable(dict):
+        def __len__(self):
+            return self.size
+
+        def __iter__(self):
+            raise AssertionError("The names were read.")
+
+        items = __iter__
+
+    pg, names = ready_group([]), Unreadable()
+    for size, call_with in (
+        (2_000_000, lambda: pg.add_bundles([names])),
+        (2_000_000, lambda: pg.resize(1, names)),
+        (2_000_000, lambda: pg.resize(1, CPU, label_selector=names)),
+        (200, lambda: rpg.placement_group([names] * 10_000)),
+        (64, lambda: pg.add_bundles([names] * 10_000)),
+    ):
+        names.size = size
+        with pytest.raises(ValueError, match=r"more than \d+ (resources|labels)"):
+            call_with()
+    assert pg.bundle_count == 0

@@ -132,3 +132,19 @@ def test_a_lost_result_of_a_removed_bundle_raises(cluster):
     until(lambda: "far" not in ray.cluster_resources())
     for ref in refs:
         assert_fails_soon(ref)
+
+
+def test_object_store_memory_never_reaches_ray():
+    store = {"object_store_memory": 1 << 20}
+    with pytest.warns(DeprecationWarning):
+        pg = ready_group([{**CPU, **store}, store, {**CPU, "object_store_memory": 1e13}])
+    assert pg.bundle_specs[0] == {**CPU, **store}
+    assert "object_store" not in repr(natives()) and "object_store_memory_" not in repr(
+        ray.cluster_resources()
+    )
+    witness, pid = started(pg, 2)
+    with pytest.warns(DeprecationWarning):
+        started(pg, 0, **store)
+    pg.remove_bundles([0, 1])
+    until_equal(reservations, {pg.id.hex(), carriers(pg)[2]})
+    assert pid_of(witness) == pid and all(node["Alive"] for node in ray.nodes())

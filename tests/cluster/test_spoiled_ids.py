@@ -3,7 +3,7 @@
 import grpc
 import pytest
 import ray
-from ray.exceptions import ActorDiedError, TaskCancelledError
+from ray.exceptions import ActorDiedError
 
 from ray_pg_resize.local import local_cluster
 from tests.support import *
@@ -49,8 +49,6 @@ def test_a_bundle_whose_id_is_spoiled_is_placed_under_another():
             return call.options(**within(pg, index, **ON_DISK)).remote(own_index), actor
 
         used, used_id, (task, actor) = spoiled_bundle(pg, submit)
-        with pytest.raises(TaskCancelledError):
-            ray.get(task, timeout=60)
         with pytest.raises(ActorDiedError):
             pid_of(actor)
 
@@ -58,6 +56,7 @@ def test_a_bundle_whose_id_is_spoiled_is_placed_under_another():
         unused, unused_id, _ = spoiled_bundle(pg)
         work = {index: submit(index) for index in (unused, used)}
         local.add_node(resources={"disk": 2})
+        assert ray.get(task, timeout=60) == used
         for index, (task, actor) in work.items():
             assert ray.get(task, timeout=60) == run_in(actor, own_index) == index
             assert run_in(actor, ray.util.get_current_placement_group) == pg

@@ -100,8 +100,9 @@ def test_a_controller_without_the_integration_is_pointed_out(capsys, cli):
     serve.shutdown()
     rserve.print_app_status()
     assert "Serve is not running." in capsys.readouterr().out.splitlines()
-    serve.start(proxy_location="Disabled")
-    with pytest.raises(rserve.DeploymentException, match=r"without ray-pg-resize.*serve.shutdown"):
+    turned_off = {"runtime_env": {"env_vars": {compat.CALLBACK_VARIABLE: ""}}}
+    serve.start(proxy_location="Disabled", controller_options=turned_off)
+    with pytest.raises(rserve.DeploymentException, match=r"without ray-pg-resize.*keeps its repl"):
         run(elastic())
     rserve.print_app_status()
     assert "without ray-pg-resize" in capsys.readouterr().out

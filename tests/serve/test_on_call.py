@@ -91,6 +91,29 @@ def test_a_controller_of_another_protocol_is_named_and_restarts_under_its_replic
     settle(2, spares=1)
 
 
+@pytest.mark.slow
+def test_draining_a_node_moves_replicas_and_spares_and_fails_no_request(serving, cli):
+    def sees_no_group():
+        assert rpg.get_current_placement_group() is None
+        assert ray.get_runtime_context().get_placement_group_id() is None
+        return ray.util.get_current_placement_group() is None
+
+    handle = run(elastic(strategy="SPREAD", num_replicas=2, headroom=2))
+    pg, (going, staying) = settle(2, spares=2), sorted(node["NodeID"] for node in ray.nodes())
+    assert handle.call.remote(sees_no_group).result()
+    leaving = {each["actor_id"] for each in replicas() if each["node_id"] == going}
+    assert going in nodes_of(pg)
+    try:
+        with no_request_fails(serving):
+            cli("drain-node", going, "--yes", "--timeout", "120")
+            assert nodes_of(settle(2, spares=2)) == [staying] * 4
+    finally:
+        resume_nodes()
+    assert leaving.isdisjoint(each["actor_id"] for each in replicas())
+    assert "to empty the node" in cli("history", "app/App")
+    assert "bundle" in cli("watch", "app/App", "--timeout", "0")
+
+
 def test_stored_overrides_open_whole():
     sample = Path(ROOT, "tests", "unit", "serve_overrides.json").read_bytes()
     process.kv_put(b"serve-overrides", sample, protocol.NAMESPACE)

@@ -168,3 +168,29 @@ def test_a_failed_deployment_holds_no_spares():
     with pytest.raises(rserve.FailedDeployment):
         run(elastic(cls=Broken, headroom=2, max_constructor_retry_count=1))
     until_equal(rserve.placement_group_of("App", "app").bundles, [])
+
+
+def test_a_deployment_that_is_short_of_room_updates_in_the_room_that_it_has(serving):
+    cpus = ray.cluster_resources()["CPU"] / 4
+
+    def deploy(label):
+        deployment = elastic(num_replicas=4, cpus=cpus, preemptible=True)
+        serve._run(deployment.bind(label), name="app", route_prefix="/app", _blocking=False)
+
+    deploy("old")
+    until(lambda: len(pids()) == 4, 90)
+    rival = ready_group([{"CPU": cpus}], priority=1)
+    until(lambda: len(pids()) == 3)
+    old, fewest = pids(), 3
+
+    def is_updated():
+        nonlocal fewest
+        fewest = min(fewest, len(now := pids()))
+        return len(now) == 3 and now.isdisjoint(old)
+
+    with no_request_fails(serving):
+        deploy("new")
+        until(is_updated, 120)
+    assert fewest == 2 and http("GET", f"{serving}/app").text == "new"
+    assert states(rival) == {0: "READY"}
+    ray.util.remove_placement_group(rival)

@@ -169,3 +169,23 @@ def test_a_rest_delete_leaves_nothing_even_if_the_controller_dies_half_way(dashb
         until_equal(lambda: replicas("Tokenizer", "tokenizer"), [])
         assert rpg.list_placement_groups()
         kill_controller()
+
+
+@pytest.mark.slow
+def test_a_file_works_on_a_controller_that_was_started_for_another_purpose(
+    dashboard, config, tmp_path
+):
+    settings = config[0]
+    (tmp_path / "own.py").write_text(
+        f"def callback():\n    print('called', file=open({str(tmp_path / 'calls')!r}, 'a'))\n"
+    )
+    variables = {"PYTHONPATH": f"{tmp_path}:{EXAMPLES}", compat.CALLBACK_VARIABLE: "own.callback"}
+    serve.start(
+        proxy_location="EveryNode",
+        http_options=settings["http_options"],
+        controller_options={"runtime_env": {"env_vars": variables}},
+    )
+    rest(dashboard, "PUT", settings)
+    assert_both_are_served(settings)
+    assert (tmp_path / "calls").read_text() == "called\n"
+    serve.shutdown()

@@ -166,7 +166,7 @@ if __name__ == "__main__":
     with local_cluster(HEAD, log_to_driver=False) as local:
         try:
             run(local, options.resizes, options.seed)
-        except (GetTimeoutError, AssertionError):
+        except Exception:
             dump_stacks()
             raise
         finally:

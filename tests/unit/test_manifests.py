@@ -170,9 +170,8 @@ def test_a_cluster_names_the_images_ray(spec):
 
 
 def test_the_services_application_is_an_elastic_example():
-    # A file cannot show that the head has the package, which is what turns the integration on.
-    found = [each for each in findings(SERVE_CONFIG) if each.where != "controller_options"]
-    assert [(each.level, each.where) for each in found] == [("ok", "model/Model")], found
+    found = {each.where: each.level for each in findings(SERVE_CONFIG)}
+    assert found == {"controller_options": "ok", "model/Model": "ok"}
     module, name = SERVE_CONFIG["applications"][0]["import_path"].split(":")
     assert f"\n{name} = Model.bind(" in (ROOT / "examples" / f"{module}.py").read_text()
 

@@ -141,7 +141,6 @@ def test_a_setting_that_would_do_nothing_is_a_warning(check, content, words):
         (deployment("<<: *x, <<: *x", "x: &x {}"), "deployments.0", "'<<' is repeated"),
         (EXAMPLE + "applications: []", "file", "'applications' is repeated"),
         (with_callback(""), "controller_options", "CALLBACK_IMPORT_PATH is empty"),
-        (with_callback("my.own"), "controller_options", "calls ray_pg_resize.serve.enable()"),
     ],
 )
 def test_what_serve_would_drop_is_named_once_with_its_place(check, content, place, words):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ray_pg_resize import _core
-from ray_pg_resize.bundle import fields_of, sharing_of
+from ray_pg_resize.bundle import fields_of, settings_of
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import broker_pb2, core_pb2, records_pb2, service_pb2
 from ray_pg_resize.service import records
@@ -123,7 +123,7 @@ def test_format_5_opens_whole():
     core = load(sample(5)[1])
     groups = tables(core)
     batch = groups["batch"]
-    assert sharing_of(batch.group) == {
+    assert settings_of(batch.group.sharing) == {
         "priority": -1,
         "preemptible": True,
         "min_bundles": 1,
@@ -162,6 +162,7 @@ def test_format_6_opens_whole():
         ({"bundles": [{"nominated_nodes": ["a"]}]}, 5),
         ({"bundles": [{"replaces": {}}, {"transfer": {}}]}, 5),
         ({"bundles": [{"replaces": {}}, {"succeeds": {}}]}, 6),
+        ({"bundles": [{"succeeds": {}}, {"reused_carrier": "a"}]}, 7),
     ],
 )
 def test_a_record_has_the_oldest_format_that_can_hold_it(change, version):

@@ -213,7 +213,8 @@ class Desk:
             f"It had not started when the last bundle{among} that could hold {wish.need.amounts} "
             f"was removed from {self.group.title}."
         )
-        removed = self.group.view.removed
+        # Ray's own error is for work that could go only where it was removed from.
+        removed = self.group.view.removed or len(wish.among or ()) == 1
         lease.call.reply.set_result(leases.GROUP_REMOVED if removed else leases.unschedulable(why))
 
     def evict(self, lease: Lease) -> None:

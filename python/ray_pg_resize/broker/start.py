@@ -25,7 +25,7 @@ from ray_pg_resize.compat import leases, transport
 from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import broker_pb2, core_pb2
-from ray_pg_resize.service import listening
+from ray_pg_resize.service import listening, watchdog
 from ray_pg_resize.service.kv import KeyValues
 from ray_pg_resize.service.ray_effects import RayEffects
 
@@ -137,6 +137,7 @@ class Broker:
 
 async def start(port_text: str) -> Broker:
     listening.ask_the_kernel_for_room()
+    watchdog.start("broker")
     gcs = AsyncGcs()
     record = Record(KeyValues(gcs, protocol.NAMESPACE))
     await record.load()

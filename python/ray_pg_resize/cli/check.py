@@ -26,6 +26,7 @@ from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import service_pb2
 
 _MOST_NODES_NAMED = 5
+_MANY_RECORDS = 8000
 _RESTART = "Run: ray-pg-resize restart-service"
 
 
@@ -150,6 +151,18 @@ def _autoscaler() -> Finding:
     return Finding("autoscaler", "ok", detail)
 
 
+def _records() -> Finding:
+    count = session.current().gcs.count_groups()
+    detail = f"The GCS remembers {count:,} placement groups, removed ones included."
+    if count < _MANY_RECORDS:
+        return Finding("records", "ok", detail)
+    cure = (
+        "Past 10,000, `ray list placement-groups` fails unless the head was started with a larger "
+        "RAY_MAX_LIMIT_FROM_DATA_SOURCE."
+    )
+    return Finding("records", "warning", detail, cure)
+
+
 def _is_reserved(group_id: str) -> bool:
     return f"bundle_group_{group_id}" in ray.cluster_resources()
 
@@ -205,6 +218,7 @@ def findings(timeout_s: float) -> Iterator[Finding]:
     else:
         yield _attempt("network", lambda: _network(endpoints[0].address, timeout_s), _RESTART)
     yield _attempt("autoscaler", _autoscaler, "Look at: ray status")
+    yield _attempt("records", _records, "Look at: ray status")
     if not endpoints:
         yield Finding("resize", "skipped", "It needs the service.")
     else:

@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
 
 _SHORTEST_ID = 6
+#: Of the groups that the command creates.
+DEFAULT_NAMESPACE = "default"
 
 
-def connect(address: str | None) -> None:
+def connect(address: str | None, namespace: str | None) -> None:
     """Joins as a job, and never starts a cluster."""
     address = (address or "").strip() or "auto"
     over_client = address.startswith("ray://")
@@ -44,7 +46,12 @@ def connect(address: str | None) -> None:
         host, _, port = gcs.removeprefix("ray://").rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         with starting_ray():
-            ray.init(address=gcs, logging_level=logging.CRITICAL, log_to_driver=False)
+            ray.init(
+                address=gcs,
+                namespace=namespace or DEFAULT_NAMESPACE,
+                logging_level=logging.CRITICAL,
+                log_to_driver=False,
+            )
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         why = str(error).strip().partition("\n")[0]
         raise click.ClickException(f"Cannot reach a Ray cluster at {address!r}: {why}") from None
@@ -69,36 +76,43 @@ def _matching(name_or_id: str, namespace: str | None) -> list[service_pb2.GroupS
     return found
 
 
-def find_groups(name: str, namespace: str | None) -> list[service_pb2.GroupSummary]:
-    """A group, or else those of a Serve application or of APP/DEPLOYMENT."""
-    if not _matching(name, namespace):
-        with contextlib.suppress(ImportError):  # Serve is not installed.
-            from ray_pg_resize.serve import discovery
+def _serves(name: str) -> list[service_pb2.GroupSummary]:
+    with contextlib.suppress(ImportError):  # Serve is not installed.
+        from ray_pg_resize.serve import discovery
 
-            if found := discovery.groups_named(name):
-                return sorted(found, key=lambda each: each.group.settings.name)
-            if found is not None:
-                raise click.ClickException(
-                    f"Serve's {name!r} has no resizable group. See: ray-pg-resize serve status"
-                )
-    return [find_group(name, namespace)]
+        if (found := discovery.groups_named(name)) == []:
+            raise click.ClickException(
+                f"Serve's {name!r} has no resizable group. See: ray-pg-resize serve status"
+            )
+        return sorted(found or (), key=lambda each: each.group.settings.name)
+    return []
 
 
-def find_group(name_or_id: str, namespace: str | None) -> service_pb2.GroupSummary:
-    found = _matching(name_or_id, namespace)
-    if not found:
-        where = "" if namespace is None else f" in namespace {namespace!r}"
-        raise click.ClickException(
-            f"There is no resizable placement group {name_or_id!r}{where}. See: ray-pg-resize list"
-        )
-    if len(found) > 1:
+def _the_only(
+    name: str, found: list[service_pb2.GroupSummary], cure: str
+) -> service_pb2.GroupSummary:
+    if found[1:]:
         choices = ", ".join(
             f"{g.group.id[:12]} in {g.group.settings.ray_namespace!r}" for g in found
         )
-        raise click.ClickException(
-            f"{name_or_id!r} could be any of {choices}. Give --namespace, or the id."
-        )
+        raise click.ClickException(f"{name!r} could be any of {choices}. Give {cure}, or the id.")
     return found[0]
+
+
+def find_groups(name: str, namespace: str | None) -> list[service_pb2.GroupSummary]:
+    """A group, or else those of a Serve application or of APP/DEPLOYMENT."""
+    if found := _matching(name, namespace):
+        return [_the_only(name, found, "--namespace")]
+    if found := _serves(name):
+        return found
+    where = "" if namespace is None else f" in namespace {namespace!r}"
+    raise click.ClickException(
+        f"There is no resizable placement group {name!r}{where}. See: ray-pg-resize list"
+    )
+
+
+def find_group(name: str, namespace: str | None) -> service_pb2.GroupSummary:
+    return _the_only(name, find_groups(name, namespace), "APP/DEPLOYMENT")
 
 
 def find_node(id_or_address: str) -> str:

@@ -9,9 +9,19 @@ import click
 from rich.live import Live
 
 import ray_pg_resize as rpg
-from ray_pg_resize.cli import connection, parsing, render, serve, sharing, upgrading
+from ray_pg_resize.cli import (
+    connection,
+    lifetimes,
+    operating,
+    parsing,
+    render,
+    serve,
+    sharing,
+    upgrading,
+)
 from ray_pg_resize.cli.options import (
     agreed_drain,
+    agrees,
     conclude,
     handle,
     on_cluster,
@@ -34,13 +44,17 @@ if TYPE_CHECKING:
 def main() -> None:
     """See and resize Ray placement groups while their work keeps running.
 
-    GROUP is a group's name, or the start of its id. `show` and `explain` also take a Serve
-    application's name, or APP/DEPLOYMENT. A BUNDLE is written CPU=2,GPU=1,memory=4GiB or
-    as JSON.
+    GROUP is a group's name, the start of its id, a Serve application's name, or APP/DEPLOYMENT. A
+    BUNDLE is written CPU=2,GPU=1,memory=4GiB or as JSON.
     """
 
 
 for command in (
+    lifetimes.create,
+    lifetimes.delete,
+    operating.history,
+    operating.drain_node,
+    operating.resume_node,
     sharing.set_sharing,
     sharing.move,
     sharing.top,
@@ -89,6 +103,7 @@ def show(summaries: list[service_pb2.GroupSummary], format: str) -> None:
 @click.option("--count", "-n", type=click.IntRange(1, 10_000), default=1, help="Of each bundle.")
 @selects
 @sharing.previews
+@agrees
 @waits
 @on_cluster
 def add(
@@ -97,13 +112,18 @@ def add(
     count: int,
     selector: dict[str, str] | None,
     dry_run: bool,
+    yes: bool,
     **output: Any,
 ) -> None:
     """Add bundles, which are placed together or not at all."""
+    from ray_pg_resize.client import arguments
+
     pg, batch = handle(summary), [each for each in bundles for _ in range(count)]
     selectors = [selector or {}] * len(batch)
+    request = {"bundles": arguments.bundle_specs(batch, selectors)}
     if dry_run:
-        return sharing.preview_add(summary, batch, selectors, output["format"])
+        return sharing.preview(summary.group.id, output["format"], add=request)
+    sharing.agree_to_harm(summary.group.id, yes, add=request)
     added = pg.add_bundles(batch, bundle_label_selector=selectors)
     conclude(pg, rpg.Resized(added, []), **output)
 
@@ -160,8 +180,12 @@ def resize(
     **output: Any,
 ) -> None:
     """Reach COUNT bundles of a shape, or of the group's only shape."""
+    from ray_pg_resize.client import arguments
+
+    request = arguments.count_of(count, bundle, selector)
     if dry_run:
-        return sharing.preview_resize(summary, count, bundle, selector, output["format"])
+        return sharing.preview(summary.group.id, output["format"], resize=request)
+    sharing.agree_to_harm(summary.group.id, yes, resize=request)
     pg = handle(summary)
     shape = bundle and {name: amount for name, amount in bundle.items() if amount}
     working = [each for each in pg.bundles() if each.state != "DRAINING"]
@@ -230,12 +254,15 @@ def watch(summary: service_pb2.GroupSummary, timeout: float, format: str) -> Non
             return _watch_picture(summary, time.monotonic() + timeout)
         for event in pg.watch(timeout_s=timeout):
             if format != "table":
-                render.dump(render.bundle_data(event), format, streaming=True)
+                render.dump(
+                    {"time": time.time(), **render.bundle_data(event)}, format, streaming=True
+                )
             else:
                 where = f" on {event.node_id[:8]}" if event.node_id else ""
                 shape = render.shape(event.resources)
                 why = f" ({note})" if (note := render.drain_note(event)) else ""
                 click.echo(
+                    f"{time.strftime('%H:%M:%S')}  "
                     f"{event.version}: bundle {event.index} {shape} {event.state}{where}{why}"
                 )
     except KeyboardInterrupt:
@@ -251,7 +278,7 @@ def _watch_picture(summary: service_pb2.GroupSummary, deadline: float) -> None:
             # Being idle is no event, so this reads the whole group a few times a second.
             bundles, heading = pg.bundles(), render.heading(summary)
             removed = not bundles and ray.util.placement_group_table(pg)["state"] == "REMOVED"
-            heading += "  was removed" * removed
+            heading += f"{'  was removed' * removed}  {time.strftime('%H:%M:%S')}"
             live.update(render.picture(heading, bundles, render.node_titles(bundles)), refresh=True)
             if removed or time.monotonic() >= deadline:
                 return

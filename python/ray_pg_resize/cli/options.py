@@ -61,11 +61,11 @@ def on_cluster(command: Command) -> Command:
         envvar="RAY_ADDRESS",
         help="The GCS, or ray://HOST:PORT. By default, the local cluster.",
     )
-    @click.option("--namespace", help="Look only in this namespace.")
+    @click.option("--namespace", help="Look, or create, only in this namespace.")
     @formats
     @functools.wraps(command)
     def run(address: str | None, namespace: str | None, **options: Any) -> None:
-        connection.connect(address)
+        connection.connect(address, namespace)
         from ray.exceptions import RayError
 
         from ray_pg_resize.compat import UnsupportedRayError
@@ -119,6 +119,30 @@ selects = click.option(
 )
 
 
+def shares(command: Command) -> Command:
+    """The options for a group's sharing settings, each None unless it is given."""
+    for option in (
+        click.option(
+            "--notice",
+            "--notice-s",
+            "notice_s",
+            type=Parsed(parsing.duration),
+            help="How long a preempted or moved bundle may drain.",
+        ),
+        click.option(
+            "--min-bundles", type=int, help="How many READY bundles preemption leaves it."
+        ),
+        click.option(
+            "--preemptible/--no-preemptible",
+            default=None,
+            help="Whether it gives way to higher priorities.",
+        ),
+        click.option("--priority", type=int, help="Higher ones get room first."),
+    ):
+        command = option(command)
+    return command
+
+
 def handle(summary: service_pb2.GroupSummary) -> rpg.ResizablePlacementGroup:
     return rpg.ResizablePlacementGroup.from_hex(summary.group.id)
 
@@ -129,6 +153,13 @@ def work_in(pg: rpg.ResizablePlacementGroup, named: Iterable[int]) -> str:
     return f"There is work in {bundles_named(busy)}." if busy else ""
 
 
+def confirm(question: str, otherwise: str) -> None:
+    try:
+        click.confirm(printable(question), abort=True, err=True)
+    except click.Abort:
+        raise click.ClickException(otherwise) from None
+
+
 def agreed_drain(at_risk: str, drain: float | None, yes: bool) -> float:
     """Asks before work is killed. ``at_risk`` says which, and is empty if all is idle."""
     if yes or drain == math.inf:
@@ -136,10 +167,7 @@ def agreed_drain(at_risk: str, drain: float | None, yes: bool) -> float:
     if not at_risk:
         return math.inf  # Work may start this very moment, and nobody has agreed to kill it.
     when = f"what has not finished in {drain:g} s" if drain else "it"
-    try:
-        click.confirm(f"{at_risk} Kill {when}?", abort=True, err=True)
-    except click.Abort:
-        raise click.ClickException("Nothing was removed. Use --drain inf, or --yes.") from None
+    confirm(f"{at_risk} Kill {when}?", "Nothing was removed. Use --drain inf, or --yes.")
     return drain or 0
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ray_pg_resize.cli import render
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.text import printable, ranges, state_counts
+from ray_pg_resize.text import printable, ranges, sharing_in_words, state_counts
 
 _COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
 _MOST_BLOCKS = 32
@@ -48,6 +48,7 @@ def data(answer: service_pb2.SurveyReply) -> dict[str, Any]:
             {
                 "id": node.id,
                 "draining": node.draining,
+                "cordoned": node.cordoned,
                 "total": dict(node.total),
                 "free": dict(node.free),
                 "held": {
@@ -145,13 +146,13 @@ def picture(
     """With at most that many nodes, groups and waiting batches each."""
     groups, legend = _live(answer), _table("GROUP", "BUNDLES", "SHARING")
     for summary in list(groups.values())[:most]:
-        notes = state_counts(summary), render.sharing_note(summary.group)
+        notes = state_counts(summary), sharing_in_words(summary.group.sharing)
         legend.add_row(_title(summary, marks), *map(Text, notes))
     rows = [(node, name) for name in _DEVICES for node in answer.nodes if _device(node) == name]
     nodes = _table("NODE", "DEVICES", "FREE")
     for node, device in rows[:most]:
         free = f"{node.free.get(device, 0):g} of {node.total[device]:g} {device}"
-        title = node.id[:8] + " (draining)" * node.draining
+        title = node.id[:8] + (" (drain-node)" if node.cordoned else " (draining)" * node.draining)
         nodes.add_row(Text(title), _devices(node, device, marks), Text(free))
     return Group(
         _shortened(nodes, len(rows)),

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
 import json
 import math
 import re
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -88,6 +91,18 @@ def duration(text: str) -> float:
     if seconds is None or seconds < 0:
         raise ValueError("it must be a time such as 90, 30s, 5m, 1h or inf")
     return seconds
+
+
+def moment(text: str) -> float:
+    """In Unix seconds."""
+    with contextlib.suppress(ValueError):
+        return max(time.time() - duration(text), 0)
+    try:
+        return max(datetime.datetime.fromisoformat(text.strip()).timestamp(), 0)
+    except (ValueError, OverflowError):
+        raise ValueError(
+            "it must be an age such as 30m, or a date such as 2026-03-01 14:00"
+        ) from None
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]

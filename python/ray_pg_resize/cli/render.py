@@ -17,9 +17,9 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from ray_pg_resize.bundle import Bundle, counts_of, sharing_of
+from ray_pg_resize.bundle import Bundle, counts_of, settings_of
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.text import printable, ranges, state_counts, waiting_work
+from ray_pg_resize.text import printable, ranges, sharing_in_words, state_counts, waiting_work
 
 COLOURS = {
     "READY": "green",
@@ -29,16 +29,21 @@ COLOURS = {
     "REMOVED": "dim",
 }
 _MOST_BLOCKS = 8
+_ENDLESS = 1 << 20
 
 
 def console() -> Console:
-    return Console(highlight=False, markup=False, emoji=False)
+    """Lines are wrapped only on a terminal."""
+    screen = Console(highlight=False, markup=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = _ENDLESS
+    return screen
 
 
 def print_whole(table: Table) -> None:
     """A line for each row, however long, so that names can be copied and searched for."""
     screen = console()
-    screen.width = screen.measure(table, options=screen.options.update_width(1 << 20)).maximum
+    screen.width = screen.measure(table, options=screen.options.update_width(_ENDLESS)).maximum
     screen.print(table)
 
 
@@ -58,7 +63,12 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
         "strategy": records_pb2.Strategy.Name(group.settings.strategy),
         "state": records_pb2.GroupRecord.State.Name(group.state),
         "manager": group.settings.manager or None,
-        **{name: None if value == math.inf else value for name, value in sharing_of(group).items()},
+        "job_id": group.settings.job_id,
+        "resources": dict(sorted(summary.held.items())),
+        **{
+            name: None if value == math.inf else value
+            for name, value in settings_of(group.sharing).items()
+        },
         "bundles_by_state": {
             state.value: count for state, count in counts_of(summary.bundles_by_state).items()
         },
@@ -77,14 +87,6 @@ def drain_note(bundle: Bundle) -> str:
     return bundle.drain_reason.lower() if bundle.drain_reason in ("PREEMPTED", "MOVED") else ""
 
 
-def sharing_note(group: records_pb2.GroupRecord) -> str:
-    """Such as "priority 2, preemptible down to 4 with 60 s notice"."""
-    sharing = sharing_of(group)
-    floor = f" down to {sharing['min_bundles']}" if sharing["min_bundles"] else ""
-    yields = f", preemptible{floor} with {sharing['notice_s']:g} s notice"
-    return f"priority {sharing['priority']}{yields * sharing['preemptible']}"
-
-
 def _amount(name: str, amount: float) -> str:
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB")):
         if name.endswith("memory") and amount >= 1024**power:
@@ -97,7 +99,8 @@ def shape(resources: Mapping[str, float]) -> str:
 
 
 def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
-    table = Table("ID", "NAME", "NAMESPACE", "STRATEGY", "BUNDLES", box=None, pad_edge=False)
+    headings = "ID", "NAME", "NAMESPACE", "STRATEGY", "BUNDLES", "RESOURCES", "PRIORITY", "OWNER"
+    table = Table(*headings, box=None, pad_edge=False)
     for summary in summaries:
         data = group_data(summary)
         # A job that names no namespace gets a long random one.
@@ -110,6 +113,9 @@ def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
             namespace,
             data["strategy"],
             state_counts(summary),
+            shape(data["resources"]) or "-",
+            f"{data['priority']}{', preemptible' * data['preemptible']}",
+            data["manager"] or f"job {data['job_id']}",
         )
         table.add_row(*(Text(printable(cell)) for cell in cells))
     return table
@@ -155,20 +161,25 @@ def picture(
             by_node.setdefault(node_id, []).append(dataclasses.replace(bundle, resources=share))
     # The same in every box, so that the columns line up.
     shape_width = min(max((len(shape(each.resources)) for each in bundles), default=0), 30)
+    expand = console().is_terminal
     boxes: list[RenderableType] = [Text(printable(heading), "bold")]
     for node_id, own in by_node.items():
         title = nodes.get(node_id, f"node {node_id[:8]}") if node_id else "waiting for room"
         title += " (draining)" * any(bundle.node_draining for bundle in own)
         body = _rows(own, notes or {}, shape_width) if own else Text("no bundles", "dim")
         frame = box.ROUNDED if node_id else box.ASCII
-        boxes.append(Panel(body, frame, title=Text(printable(title)), title_align="left"))
+        boxes.append(
+            Panel(body, frame, title=Text(printable(title)), title_align="left", expand=expand)
+        )
     return Group(*boxes, *([] if by_node else [Text("no bundles", "dim")]))
 
 
 def heading(summary: service_pb2.GroupSummary) -> str:
     data = group_data(summary)
     waiting = waiting_work(summary.waiting)
-    sharing = sharing_note(summary.group) * bool(data["priority"] or data["preemptible"])
+    sharing = sharing_in_words(summary.group.sharing) * bool(
+        data["priority"] or data["preemptible"]
+    )
     parts = (
         data["name"],
         data["id"][:12],

@@ -94,6 +94,10 @@ def set_settings(namespace: str | None, target: str, format: str, **changes: Any
     """Change a running deployment, until a deploy changes that setting. No replica restarts."""
     if all(value is None for value in changes.values()):
         raise click.UsageError("Give --headroom, --priority or --preemptible.")
+    change(target, format, **changes)
+
+
+def change(target: str, format: str, **changes: Any) -> None:
     import ray_pg_resize.serve as rserve
     from ray_pg_resize.serve.discovery import application_names
 

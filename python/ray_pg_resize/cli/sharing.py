@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 from rich.live import Live
 
 import ray_pg_resize as rpg
-from ray_pg_resize.cli import connection, overview, parsing, render
+from ray_pg_resize.cli import connection, overview, parsing, render, serve
 from ray_pg_resize.cli.options import (
     agreed_drain,
     agrees,
+    confirm,
     handle,
     on_cluster,
+    shares,
     stops,
     waits,
     work_in,
@@ -24,7 +25,7 @@ from ray_pg_resize.cli.options import (
 from ray_pg_resize.cli.parsing import Parsed
 from ray_pg_resize.cli.progress import await_bundles
 from ray_pg_resize.protos import records_pb2
-from ray_pg_resize.text import bundles_named, group_named, printable, ranges
+from ray_pg_resize.text import bundles_named, group_named, printable, ranges, sharing_in_words
 
 if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
@@ -34,10 +35,25 @@ previews = click.option(
 )
 
 
-def _preview(summary: service_pb2.GroupSummary, format: str, **request: Any) -> None:
+def _harm(victims: service_pb2.Victims) -> str:
+    verb = "move" if victims.reason == records_pb2.MOVED else "preempt"
+    group = group_named(victims.name, victims.group_id, victims.priority)
+    return f"{verb} {bundles_named(victims.indexes)} of {group}"
+
+
+def agree_to_harm(group_id: str, yes: bool, **request: Any) -> None:
+    """Asks before growth takes room from work that is running."""
+    from ray_pg_resize.client import groups
+
+    if not yes and (busy := [v for v in groups.preview(group_id, **request).victims if v.busy]):
+        question = f"This would {' and '.join(map(_harm, busy))}, where there is work. Go on?"
+        confirm(question, "Nothing was added. Use --yes.")
+
+
+def preview(group_id: str, format: str, **request: Any) -> None:
     from ray_pg_resize.client import explain, groups
 
-    answer = groups.preview(summary.group.id, **request)
+    answer = groups.preview(group_id, **request)
     if format != "table":
         data = {
             "added": list(answer.added),
@@ -49,10 +65,7 @@ def _preview(summary: service_pb2.GroupSummary, format: str, **request: Any) -> 
         return render.dump(data, format)
     changes = ("add", answer.added), ("remove", answer.removed)
     lines = [f"Would {verb} {bundles_named(indexes)}." for verb, indexes in changes if indexes]
-    for each in answer.victims:
-        verb = "move" if each.reason == records_pb2.MOVED else "preempt"
-        group = group_named(each.name, each.group_id, each.priority)
-        lines.append(f"Would {verb} {bundles_named(each.indexes)} of {group}.")
+    lines += [f"Would {_harm(each)}." for each in answer.victims]
     if answer.added and not answer.victims:
         lines.append("Nobody would be moved or preempted.")
     if answer.would_wait:
@@ -62,55 +75,23 @@ def _preview(summary: service_pb2.GroupSummary, format: str, **request: Any) -> 
     click.echo("\n".join(map(printable, lines)) or "Nothing to change.")
 
 
-def preview_add(
-    summary: service_pb2.GroupSummary,
-    bundles: Sequence[Mapping[str, float]],
-    selectors: Sequence[Mapping[str, str]],
-    format: str,
-) -> None:
-    from ray_pg_resize.client import arguments
-
-    _preview(summary, format, add={"bundles": arguments.bundle_specs(bundles, selectors)})
-
-
-def preview_resize(
-    summary: service_pb2.GroupSummary,
-    count: int,
-    bundle: Mapping[str, float] | None,
-    selector: Mapping[str, str] | None,
-    format: str,
-) -> None:
-    from ray_pg_resize.client import arguments
-
-    _preview(summary, format, resize=arguments.count_of(count, bundle, selector))
-
-
 @click.command("set")
 @click.argument("group")
-@click.option("--priority", type=int, help="Higher ones get room first.")
-@click.option(
-    "--preemptible/--no-preemptible",
-    default=None,
-    help="Whether it gives way to higher priorities.",
-)
-@click.option("--min-bundles", type=int, help="How many READY bundles preemption leaves it.")
-@click.option(
-    "--notice",
-    "--notice-s",
-    "notice_s",
-    type=Parsed(parsing.duration),
-    help="How long a preempted or moved bundle may drain.",
-)
+@shares
 @on_cluster
 def set_sharing(summary: service_pb2.GroupSummary, format: str, **settings: Any) -> None:
     """Change how a group shares the cluster, while it runs."""
     if all(value is None for value in settings.values()):
         raise click.UsageError("Give --priority, --preemptible, --min-bundles or --notice.")
+    if summary.group.settings.manager:
+        if settings.pop("min_bundles") is not None or settings.pop("notice_s") is not None:
+            raise click.UsageError("A Serve deployment takes only --priority and --preemptible.")
+        return serve.change(click.get_current_context().params["group"], format, **settings)
     handle(summary).configure(**settings)
     summary = connection.find_group(summary.group.id, None)
     if format != "table":
         return render.dump(render.group_data(summary), format)
-    click.echo(f"It now has {render.sharing_note(summary.group)}.")
+    click.echo(f"It now has {sharing_in_words(summary.group.sharing)}.")
 
 
 @click.command()

@@ -53,7 +53,7 @@ cdef extern from "view/view.h" namespace "rpg":
         MaybeReplacing replaces
 
     bool AwaitsCarrier(const BundleRecord&)
-    bool HasInherited(const BundleRecord&)
+    bool HasForeignId(const BundleRecord&)
     bool StartsWork(const BundleRecord&)
 
     cdef cppclass GroupRecord:
@@ -92,6 +92,7 @@ cdef extern from "view/view.h" namespace "rpg":
         vector[uint32_t] Busy() except +
         uint32_t ActorsIn(uint32_t)
         bool HasDraining()
+        uint64_t ClearVersion()
         bool GivesAway(uint32_t)
         bool WasOusted(uint32_t)
         string WhyInvalid(int64_t) except +
@@ -216,6 +217,10 @@ cdef class View:
     def has_draining(self):
         return self.view.get().HasDraining()
 
+    @property
+    def clear_version(self):
+        return self.view.get().ClearVersion()
+
     def is_live(self, int64_t index):
         return self.view.get().Find(index) != NULL
 
@@ -235,9 +240,9 @@ cdef class View:
             return None
         return CarrierOf(self.view.get().group().id, dereference(record))
 
-    def has_inherited(self, int64_t index):
+    def has_foreign_id(self, int64_t index):
         cdef const BundleRecord* record = self.view.get().Find(index)
-        return record != NULL and HasInherited(dereference(record))
+        return record != NULL and HasForeignId(dereference(record))
 
     def is_arriving(self, int64_t index):
         cdef const BundleRecord* record = self.view.get().Find(index)

@@ -16,6 +16,8 @@ from ray_pg_resize.errors import InvalidBundleIndexError
 from ray_pg_resize.protos import records_pb2, service_pb2
 
 MOST_BUNDLES = 10_000
+# The core would refuse more, but only after all of it had been converted and sent.
+_MOST_KEYS, _MOST_NAME_BYTES, _MOST_NAMES_IN_A_BATCH = 64, 2048, 200_000
 _NODE_LABEL = "ray.io/node-id"
 _USUAL_NAMES = {
     **dict.fromkeys(("cpu", "cpus", "num_cpus"), "CPU"),
@@ -85,14 +87,22 @@ def flag(value: Any, what: str) -> bool:
 def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
     if not isinstance(resources, Mapping):
         raise TypeError(f"{what} must be a dict such as {{'CPU': 1}}, not {_shown(resources)}.")
+    if len(resources) > _MOST_KEYS:
+        raise ValueError(f"Invalid {what.removeprefix('the ')}: it names more than 64 resources.")
+    if (
+        sum(len(text(name, f"A resource's name in {what}")) for name in resources)
+        > _MOST_NAME_BYTES
+    ):
+        raise ValueError(
+            f"Invalid {what.removeprefix('the ')}: its resources' names have more than 2 KiB in "
+            "all."
+        )
     result = records_pb2.Part(label_selector=label_selector(selector, what))
     for name, amount in resources.items():
-        text(name, f"A resource's name in {what}")
         result.resources[name] = number(amount, f"Resource {_shown(name)} in {what}")
         if name == "object_store_memory":
             warnings.warn(
-                "A bundle's 'object_store_memory' reserves nothing, and Ray has deprecated it. "
-                "Removing such a bundle can crash its node's raylet.",
+                "A bundle's 'object_store_memory' reserves nothing, and Ray has deprecated it.",
                 DeprecationWarning,
                 stacklevel=_users_stack_level(),
             )
@@ -111,6 +121,8 @@ def label_selector(selector: Any, what: str) -> dict[str, str]:
         return {}
     if not isinstance(selector, Mapping):
         raise TypeError(f"The label selector of {what} must be a dict, not {_shown(selector)}.")
+    if len(selector) > _MOST_KEYS:
+        raise ValueError(f"The label selector of {what} has more than 64 labels.")
     return {
         text(key, f"A label in the selector of {what}"): text(value, f"Label {key!r} of {what}")
         for key, value in selector.items()
@@ -122,6 +134,11 @@ def bundle_specs(bundles: Any, selectors: Any) -> list[records_pb2.BundleSpec]:
         raise TypeError(f"bundles must be a list such as [{{'CPU': 1}}], not {_shown(bundles)}.")
     if len(bundles) > MOST_BUNDLES:
         raise ValueError(f"Too many bundles: {len(bundles)}. A group holds at most {MOST_BUNDLES}.")
+    if sum(len(each) for each in bundles if isinstance(each, Mapping)) > _MOST_NAMES_IN_A_BATCH:
+        raise ValueError(
+            f"The batch is too large: its bundles name more than {_MOST_NAMES_IN_A_BATCH} "
+            "resources in all. A bundle may name 64."
+        )
     if selectors is None:
         selectors = [None] * len(bundles)
     if not isinstance(selectors, list | tuple):

@@ -17,15 +17,18 @@ from ray.util.placement_group import PlacementGroup
 from ray_pg_resize.bundle import STATES, Bundle, fields_of, shares_of, total_of, why_placed_anew
 from ray_pg_resize.client import _view
 from ray_pg_resize.client.connection import Client
+from ray_pg_resize.decisions import cause_in_words
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.text import bundles_named
+from ray_pg_resize.text import bundles_named, printable
 
 logger = logging.getLogger("ray_pg_resize")
 
 # A report whose only news is a longer or shorter queue is sent no more often than this.
 _RECOUNT_EVERY_S = 0.5
 _MOST_GONE = 1000
+# The service reuses the ids of removed bundles once it has heard that no work is left for them.
+_LOSSES_IN_A_REPORT = 16
 
 
 class BrokeredWork(Protocol):
@@ -78,7 +81,8 @@ class CachedGroup:
         # Orders reports against the new actors that they must include.
         self._lock = threading.Lock()
         self._sequence = first_sequence
-        self._reported: tuple[list[int], int] | None = None
+        self._reported: tuple[list[int], int, int] | None = None
+        self._losses = self._losses_cleared = 0
         self._unsent_actors: list[service_pb2.ActorCreated] = []
         # A call can overtake the stream, so it repeats the actors that may still be on their way.
         self._recent_actors: deque[service_pb2.ActorCreated] = deque(maxlen=64)
@@ -114,7 +118,8 @@ class CachedGroup:
             if not self.view.is_live(index):
                 self._own_actors.pop(index, None)
             self._carriers.pop(index, None)
-        if self.view.has_draining:
+        self._losses += len(lost)
+        if self.view.has_draining or lost:
             self.report_soon()
         self._on_update(self, lost)
         for listener in tuple(self.listeners):
@@ -135,7 +140,7 @@ class CachedGroup:
     def _say_why_actors_end(self, update: records_pb2.Update) -> None:
         """Ray's error names only a carrier, or says that the actor was killed."""
         whole = update.group.state == update.group.REMOVED
-        ended: defaultdict[str, list[int]] = defaultdict(list)
+        ended: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
         restartable = {index for index, restarts in self._own_actors.items() if restarts}
         for record in update.bundles:
             evicted = record.transfer.stage == record.transfer.EVICTED
@@ -148,14 +153,18 @@ class CachedGroup:
                 time.time() + 1
             )
             if self.view.actors_in(record.index) and not was_idle and (restarts or not whole):
-                ended[self.how_gone.get(record.index, "removed")].append(record.index)
-        for how, indexes in ended.items():
+                how = self.how_gone.get(record.index, "removed")
+                why = cause_in_words(record.cause, transferred=how == "transferred")
+                ended[how, printable(why)].append(record.index)
+        for (how, why), indexes in ended.items():
             logger.warning(
-                "%s of %s %s %s, which ends this process's actors there.%s",
+                "%s of %s %s %s at %s%s, which ends this process's actors there.%s",
                 bundles_named(sorted(indexes)).capitalize(),
                 self.title,
                 "were" if indexes[1:] else "was",
                 how,
+                time.strftime("%H:%M:%S"),
+                why,
                 " Those with a restart left may return in the replacement."
                 if restartable.intersection(indexes) and how in ("preempted", "moved")
                 else "",
@@ -215,7 +224,7 @@ class CachedGroup:
     def was_asked_for(self, index: int) -> bool:
         """Whether it is the new bundle of a move that the group's owner asked for."""
         replaces = (self.view.eventful_record(index) or {}).get("replaces") or {}
-        return replaces.get("drain_timeout_s") is not None
+        return replaces.get("drain_timeout_s") is not None and not replaces.get("node_drains")
 
     def surely_has(self, index: int, carrier: str) -> bool:
         """No carrier is transferred before each of its group's submitters has seen it drain."""
@@ -282,10 +291,13 @@ class CachedGroup:
         with self._lock:
             # In this order. Work that is bound after the version is read avoids its drains, and
             # a new actor is noted before its binding is released.
-            version = self.view.version
-            busy = self._busy()
+            version, losses = self.view.version, self._losses
+            clear_version, busy = self.view.clear_version, self._busy()
             actors, self._unsent_actors = self._unsent_actors, []
-            news = busy, version if self.view.has_draining else 0
+            if clear_version:
+                self._losses_cleared = losses
+            drains = version if self.view.has_draining else 0
+            news = busy, drains, self._losses_cleared // _LOSSES_IN_A_REPORT
             if news == self._reported and not actors and not always:
                 if self._count_waiting() == self._waiting:
                     return None
@@ -295,7 +307,9 @@ class CachedGroup:
             self._reported = news
             for actor in actors:
                 actor.sequence = self._sequence + 1
-            return self._report(busy, version=version, created_actors=actors)
+            return self._report(
+                busy, version=version, clear_version=clear_version, created_actors=actors
+            )
 
     def _call_report(self) -> service_pb2.Report:
         """A report to go with a call. It acknowledges no drain: the stream's next one does."""

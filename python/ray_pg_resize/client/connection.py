@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 
 from ray_pg_resize import errors, protocol
 from ray_pg_resize.client import launch
-from ray_pg_resize.compat import transport
+from ray_pg_resize.compat import process, transport
 from ray_pg_resize.compat.gcs import Gcs
 from ray_pg_resize.protocol import refusals
 from ray_pg_resize.protos import records_pb2, service_pb2
@@ -64,10 +64,11 @@ class Connection:
         self.endpoint = endpoint
         self.channel = transport.open_channel(endpoint.address, PINGING)
         self._methods: dict[type, Any] = {}
+        self._job = protocol.JOB_KEY, process.job_id()
 
     def call(self, request: Any, timeout_s: float) -> Any:
         """One attempt at the RPC that takes this request."""
-        return self._method(request)(request, timeout_s, transport.metadata())
+        return self._method(request)(request, timeout_s, (self._job, *transport.metadata()))
 
     def start_call(self, request: Any, timeout_s: float) -> Any:
         """The same, as a gRPC future."""

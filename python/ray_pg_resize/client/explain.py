@@ -64,10 +64,17 @@ def _amounts(resources: Mapping[str, float]) -> str:
     return "{" + ", ".join(f"{name!r}: {resources[name]:.14g}" for name in sorted(resources)) + "}"
 
 
+def _at_most(deadline_ms: int) -> str:
+    return f", at most {until(deadline_ms)}" if unix_seconds(deadline_ms) else ""
+
+
 def in_words(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> str:
     subject = "Bundle {} {} waits" if len(reason.indexes) == 1 else "Bundles {} {} wait; for each"
     subject = subject.format(ranges(reason.indexes), _amounts(resources_of(reason.spec)))
-    return f"{subject}: {reason.text}{_autoscaler_note(reason, autoscaler)}"
+    wait = f" It waits at most {until(reason.deadline_ms)}." * bool(
+        unix_seconds(reason.deadline_ms)
+    )
+    return f"{subject}: {reason.text}{wait}{_autoscaler_note(reason, autoscaler)}"
 
 
 def _room_holder_in_words(holder: service_pb2.RoomHolder, *, rests: bool) -> str:
@@ -77,7 +84,7 @@ def _room_holder_in_words(holder: service_pb2.RoomHolder, *, rests: bool) -> str
     why = _GROUNDS[holder.ground]
     if rests and holder.ground == holder.NOT_ENOUGH:
         why = "its bundles cannot be handed over as they are, or are too few"
-    return f"  {_amounts(holder.resources)} is held by {who}: {why}."
+    return f"  {_amounts(holder.resources)} is held by {who}: {why}{_at_most(holder.deadline_ms)}."
 
 
 def _victims_in_words(victims: service_pb2.Victims) -> str:
@@ -117,12 +124,18 @@ def _data(answer: service_pb2.ExplainReply) -> dict[str, Any]:
                 "text": each.text,
                 "holders": list(map(holder_data, each.holders)),
                 "victims": list(map(victims_data, each.victims)),
+                "deadline": unix_seconds(each.deadline_ms),
             }
             for each in answer.explanations
         ],
         "backs_off_until": unix_seconds(answer.rests_until_ms),
         "drains": [
-            {"indexes": list(each.indexes), "kind": each.Kind.Name(each.kind), "id": each.id}
+            {
+                "indexes": list(each.indexes),
+                "kind": each.Kind.Name(each.kind),
+                "id": each.id,
+                "deadline": unix_seconds(each.deadline_ms),
+            }
             for each in answer.drain_holders
         ],
         "waiting": {"tasks": answer.waiting.tasks, "actors": answer.waiting.actors},
@@ -178,7 +191,8 @@ def _holder_in_words(holder: service_pb2.DrainHolder, gcs: Gcs) -> str:
 
 def _drains_in_words(answer: service_pb2.ExplainReply, gcs: Gcs) -> list[str]:
     lines = [
-        f"{_drain_of(holder.indexes)} for {_holder_in_words(holder, gcs)}."
+        f"{_drain_of(holder.indexes)} for {_holder_in_words(holder, gcs)}"
+        f"{_at_most(holder.deadline_ms)}."
         for holder in answer.drain_holders
     ]
     more = answer.more_drain_holders

@@ -77,6 +77,11 @@ def _own_resources(resources: Mapping[str, float]) -> dict[str, float]:
     }
 
 
+def _lost_its_room(dead_actor: Any) -> bool:
+    cause = dead_actor.death_cause.actor_died_error_context
+    return cause.reason == cause.NODE_DIED or "placement group was removed" in cause.error_message
+
+
 def _actor(data: Any) -> ActorInfo:
     # Ray has renamed what the actor needs to "CPU_group_<id>" and "CPU_group_0_<id>".
     suffix = f"_group_{data.placement_group_id.hex()}"
@@ -92,6 +97,7 @@ def _actor(data: Any) -> ActorInfo:
         resources=resources,
         may_restart=data.max_restarts != 0,
         starting=data.state != _Actor.ALIVE,
+        lost_its_room=data.state == _Actor.DEAD and _lost_its_room(data),
     )
 
 
@@ -192,6 +198,11 @@ class AsyncGcs:
     async def remove_group(self, group_id: str) -> None:
         request = messages.RemovePlacementGroupRequest(placement_group_id=bytes.fromhex(group_id))
         await self._call(self._groups.RemovePlacementGroup, request)
+
+    async def count_groups(self) -> int:
+        """Removed ones too."""
+        request = messages.GetAllPlacementGroupRequest(limit=1)
+        return int((await self._call(self._groups.GetAllPlacementGroup, request)).total)
 
     async def _group_data(self, group_id: str) -> Any:
         request = messages.GetPlacementGroupRequest(placement_group_id=bytes.fromhex(group_id))
@@ -309,7 +320,7 @@ class AsyncGcs:
 
     async def read_cluster(self, *, full: bool, with_backlog: bool) -> ClusterSnapshot:
         """The live nodes as the GCS's scheduler sees them, and the groups that they hold."""
-        waiting, backlog = await self._read_queues() if full or with_backlog else ([], None)
+        waiting, backlog = await self._read_queues() if with_backlog else ([], None)
         snapshot = ClusterSnapshot(full=full, waiting=waiting if full else (), backlog=backlog)
         resources = self._resources
         available, draining = await asyncio.gather(
@@ -389,7 +400,13 @@ class AsyncGcs:
                 if message.channel_type == pubsub.GCS_WORKER_DELTA_CHANNEL:
                     yield ProcessDied(worker_id=message.worker_delta_message.worker_id.hex())
                 elif message.actor_message.state == _Actor.DEAD:
-                    actors.append(ActorInfo(actor_id=message.key_id.hex(), dead=True))
+                    actors.append(
+                        ActorInfo(
+                            actor_id=message.key_id.hex(),
+                            dead=True,
+                            lost_its_room=_lost_its_room(message.actor_message),
+                        )
+                    )
             if actors:
                 yield ActorList(actors=actors)
 

@@ -43,6 +43,15 @@ _JOB_ID_DIGITS = 8
 LIVE_ACTOR_STATES = ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "ALIVE", "RESTARTING", "ALIVE")
 
 
+def _reservable(resources: Mapping[str, float]) -> Mapping[str, float]:
+    """Object store memory cannot be reserved, and giving it back can crash the raylet."""
+    if "object_store_memory" not in resources:
+        return resources
+    return {name: resources[name] for name in resources if name != "object_store_memory"} or {
+        "nothing": 0
+    }
+
+
 def creation_request(
     group_id: str, name: str, job_id: str, parts: Iterable[records_pb2.Part], **spec: Any
 ) -> Any:
@@ -51,7 +60,7 @@ def creation_request(
     bundles = [
         {
             "bundle_id": {"placement_group_id": binary, "bundle_index": index},
-            "unit_resources": part.resources,
+            "unit_resources": _reservable(part.resources),
             "label_selector": part.label_selector,
         }
         for index, part in enumerate(parts)
@@ -161,6 +170,26 @@ class Gcs:
         job_id, part = ray.get_runtime_context().get_job_id(), records_pb2.Part(resources=resources)
         request = creation_request(group_id, name, job_id, [part], **spec)
         self._call(self._groups.CreatePlacementGroup, request)
+
+    def count_groups(self) -> int:
+        """Removed ones too."""
+        request = messages.GetAllPlacementGroupRequest(limit=1)
+        return int(self._call(self._groups.GetAllPlacementGroup, request).total)
+
+    def actors_on(self, node_id: str) -> list[dict[str, str]]:
+        """The running ones: each one's id, name, class and placement group."""
+        stub = gcs_service_pb2_grpc.ActorInfoGcsServiceStub(self._channel)
+        request = messages.GetAllActorInfoRequest(filters={"state": "ALIVE"})
+        return [
+            {
+                "actor_id": each.actor_id.hex(),
+                "name": each.name,
+                "class_name": each.class_name,
+                "placement_group_id": each.placement_group_id.hex(),
+            }
+            for each in self._call(stub.GetAllActorInfo, request).actor_table_data
+            if each.address.node_id.hex() == node_id
+        ]
 
     def _actor(self, actor_id: str) -> Any:
         actors = gcs_service_pb2_grpc.ActorInfoGcsServiceStub(self._channel)

@@ -22,7 +22,7 @@ with ray_names():
     from ray._private import worker as worker_module
     from ray._private.auto_init_hook import auto_init_ray
     from ray._private.client_mode_hook import client_mode_should_convert
-    from ray._private.ray_constants import RAY_RUNTIME_ENV_HOOK
+    from ray._private.ray_constants import LOG_PREFIX_JOB_ID, RAY_RUNTIME_ENV_HOOK
     from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
     from ray._private.services import canonicalize_bootstrap_address
     from ray._private.state import state as global_state
@@ -176,6 +176,15 @@ def bundle_tag(group_id: str, index: int) -> str:
     return f"bundle_group_{index}_{group_id}"
 
 
+def job_id() -> str:
+    return str(worker.current_job_id.hex())
+
+
+def keep_standard_output_from_drivers() -> None:
+    """Ray shows a worker's lines to the job that its log last named, and no job has this id."""
+    print(f"{LOG_PREFIX_JOB_ID}{ray.JobID.nil().hex()}", flush=True)
+
+
 def tagged_index() -> int | None:
     for name, units in worker.core_worker.resource_ids().items():
         if not units and name.startswith("bundle_group_"):
@@ -229,9 +238,9 @@ def held_resources() -> dict[str, float]:
 
 def present_group_id_as(translate: Callable[[Any], Any]) -> None:
     """Changes the id that the runtime context and get_current_placement_group() see."""
-    worker_module.Worker.placement_group_id = property(  # type: ignore[assignment, method-assign]
-        lambda self: translate(self.core_worker.get_placement_group_id())
-    )
+    worker_class: Any = worker_module.Worker
+    before = worker_class.placement_group_id.fget
+    worker_class.placement_group_id = property(lambda self: translate(before(self)))
 
 
 def present_tables_as(by_id: Callable[..., Any], by_name: Callable[..., Any]) -> None:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import logging
+import math
 import operator
 import types
 import uuid
@@ -36,6 +37,7 @@ with ray_names():
         types.SimpleNamespace(**deployment_scheduler.ReplicaSchedulingRequest.__dataclass_fields__),
         "replica_id",
         "actor_options",
+        "actor_init_args",
         "gang_placement_group",
     )
 
@@ -62,6 +64,26 @@ def targets_of(manager: Any) -> dict[Any, tuple[Any, bool]]:
         for id, each in targets.items()
         if each.info and each.info.version != PLACEHOLDER
     }
+
+
+class _OutsideAnyGroup:
+    """Unpickles as the value, in a worker that from then on sees no placement group.
+
+    A replica that asked for none would take its carrier for one that it can put more work in.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        def hide_group(value: Any) -> Any:  # Nested, because a replica may lack the package.
+            import ray
+
+            worker_class: Any = type(ray._private.worker.global_worker)
+            worker_class.placement_group_id = property(lambda _: ray.PlacementGroupID.nil())
+            return value
+
+        return hide_group, (self._value,)
 
 
 class Controller:
@@ -122,10 +144,13 @@ class Controller:
             index = gang.rank * group.bundle_count // gang.world_size
             # ray.serve.llm looks the gang's group up by this name.
             gang.pg_name = process.native_table(group.id)["name"]
-        chosen = ("label_selector", "fallback_strategy")  # The carrier is where they allow.
+        # The carrier is where the first two allow, and has none of the third.
+        chosen = ("label_selector", "fallback_strategy", "object_store_memory")
+        first, *others = request.actor_init_args
         plain = dataclasses.replace(
             request,
             actor_options={k: v for k, v in request.actor_options.items() if k not in chosen},
+            actor_init_args=(first if captures else _OutsideAnyGroup(first), *others),
             placement_group_bundles=None,
             gang_placement_group=None,
             max_replicas_per_node=None,
@@ -156,6 +181,9 @@ class Policy(Protocol):
 
     def evictions(self, deployment_id: Any) -> dict[Any, float]:
         """The replicas that must leave their bundles, each with the Unix time to be gone by."""
+
+    def may_update(self, deployment_id: Any) -> int:
+        """How many outdated replicas may be stopped now, though new ones are waiting."""
 
     def fixed_nodes(self) -> set[str]:
         """Those that compaction could not empty."""
@@ -328,6 +356,18 @@ def _drain_outdated_migrants(ask: Guard) -> None:
     state_class._stop_or_update_outdated_version_replicas = gently
 
 
+def _update_in_the_room_there_is(ask: Guard) -> None:
+    """Serve stops no further replica while a new one waits, though that one waits for its room."""
+    state_class: Any = deployment_state.DeploymentState
+    update = state_class._stop_or_update_outdated_version_replicas
+
+    @functools.wraps(update)
+    def at_least(self: Any, max_to_stop: float = math.inf, *args: Any, **kwargs: Any) -> Any:
+        return update(self, max_to_stop or ask("may_update", self._id) or 0, *args, **kwargs)
+
+    state_class._stop_or_update_outdated_version_replicas = at_least
+
+
 def _keep_carriers_of_gangs() -> None:
     """A restarted controller learns each gang's group from its replicas, and would remove it."""
     wrapper_class: Any = deployment_state.ActorReplicaWrapper
@@ -363,6 +403,7 @@ def install_policy(
             scheduler.__class__ = _subclass(type(scheduler), ask, say_whether_on)
             _migrate_evicted_replicas(ask)
             _drain_outdated_migrants(ask)
+            _update_in_the_room_there_is(ask)
             _keep_carriers_of_gangs()
             say_whether_on(True)
         return scheduler

@@ -3,7 +3,7 @@
 #: Here rather than in metadata, which a runtime environment's py_modules leaves behind.
 RELEASE = "0.3.0"
 #: A process and the service must have the same. Raise it with any change to what they exchange.
-PROTOCOL = 2
+PROTOCOL = 3
 
 #: With the protocol in each method's path, no call of another protocol is ever answered.
 SERVICE_NAME = f"ray_pg_resize.v{PROTOCOL}.ResizeService"
@@ -11,6 +11,7 @@ SERVICE_NAME = f"ray_pg_resize.v{PROTOCOL}.ResizeService"
 NAMESPACE = "ray_pg_resize"
 ACTOR_NAME = "ray-pg-resize-service"
 ENDPOINT_KEY = b"endpoint"
+JOB_KEY = "rpg-job-id"
 PORT_VARIABLE = "RAY_PG_RESIZE_PORT"
 BROKER_SERVICE_NAME = f"ray_pg_resize.v{PROTOCOL}.Broker"
 BROKER_ACTOR_NAME = "ray-pg-resize-broker"

@@ -12,7 +12,6 @@ from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDepl
 from ray_pg_resize.compat.serve import CALLBACK_VARIABLE, ReplicaOptions
 from ray_pg_resize.serve import config_keys, plan, settings
 from ray_pg_resize.serve.config_reader import Document, Place, written_size
-from ray_pg_resize.serve.discovery import CALLBACK
 from ray_pg_resize.serve.settings import Settings
 
 MOST_BYTES = 4 << 20
@@ -167,22 +166,15 @@ def _strays(value: Any, path: Place, seen: set[tuple[int, Any]]) -> Iterator[Fin
 
 def _callback(config: dict[str, Any]) -> Finding:
     callback = settings.variables_of(config.get("controller_options")).get(CALLBACK_VARIABLE)
-    if callback is None:
+    if callback != "":
         return Finding(
             "ok", "controller_options", "The integration is on where the head has ray-pg-resize."
         )
-    if callback in (CALLBACK, "ray_pg_resize.serve:enable"):
-        return Finding("ok", "controller_options", "The integration is on, in a new controller.")
-    why = (
-        f"unless its callback {callback!r} calls {CALLBACK}()"
-        if callback
-        else f"because {CALLBACK_VARIABLE} is empty. Remove that variable"
-    )
     return Finding(
         "warning",
         "controller_options",
         "The controller runs without ray-pg-resize, and schedules elastic deployments as plain "
-        f"ones, {why}.",
+        f"ones, because {CALLBACK_VARIABLE} is empty. Remove that variable.",
     )
 
 

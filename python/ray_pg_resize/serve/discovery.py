@@ -18,11 +18,9 @@ from ray_pg_resize.serve.errors import DeploymentException
 CALLBACK = "ray_pg_resize.serve.enable"
 NOT_ENABLED = (
     "Serve's controller is running without ray-pg-resize, so elastic deployments would be "
-    "scheduled as plain ones. Stop it with serve.shutdown() or `serve shutdown`, which deletes its "
-    "applications. Then start it with rserve.start(), or with "
-    f"{serve.CALLBACK_VARIABLE}={CALLBACK} in controller_options.runtime_env.env_vars. If it has a "
-    f"callback of its own, call {CALLBACK}() from that. If it was started so, its log says why "
-    "it is off."
+    "scheduled as plain ones. Install the package on the head node, and restart the controller, "
+    "which keeps its replicas: ray-pg-resize serve restart-controller. If it stays off, "
+    f"{serve.CALLBACK_VARIABLE} is set to nothing there, or its log says why."
 )
 OUTDATED = (
     "Serve's controller runs a release of ray-pg-resize with another protocol, so it can start no "

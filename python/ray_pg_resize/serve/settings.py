@@ -11,14 +11,14 @@ from urllib.parse import quote
 
 from ray_pg_resize.client import arguments
 from ray_pg_resize.compat import ANY_RAY_VARIABLE
-from ray_pg_resize.protocol import INSTALL_VARIABLE, PORT_VARIABLE
+from ray_pg_resize.protocol import BROKER_PORT_VARIABLE, INSTALL_VARIABLE, PORT_VARIABLE
 
 _PREFIX = "RAY_PG_RESIZE_"
 NAMES = STRATEGY, HEADROOM, GROUP, PRIORITY, PREEMPTIBLE, ELASTIC = tuple(
     _PREFIX + name
     for name in ("STRATEGY", "HEADROOM", "GROUP", "PRIORITY", "PREEMPTIBLE", "ELASTIC")
 )
-_NOT_SERVES = PORT_VARIABLE, INSTALL_VARIABLE, ANY_RAY_VARIABLE
+_NOT_SERVES = PORT_VARIABLE, BROKER_PORT_VARIABLE, INSTALL_VARIABLE, ANY_RAY_VARIABLE
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )

@@ -41,7 +41,7 @@ class Host:
         self._held: list[Message] | None = None
         self.on_publish: Callable[[core_pb2.Publish], None] = lambda news: None
         self.on_process_died: Callable[[str], None] = lambda worker_id: None
-        self.on_measure: Callable[[core_pb2.Measure], None] = lambda measure: None
+        self.on_decision: Callable[[records_pb2.Decision], None] = lambda decision: None
 
     def _now_ms(self) -> int:
         return int((time.monotonic() + self._clock_offset_s) * 1000)
@@ -69,13 +69,13 @@ class Host:
         if not task.cancelled() and (error := task.exception()):
             self._on_fatal(error)
 
-    async def request(self, body: Message) -> core_pb2.Reply:
+    async def request(self, body: Message, job_id: str = "") -> core_pb2.Reply:
         """The core's Reply, once everything that it rests on is stored."""
         call = next(self._calls)
         reply: asyncio.Future[core_pb2.Reply] = self._loop.create_future()
         self._replies[call] = reply
         try:
-            self._step(self._core.request, call, body)
+            self._step(self._core.request, call, body, job_id)
             return await reply
         finally:
             if self._replies.pop(call, None) is not None:
@@ -128,6 +128,8 @@ class Host:
             await self._journal.append(entries)
             for effect in held:
                 self._carry_out(effect)
+            for decision in (each for entry in entries for each in entry.decisions):
+                self.on_decision(decision)
         self._held = None
 
     def _carry_out(self, effect: Message) -> None:
@@ -138,7 +140,5 @@ class Host:
                     reply.set_result(effect)
             case core_pb2.Publish():
                 self.on_publish(effect)
-            case core_pb2.Measure():
-                self.on_measure(effect)
             case _:
                 self.spawn(self._ray.carry_out(cast(RayEffect, effect)))

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 
 from ray_pg_resize.compat.async_gcs import GcsError
 from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.service.history import History
 from ray_pg_resize.service.kv import KeyValues
 from ray_pg_resize.service.records import Record, Replay, UnreadableStoreError, encode
 
@@ -51,6 +52,7 @@ class Journal:
         self._oldest = 0
         self._last_unbounded = -1
         self.seals: set[int] = set()
+        self.history = History()
         self._trimming: asyncio.Task[None] | None = None
 
     async def _numbers(self) -> list[int]:
@@ -69,7 +71,8 @@ class Journal:
 
     async def _put(self, number: int, entries: Sequence[records_pb2.Entry], **marks: bool) -> bool:
         bounded = self._oldest > self._last_unbounded
-        value, pieces = encode(self._writer, entries, bounded=bounded, **marks)
+        history = self.history if any(entry.snapshot for entry in entries) else ()
+        value, pieces = encode(self._writer, entries, history, bounded=bounded, **marks)
         for position, piece in enumerate(pieces):
             await self._kv.put(_piece_key(number, self._writer, position), piece, overwrite=True)
         if await self._kv.put(key_of(number), value, overwrite=False):
@@ -121,14 +124,19 @@ class Journal:
                 and (await self._numbers())[-1] == seal
             ):
                 self.seals, self._next = replay.seals | {seal}, seal + 1
+                self.history = replay.history
                 return
 
     async def append(self, entries: Sequence[records_pb2.Entry]) -> None:
         """Stores the entries together or not at all. One call at a time."""
         number = self._next
+        decisions = [each for entry in entries for each in entry.decisions]
+        for serial, each in enumerate(decisions, self.history.last_number + 1):
+            each.number = serial
         if not await self._put(number, entries):
             raise ReplacedError
         self._next += 1
+        self.history.add(decisions)
         if any(entry.snapshot for entry in entries) and not self._trimming:
             self._trimming = asyncio.create_task(self._trim(number))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from google.protobuf.message import DecodeError
 
 from ray_pg_resize._core import shared_form
 from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.service.history import History
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 #: No value that this release stores is much larger.
 PIECE_BYTES = 1 << 20
 
@@ -30,6 +31,10 @@ def _oldest_format_for(message: records_pb2.Entries) -> int:
     changes = [change for entry in message.entries for change in entry.changes]
     bundles = [bundle for change in changes for bundle in change.bundles]
     groups = [change.group for change in changes]
+    if any(each.reused_carrier for each in bundles) or any(
+        entry.cordons.cordons for entry in message.entries
+    ):
+        return 7
     if any(each.HasField("succeeds") for each in bundles):
         return 6
     if any(
@@ -47,9 +52,11 @@ def _oldest_format_for(message: records_pb2.Entries) -> int:
     return 2 if any(bundle.generation for bundle in bundles) else 1
 
 
-def encode(writer: str, entries: Sequence[Any], **marks: bool) -> tuple[bytes, list[bytes]]:
+def encode(
+    writer: str, entries: Sequence[Any], history: Iterable[records_pb2.Decision] = (), **marks: bool
+) -> tuple[bytes, list[bytes]]:
     """The record, and the pieces of its payload if that is too large to go in it."""
-    message = records_pb2.Entries(entries=entries)
+    message = records_pb2.Entries(entries=entries, history=history)
     payload = message.SerializeToString()
     starts = range(0, len(payload), PIECE_BYTES) if len(payload) > PIECE_BYTES else ()
     pieces = [payload[start : start + PIECE_BYTES] for start in starts]
@@ -93,18 +100,19 @@ class Record:
         marks = stored.seal, stored.bounded
         return cls(number, stored.writer, *marks, stored.pieces, stored.checksum, stored.payload)
 
-    def take_entries(self) -> list[records_pb2.Entry]:
-        """With each large shape once, however it was stored."""
+    def take_contents(self) -> tuple[list[records_pb2.Entry], list[records_pb2.Decision]]:
+        """Its entries, with each large shape once however it was stored, and its history."""
         if zlib.crc32(self.payload) != self.checksum:
             raise _damaged(self.number, "wrong checksum")
         try:
-            entries = records_pb2.Entries.FromString(self.payload).entries
+            message = records_pb2.Entries.FromString(self.payload)
         except DecodeError as error:
             raise _damaged(self.number, error) from None
         large, self.payload = len(self.payload) > PIECE_BYTES // 16, b""
-        if not large:  # Converting every record would double the time that loading takes.
-            return list(entries)
-        return [records_pb2.Entry(**shared_form(entry)) for entry in entries]
+        entries = list(message.entries)
+        if large:  # Converting every record would double the time that loading takes.
+            entries = [records_pb2.Entry(**shared_form(entry)) for entry in entries]
+        return entries, list(message.history)
 
 
 class Replay:
@@ -112,6 +120,7 @@ class Replay:
 
     def __init__(self) -> None:
         self.seals: set[int] = set()
+        self.history = History()
         #: The number of the last record that is stored whole though it is large, or -1.
         self.last_unbounded = -1
         self._entries: list[records_pb2.Entry] = []
@@ -126,7 +135,12 @@ class Replay:
         if record.number != self._expected:
             self._fault = UnreadableStoreError(f"record {self._expected} is missing")
         self._expected = record.number + 1
-        for entry in record.take_entries():
+        entries, earlier = record.take_contents()
+        if any(entry.snapshot for entry in entries):
+            self.history = History()
+            self.history.add(earlier)
+        for entry in entries:
+            self.history.add(entry.decisions)
             if entry.snapshot:
                 self._entries, self._fault = [], None
             self._entries.append(entry)

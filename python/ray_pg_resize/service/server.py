@@ -7,16 +7,27 @@ from typing import Any
 import grpc
 
 from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
-from ray_pg_resize.protocol import SERVICE_NAME, ids
+from ray_pg_resize.protocol import JOB_KEY, SERVICE_NAME, ids
 from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.service import wire
+from ray_pg_resize.service.history import History
 from ray_pg_resize.service.host import Host
 from ray_pg_resize.service.keeper import BrokerKeeper
+from ray_pg_resize.service.metrics import Metrics
 from ray_pg_resize.service.streams import Streams
 
 
 class Server:
-    def __init__(self, host: Host, gcs: AsyncGcs, streams: Streams, keeper: BrokerKeeper) -> None:
+    def __init__(
+        self,
+        host: Host,
+        gcs: AsyncGcs,
+        streams: Streams,
+        keeper: BrokerKeeper,
+        history: History,
+        metrics: Metrics,
+    ) -> None:
+        self._history, self._metrics = history, metrics
         self._keeper = keeper
         self._host = host
         self._gcs = gcs
@@ -43,12 +54,17 @@ class Server:
             if why := await self._keeper.start():
                 await context.abort(grpc.StatusCode.ABORTED, why)
             return service_pb2.StartBrokerReply()
+        if isinstance(request, service_pb2.GetHistoryRequest):
+            return service_pb2.GetHistoryReply(decisions=self._history.matching(request))
         if isinstance(request, service_pb2.CreateGroupRequest):
             try:
                 await self._look_up_anchor(request)
             except GcsError as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"The GCS is away: {error}")
-        return await wire.answer_of(await self._host.request(request), context)
+        job_id = dict(context.invocation_metadata()).get(JOB_KEY, "")
+        reply = await self._host.request(request, job_id)
+        self._metrics.resizes += bool(reply.change.added or reply.change.removed)
+        return await wire.answer_of(reply, context)
 
     async def _look_up_anchor(self, request: service_pb2.CreateGroupRequest) -> None:
         # The GCS aborts on a job id that it does not know, so a caller's word is not taken for it.

@@ -6,11 +6,14 @@ import asyncio
 import logging
 import os
 import uuid
+from collections import deque
 
 from ray_pg_resize import compat, protocol
 from ray_pg_resize.compat import process
 from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
-from ray_pg_resize.protos import service_pb2
+from ray_pg_resize.decisions import entry_of
+from ray_pg_resize.protos import records_pb2, service_pb2
+from ray_pg_resize.service import watchdog
 from ray_pg_resize.service.host import Host
 from ray_pg_resize.service.journal import Journal, ReplacedError
 from ray_pg_resize.service.keeper import BrokerKeeper
@@ -25,6 +28,7 @@ from ray_pg_resize.service.waiters import Waiters
 logger = logging.getLogger(__name__)
 
 _CHECK_STORE_EVERY_S = 3
+_LOG_EVERY_S = 0.25
 
 
 def _die(error: BaseException) -> None:
@@ -40,6 +44,7 @@ class Service:
     def __init__(self, ports: dict[str, str]) -> None:
         compat.check_ray_version()
         ask_the_kernel_for_room()
+        watchdog.start("service")
         self._grpc_server, address = bind(protocol.PORT_VARIABLE, ports[protocol.PORT_VARIABLE])
         self.endpoint = service_pb2.Endpoint(
             address=address,
@@ -55,13 +60,14 @@ class Service:
         self._kv = KeyValues(self._gcs, protocol.NAMESPACE)
         self._journal = Journal(self._kv, self.endpoint.run_id)
         self._host = Host(self._gcs, self._journal, _die)
+        self._decided: deque[records_pb2.Decision] = deque()
         self._waiters = Waiters(self._host)
         self._keeper = BrokerKeeper(self._kv, ports[protocol.BROKER_PORT_VARIABLE])
 
     async def start(self) -> None:
         host = self._host
-        streams, metrics = Streams(host), Metrics(host)
-        host.on_publish, host.on_measure = streams.publish, metrics.record
+        streams, metrics = Streams(host), Metrics(host, self._gcs)
+        host.on_publish, host.on_decision = streams.publish, self._decided.append
         host.on_process_died = self._waiters.on_process_died
         try:
             await host.start()
@@ -69,7 +75,7 @@ class Service:
             raise CannotStartError(
                 f"it cannot read its records in the GCS, and has left them untouched: {error}"
             ) from None
-        server = Server(host, self._gcs, streams, self._keeper)
+        server = Server(host, self._gcs, streams, self._keeper, self._journal.history, metrics)
         self._grpc_server.add_generic_rpc_handlers([server.handler()])
         await self._grpc_server.start()
         await self._note_last_exit()
@@ -77,8 +83,23 @@ class Service:
         host.spawn(self._stay_the_only_one())
         host.spawn(self._keeper.keep())
         host.spawn(metrics.keep_current())
+        host.spawn(metrics.keep_counting_records())
+        host.spawn(self._tell_of_decisions(metrics))
         if host.had_predecessor:
             metrics.record_restart()
+
+    async def _tell_of_decisions(self, metrics: Metrics) -> None:
+        """A moment later, because a resize is waiting for the event loop."""
+        # The job that started the service would be shown everyone's.
+        process.keep_standard_output_from_drivers()
+        while True:
+            await asyncio.sleep(_LOG_EVERY_S)
+            lines = []
+            while self._decided:
+                metrics.record(decision := self._decided.popleft())
+                lines.append(f"{entry_of(decision)}\n")
+            if lines:
+                print("".join(lines), end="", flush=True)
 
     async def _announced(self) -> service_pb2.Endpoint:
         found = await self._kv.get([protocol.ENDPOINT_KEY])

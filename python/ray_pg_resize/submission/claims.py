@@ -116,7 +116,7 @@ class Claim:
             nonlocal actor
             options = dict(self.options)
             routing.aim(options, carrier)
-            exported = routing.exports.of(self.cls, inherited=self.group.view.has_inherited(index))
+            exported = routing.exports.of(self.cls, inherited=self.group.view.has_foreign_id(index))
             actor = submission.create_actor(exported, args, kwargs, **options)
             return submission.actor_id_of(actor)
 

@@ -85,6 +85,11 @@ def _awaits_arrival(group: CachedGroup, index: int, wish: Wish, target: Any) -> 
     return True
 
 
+def _is_unplaced(group: CachedGroup, index: int, wish: Wish) -> bool:
+    """Its carrier may yet be withdrawn or get another id, which would end the tasks sent to it."""
+    return not group.view.node(index) and wishes.has_a_home(group.view, wish)
+
+
 def _must_match(group: CachedGroup, wish: Wish, what: str) -> list[int]:
     """The bundles that will do, for choosy work that is bound at the call."""
     labels = session.current().labels_of
@@ -103,9 +108,15 @@ def _must_match(group: CachedGroup, wish: Wish, what: str) -> list[int]:
 def submit_task(
     function: Any, args: Any, kwargs: Any, options: Options, group_id: str, index: Any
 ) -> Any:
+    options.pop("object_store_memory", None)  # No carrier has any.
     given, need = function, routing.need_of(options)
     function, group, index, wish = _resolve(given, options, group_id, index, need)
-    if (index == -1 or _awaits_arrival(group, index, wish, given)) and _may_wait(given, options):
+    waits = (
+        index == -1
+        or _awaits_arrival(group, index, wish, given)
+        or (_is_unplaced(group, index, wish) and not options.get("label_selector"))
+    )
+    if waits and _may_wait(given, options):
         return brokered.sent_to(group).submit(wish, function, args, kwargs, options)
     if options.get("num_returns") == 0:
         # It is submitted with a result, so that it can be waited for and cancelled.
@@ -127,6 +138,7 @@ def create_actor(
     if options.get("get_if_exists") and options.get("name"):
         with contextlib.suppress(ValueError):
             return ray.get_actor(options["name"], namespace=options.get("namespace"))
+    options.pop("object_store_memory", None)  # No carrier has any.
     need = _view.Need(submission.actor_resources(options)[0])
     cls, group, index, wish = _resolve(cls, options, group_id, index, need)
     may_wait = _may_wait(cls, options) and waiting_actors.can_wait(options)

@@ -28,13 +28,13 @@ class _Exports:
         process.before_disconnect(self._inherited.clear)
 
     def of(self, target: Any, *, inherited: bool = False) -> Any:
-        """``inherited`` is said of the carrier that the work goes to."""
+        """``inherited`` is said of a carrier whose id is that of another bundle."""
         return (self._inherited if inherited else self._own).of(target)
 
 
 exports = _Exports()
 
-_SHAPING_OPTIONS = ("num_gpus", "memory", "object_store_memory", "accelerator_type")
+_SHAPING_OPTIONS = ("num_gpus", "memory", "accelerator_type")
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,7 +125,7 @@ def submit_bound(
     try:
         carrier, generation = group.carrier(index, need)
         aim(options, carrier)
-        exported = exports.of(function, inherited=group.view.has_inherited(index))
+        exported = exports.of(function, inherited=group.view.has_foreign_id(index))
         submitted = submission.submit_task(exported, args, kwargs, **options)
     except BaseException:
         group.release(index, need)

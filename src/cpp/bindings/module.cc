@@ -52,10 +52,13 @@ PYBIND11_MODULE(_core, module) {
            [](Core& core, int64_t now_ms, py::handle journal) {
              return core.Load(now_ms, Convert<std::vector<Entry>>::From(journal));
            })
-      .def("request",
-           [](Core& core, int64_t now_ms, uint64_t call, py::handle body) {
-             return Step(core, now_ms, Request{call, Read<decltype(Request::body)>(body)});
-           })
+      .def(
+          "request",
+          [](Core& core, int64_t now_ms, uint64_t call, py::handle body, std::string job_id) {
+            return Step(core, now_ms,
+                        Request{call, Read<decltype(Request::body)>(body), std::move(job_id)});
+          },
+          py::arg("now_ms"), py::arg("call"), py::arg("body"), py::arg("job_id") = "")
       .def("tell", [](Core& core, int64_t now_ms,
                       py::handle news) { return Step(core, now_ms, Read<Input>(news)); })
       .def("next_wake_ms", &Core::NextWake);

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/placement/draining_nodes.h"
-
 namespace rpg {
 
 std::string Core::Load(int64_t now_ms, const std::vector<Entry>& journal) {
@@ -11,6 +9,7 @@ std::string Core::Load(int64_t now_ms, const std::vector<Entry>& journal) {
   if (auto why = journal_.Load(journal); !why.empty()) return why;
   lifecycle_.Recover();
   preemptions_.Recover();
+  node_drains_.Recover();
   return "";
 }
 
@@ -18,6 +17,7 @@ std::vector<Effect> Core::Step(int64_t now_ms, const Input& input) {
   context_.now_ms = std::max(context_.now_ms, now_ms);
   std::visit([this](const auto& each) { On(each); }, input);
   Settle();
+  usage_.actors().NameEnded();
 
   std::vector<Effect> effects;
   if (auto entry = journal_.TakeEntry()) effects.push_back(Store{std::move(*entry)});
@@ -55,9 +55,7 @@ void Core::On(const ClusterSnapshot& snapshot) {
   natives_.Compare(snapshot, cluster_.reserved());
   strays_.On(snapshot);
   cycle_.OnSnapshot();
-  for (const auto& [id, index] : MarkDrainingNodes(cluster_, batches_, groups_)) {
-    yields_.LeaveDrainingNode(groups_.at(id), *groups_.at(id).Find(index));
-  }
+  node_drains_.OnSnapshot();
   if (snapshot.full) lifecycle_.CheckManagers();
   reads_.MarkAllDirty();
   lifecycle_.ForgetOldGroups([this](const std::string& id) { return reads_.Holds(id); });
@@ -70,10 +68,11 @@ void Core::Settle() {
     for (const NativeEvent& event : natives_.TakeEvents()) {
       reads_.MarkDirty(homes_.Of(event.id).group_id);
       Group* anchored = FindGroup(groups_, event.id);
-      if (anchored != nullptr && event.kind == NativeEvent::kGone) lifecycle_.Remove(*anchored);
+      if (anchored != nullptr && event.kind == NativeEvent::kGone)
+        lifecycle_.OnOwnerGone(*anchored);
       if (KindOf(event.id) != IdKind::kAnchor) placer_.On(event);
     }
-    lifecycle_.RemoveLostBundles();
+    lifecycle_.FollowCarriers();
     usage_.Advance();
     lifecycle_.EndDrains();
     again = !context_.changed_victims.empty();

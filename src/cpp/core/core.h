@@ -54,9 +54,10 @@ class Core {
   // Each part uses only parts that are listed before it. docs/architecture.md has a map.
   Context context_;
   Groups groups_;
+  Cordons cordons_;
   Homes homes_;
   Receipts receipts_{context_};
-  Journal journal_{context_, groups_, receipts_};
+  Journal journal_{context_, groups_, receipts_, cordons_};
   ClusterCache cluster_{context_};
   ClusterPoller poller_{context_, cluster_};
   NativeGroups natives_;
@@ -71,12 +72,13 @@ class Core {
   Preemptions preemptions_{shared_, placer_, candidates_, yields_};
   Backfill backfill_{shared_};
   Cycle cycle_{shared_, placer_, candidates_, preemptions_, yields_, backfill_, usage_.actors()};
+  NodeDrains node_drains_{shared_, cordons_, journal_, usage_, lifecycle_, yields_};
   UnknownGroups unknown_{context_};
   ReadHandler reads_{context_, groups_,  homes_, cluster_,     poller_,
                      natives_, batches_, usage_, preemptions_, unknown_};
   ResizeHandler resizes_{context_, groups_, receipts_,  journal_,    cluster_, poller_,   natives_,
                          placer_,  usage_,  lifecycle_, candidates_, yields_,  backfill_, reads_};
-  Router router_{context_, groups_, usage_, reads_, resizes_};
+  Router router_{context_, groups_, usage_, reads_, resizes_, node_drains_};
 };
 
 }  // namespace rpg

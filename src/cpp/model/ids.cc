@@ -58,9 +58,13 @@ std::string CarrierId(const std::string& group_id, uint32_t index, uint32_t gene
   return Derive(group_id, IdKind::kCarrier, index, generation);
 }
 
+std::string OwnCarrierOf(const std::string& group_id, const BundleRecord& record) {
+  return record.reused_carrier.empty() ? CarrierId(group_id, record.index, record.generation)
+                                       : record.reused_carrier;
+}
+
 std::string CarrierOf(const std::string& group_id, const BundleRecord& record) {
-  return HasInherited(record) ? record.transfer->carrier
-                              : CarrierId(group_id, record.index, record.generation);
+  return HasInherited(record) ? record.transfer->carrier : OwnCarrierOf(group_id, record);
 }
 
 std::string ProbeId(const std::string& group_id, uint32_t serial) {

@@ -5,10 +5,9 @@
 //   random (12) | number (8) | mark (6) | flags (1) | kind (1) | job (8)
 //
 // so any process can go from a carrier to its group and index, and with the bundle's record back.
-// Only a transferred carrier's id names a bundle that no longer has it.
-// The lowest flag marks a managed group. The other three are a carrier's generation.
-// Kind 5 is a snapshot's, which Ray never hears of.
-// This layout is part of the stored format.
+// Only a carrier that was transferred, or whose id was reused, names a bundle that no longer has
+// it. The lowest flag marks a managed group. The other three are a carrier's generation. Kind 5 is
+// a snapshot's, which Ray never hears of. This layout is part of the stored format.
 #pragma once
 
 #include <cstdint>
@@ -36,6 +35,8 @@ std::string MakeFenceId(uint64_t random, const std::string& job);
 // These take an id of ours, of any kind.
 std::string GroupOf(const std::string& id);
 std::string CarrierId(const std::string& group_id, uint32_t index, uint32_t generation = 0);
+// The one that the bundle has unless it inherits another.
+std::string OwnCarrierOf(const std::string& group_id, const BundleRecord& record);
 std::string CarrierOf(const std::string& group_id, const BundleRecord& record);
 std::string ProbeId(const std::string& group_id, uint32_t serial);
 uint32_t NumberOf(const std::string& id);

@@ -47,6 +47,23 @@ inline bool HasInherited(const BundleRecord& record) {
   return record.transfer && !record.transfer->carrier.empty();
 }
 
+// Whether its carrier's id is that of another bundle.
+inline bool HasForeignId(const BundleRecord& record) {
+  return HasInherited(record) || !record.reused_carrier.empty();
+}
+
+// When its drain's time is up, or was. It is the largest number if that is not known.
+inline int64_t DeadlineOf(const BundleRecord& record) {
+  if (TakesWork(record.state)) return INT64_MAX;
+  return IsAt(record, TransferStage::kEvicted) ? record.transfer->evicted_ms
+                                               : record.drain_deadline_ms;
+}
+
+// Whether its work has been ended, or is being.
+inline bool HasEnded(const BundleRecord& record) {
+  return record.state == BundleState::kRemoved || IsAt(record, TransferStage::kEvicted);
+}
+
 // Whether it replaces a bundle that drains only once this one is READY.
 inline bool IsMove(const BundleRecord& record) {
   return record.replaces && !record.replaces->off_node_ids.empty();
@@ -87,6 +104,10 @@ inline int64_t MinBundlesOf(const GroupRecord& group) {
   return SharingOf(group).min_bundles.value_or(0);
 }
 inline double NoticeOf(const GroupRecord& group) { return SharingOf(group).notice_s.value_or(30); }
+
+inline Party PartyOf(const GroupRecord& group) {
+  return {group.id, group.settings.name, PriorityOf(group), group.settings.job_id};
+}
 
 // The `batch` of a bundle that has been displaced.
 constexpr uint32_t kMovedBatch = 0xFFFFFFFF;

@@ -16,6 +16,7 @@ double ToUnits(double amount) { return amount > 0 ? std::min(amount, 1e20) * kUn
 Resources Resources::Requested(const Amounts& amounts) {
   Resources result;
   for (const auto& [name, amount] : amounts) {
+    if (name == "object_store_memory") continue;
     if (auto units = static_cast<Units>(ToUnits(amount))) result.units_[name] = units;
   }
   return result;

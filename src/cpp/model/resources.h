@@ -20,7 +20,8 @@ class Resources {
   using Units = __int128;
   static constexpr Units kOne = 10000;
 
-  // What Ray makes of a request: it cuts off the digits below its unit.
+  // What Ray makes of a request: it cuts off the digits below its unit. Object store memory cannot
+  // be reserved, and is left out.
   static Resources Requested(const Amounts& amounts);
   // What Ray meant by a figure that it reported.
   static Resources Reported(const Amounts& amounts);

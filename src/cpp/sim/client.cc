@@ -82,18 +82,24 @@ void Client::Apply(const Update& update) {
   if (it == followed_.end()) return;
   View& view = it->second.view;
   const uint64_t before = view.group().version;
-  for (uint32_t index : view.Apply(update)) {
+  const std::vector<uint32_t> lost = view.Apply(update);
+  for (uint32_t index : lost) {
     for (const auto& [number, task] : tasks_) {
-      if (task.group_id != update.group.id || task.index != index) continue;
+      if (task.group_id != update.group.id || task.index != index || !task.entry) continue;
       // Now and then a task outlasts its cancellation.
       const bool ends = view.GivesAway(index)
                             ? world_.random.Chance(0.9)
                             : (view.Find(index) == nullptr && view.WasOusted(index)) ||
-                                  *task.entry != Aim(update.group.id, index);
+                                  **task.entry != Aim(update.group.id, index);
       if (ends) After(1, [this, number = number] { EndTask(number); });
     }
   }
-  if (view.group().version != before && view.HasDraining()) SendReport(update.group.id);
+  for (const auto& [number, task] : tasks_) {
+    if (task.group_id == update.group.id) StartIfPlaced(number);
+  }
+  if ((view.group().version != before && view.HasDraining()) ||
+      (!lost.empty() && world_.random.Chance(0.5)))
+    SendReport(update.group.id);
 }
 
 Report Client::TakeReport(const std::string& group_id) {
@@ -103,7 +109,10 @@ Report Client::TakeReport(const std::string& group_id) {
           ++followed.sequence,
           followed.view.group().version,
           followed.view.Busy(),
-          std::exchange(followed.created_actors, {})};
+          std::exchange(followed.created_actors, {}),
+          0,
+          0,
+          followed.view.ClearVersion()};
 }
 
 void Client::SendReport(const std::string& group_id) {
@@ -213,17 +222,31 @@ void Client::SubmitTask(const std::string& group_id, int64_t index, const Amount
   Bind(group_id, index, need, [=](int64_t bound) {
     if (bound < 0) return;
     const uint64_t number = ++last_task_;
-    tasks_[number] = {work_.tasks.at(process_.worker_id).insert(Aim(group_id, bound)), need,
-                      group_id, static_cast<uint32_t>(bound)};
+    tasks_[number] = {std::nullopt, need, group_id, static_cast<uint32_t>(bound)};
+    // Most wait at the broker until their bundle is placed.
+    if (world_.random.Chance(0.1)) Start(tasks_.at(number));
+    StartIfPlaced(number);
     const int64_t longest = world_.random.Pick<int64_t>({20, 500, 5000, 5000, 10000000});
     After(world_.random.Between(1, longest), [=] { EndTask(number); });
   });
 }
 
+void Client::Start(Task& task) {
+  task.entry = work_.tasks.at(process_.worker_id).insert(Aim(task.group_id, task.index));
+}
+
+void Client::StartIfPlaced(uint64_t number) {
+  Task& task = tasks_.at(number);
+  if (task.entry) return;
+  const BundleRecord* record = FindView(task.group_id)->Find(task.index);
+  if (record == nullptr) return After(1, [=] { EndTask(number); });
+  if (!record->node_ids.empty()) Start(task);
+}
+
 void Client::EndTask(uint64_t number) {
   const auto task = tasks_.extract(number);
   if (!task) return;
-  work_.tasks.at(process_.worker_id).erase(task.mapped().entry);
+  if (task.mapped().entry) work_.tasks.at(process_.worker_id).erase(*task.mapped().entry);
   Release(task.mapped().group_id, task.mapped().index, task.mapped().need);
 }
 

@@ -26,6 +26,12 @@ class Client {
   Report TakeReport(const std::string& group_id);
   void SubmitTask(const std::string& group_id, int64_t index, const Amounts& need);
   void CreateActor(const std::string& group_id, int64_t index, const Amounts& need);
+  // Whether it has a task for the bundle that Ray has yet to get.
+  bool WaitsAtTheBroker(const std::string& group_id, uint32_t index) const {
+    return std::any_of(tasks_.begin(), tasks_.end(), [&](const auto& each) {
+      return !each.second.entry && each.second.group_id == group_id && each.second.index == index;
+    });
+  }
   // From now on its actors end only if they are killed.
   void MakeActorsLast(bool restart) {
     actors_last_ = true;
@@ -42,7 +48,7 @@ class Client {
     uint64_t sequence = 0;  // Of the report that went with it.
   };
   struct Task {
-    std::multiset<std::string>::iterator entry;  // In `work_`.
+    std::optional<std::multiset<std::string>::iterator> entry;  // In `work_`, once Ray has it.
     Resources need;
     std::string group_id;
     uint32_t index = 0;
@@ -69,6 +75,8 @@ class Client {
   // Where work for the bundle is sent.
   std::string Aim(const std::string& group_id, uint32_t index) const;
   void Release(const std::string& group_id, uint32_t index, const Resources& need);
+  void Start(Task& task);
+  void StartIfPlaced(uint64_t number);
   void EndTask(uint64_t number);
   void StartActor(const std::string& group_id, int64_t index, const Amounts& need,
                   const Claim& claim);

@@ -20,7 +20,7 @@ struct Describer {
         "CreateGroup", "AddBundles",      "RemoveBundles", "Resize",      "RemoveGroup",
         "GetGroup",    "ListGroups",      "WaitReady",     "UseBundle",   "ClaimBundle",
         "Explain",     "TransferBundles", "FindBundle",    "MoveBundles", "Configure",
-        "Preview",     "Survey"};
+        "Preview",     "Survey",          "DrainNode",     "ResumeNode"};
     return Op(kNames[request.body.index()], request.call);
   }
   std::string operator()(const Abandon& abandon) { return Op("abandon", abandon.call); }
@@ -70,6 +70,7 @@ struct Describer {
                 kStates[static_cast<int>(record.state)] + (record.used ? " used" : "") +
                 Nodes(record.node_ids);
         if (!record.nominated_nodes.empty()) text += " nominated" + Nodes(record.nominated_nodes);
+        if (!record.reused_carrier.empty()) text += " reuses " + record.reused_carrier;
         if (record.replaces) text += " replaces " + std::to_string(record.replaces->index);
         if (record.yields) {
           constexpr const char* kReasons[] = {" going", " preempted", " moved"};
@@ -113,7 +114,6 @@ struct Describer {
   std::string operator()(const CheckProcesses& check) {
     return "check " + std::to_string(check.connected.size() + check.disconnected.size());
   }
-  std::string operator()(const Measure&) { return "measure"; }
 
   template <typename T>
   static std::string Describe(const T& value) {

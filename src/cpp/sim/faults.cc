@@ -13,7 +13,7 @@ void KillNode(Stage& stage) {
   if (stage.world.random.Chance(0.6)) AddNode(stage);
 }
 
-void DrainNode(Stage& stage) {
+void GiveSpotNotice(Stage& stage) {
   const std::string node_id = stage.world.random.Pick(stage.node_ids);
   if (node_id == stage.head_id || stage.world.random.Chance(0.5)) return;
   stage.world.Note("node drained", node_id);
@@ -104,7 +104,14 @@ void CreateStray(Stage& stage) {
     const auto replaced = table.replaced.find(record.index);
     const bool passes_on =
         replaced != table.replaced.end() && table.successors.count(replaced->second.first) != 0;
-    if (record.released && !record.transfer && !passes_on && fresh && stage.gcs.SafeToCreate(id))
+    // The service counts on no other having heard of the ids that it reuses.
+    const bool may_be_reused =
+        stage.host.tuning.ids_before_reuse != SIZE_MAX &&
+        (record.added_ms >= stage.host.started_ms ||
+         std::any_of(table.rows.begin(), table.rows.end(),
+                     [&](const auto& row) { return row.record.reused_carrier == id; }));
+    if (record.released && !record.transfer && !passes_on && !may_be_reused && fresh &&
+        stage.gcs.SafeToCreate(id))
       ids.push_back(id);
   }
   const std::string id = random.Pick(ids);
@@ -154,8 +161,9 @@ Weather AnyWeather(Random& random, bool large) {
 
 std::vector<Fault> AnyFaults(Random& random) {
   std::vector<Fault> faults{TakeRoom};
-  for (Fault fault : {KillNode, DrainNode, AddNode, RestartGcs, CrashService, TakeRoom, QueueTasks,
-                      CreateForeignGroup, RemoveByHand, CreateStray, KillClient, BreakStream}) {
+  for (Fault fault :
+       {KillNode, GiveSpotNotice, AddNode, RestartGcs, CrashService, TakeRoom, QueueTasks,
+        CreateForeignGroup, RemoveByHand, CreateStray, KillClient, BreakStream}) {
     if (random.Chance(0.5)) faults.push_back(fault);
   }
   return faults;

@@ -14,6 +14,7 @@ void Host::Later(int64_t delay_ms, std::function<void()> action) {
 
 void Host::Start() {
   if (!gcs_.up()) return Later(100, [this] { Start(); });
+  started_ms = world_.now();
   core_ = std::make_unique<Core>(world_.random.Next(), tuning);
   if (auto why = core_->Load(world_.now(), journal_); !why.empty()) {
     return world_.Fail("the core refused its own journal: " + why);
@@ -166,7 +167,7 @@ void Host::Do(const CreateNative& create) {
   if (KindOf(create.id) == IdKind::kFence) world_.Note("fence");
   if (KindOf(create.id) == IdKind::kProbe)
     world_.Note(create.spec.topology_label == kNowhereLabel ? "beacon" : "probe");
-  ledger_.OnCreate(create.id);
+  ledger_.OnCreate(create.id, create.spec);
   gcs_.Create(create.id, create.spec);
   Respond(create.op, Done{create.op});
 }

@@ -47,6 +47,7 @@ class Host {
   std::function<void(const std::string& group_id)> on_publish;
   std::function<void()> on_crash;
   Tuning tuning;
+  int64_t started_ms = 0;
 
  private:
   struct Queued {
@@ -65,7 +66,6 @@ class Host {
   void Respond(uint64_t op, Input input, const std::string& about = "");
 
   void Do(const Store&) {}
-  void Do(const Measure&) {}
   void Do(const Publish& publish) { on_publish(publish.group_id); }
   void Do(const Reply& reply);
   void Do(const CreateNative& create);

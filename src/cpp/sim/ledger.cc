@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/core.h"
 #include "model/shapes.h"
 
 namespace rpg::sim {
@@ -34,9 +35,7 @@ const Update* UpdateIn(const Reply& reply) {
 
 const Ledger::Row* Ledger::LiveRow(const std::string& carrier_id) const {
   if (KindOf(carrier_id) != IdKind::kCarrier) return nullptr;
-  const auto heir = heirs_.find(carrier_id);
-  const auto [group_id, index] =
-      heir != heirs_.end() ? heir->second : std::pair(GroupOf(carrier_id), NumberOf(carrier_id));
+  const auto [group_id, index] = HomeOf(carrier_id);
   auto it = tables_.find(group_id);
   if (it == tables_.end() || index >= it->second.rows.size()) return nullptr;
   const Row& row = it->second.rows[index];
@@ -44,9 +43,9 @@ const Ledger::Row* Ledger::LiveRow(const std::string& carrier_id) const {
   return current && row.record.state != BundleState::kRemoved ? &row : nullptr;
 }
 
-const Ledger::Table& Ledger::TableOf(const std::string& carrier_id) const {
-  const auto heir = heirs_.find(carrier_id);
-  return tables_.at(heir != heirs_.end() ? heir->second.first : GroupOf(carrier_id));
+std::pair<std::string, uint32_t> Ledger::HomeOf(const std::string& id) const {
+  const auto heir = heirs_.find(id);
+  return heir != heirs_.end() ? heir->second : std::pair(GroupOf(id), NumberOf(id));
 }
 
 Ledger::Mandate Ledger::MandateOf(const Request* request) {
@@ -89,6 +88,10 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
   if (const auto* removal = cause ? std::get_if<RemoveGroup>(&cause->body) : nullptr) {
     if (tables_.count(removal->group_id) != 0) tables_.at(removal->group_id).removal_asked = true;
   }
+  if (entry.cordons) {
+    cordons_.clear();
+    for (const Cordon& cordon : entry.cordons->cordons) cordons_[cordon.node_id] = cordon;
+  }
   for (const Change& change : entry.changes) {
     const std::string& id = change.group.id;
     const int64_t size = SizeOf(tables_[id]);
@@ -98,6 +101,7 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
                        (mandate.transfer != nullptr && id == mandate.transfer->to_group_id);
     if (!asked && SizeOf(tables_[id]) != size) world_.Fail(id + " changed its size unasked");
   }
+  CheckDecisions(entry);
   for (const auto& [id, victim] : std::exchange(ousted_, {})) CheckOusting(tables_.at(id), victim);
   for (const auto& [id, heir] : std::exchange(arrivals_, {})) CheckArrival(id, heir, step_ms);
   for (const Change& change : entry.changes) {
@@ -145,6 +149,7 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
          !MayComeBack(table, row.record, *record))) {
       return world_.Fail("the index of " + carrier_id + " was used again");
     }
+    if (!snapshot) ExpectDecision(id, row.record, *record, mandate.step_ms);
     if (record->succeeds) table.successors.insert(record->index);
     if (record->generation != row.record.generation) CheckRenewal(carrier_id, row.record);
     if (mandate.notice_s && id == mandate.configured) ShortenNotice(row, *record, mandate);
@@ -185,15 +190,17 @@ void Ledger::Append(Table& table, const BundleRecord& record, Mandate& mandate) 
   if (record.replaces) {
     const uint32_t old = record.replaces->index;
     const MoveBundles* move = mandate.move;
-    asked = by_the_service ? GivesWay(table.group)
+    asked = by_the_service ? GivesWay(table.group) || record.replaces->node_drains
                            : move != nullptr && position < move->indexes.size() &&
                                  move->indexes[position] == old;
     asked &= old < table.rows.size() &&
              WithoutSelectors(*table.rows[old].record.spec) == WithoutSelectors(*record.spec);
     if (asked && record.replaces->node_drains) {
-      asked = IsPreemptible(table.group) &&
-              gcs_.raylets().at(record.replaces->off_node_ids.at(0)).draining;
-      world_.Note("bundle leaves a draining node");
+      const std::string& node_id = record.replaces->off_node_ids.at(0);
+      asked = cordons_.count(node_id) != 0 ||
+              (IsPreemptible(table.group) && gcs_.raylets().at(node_id).draining);
+      world_.Note(cordons_.count(node_id) != 0 ? "bundle leaves a cordoned node"
+                                               : "bundle leaves a draining node");
     }
     table.replacements.insert(record.index);
   }
@@ -204,6 +211,8 @@ void Ledger::Append(Table& table, const BundleRecord& record, Mandate& mandate) 
     mandate.added.push_back(record.index);
     mandate.resized.insert(*record.spec);
   }
+  if (!record.reused_carrier.empty()) CheckReuse(table.group.id, record);
+  expected_.emplace(Event::kAdded, table.group.id, record.index);
   BundleRecord fresh = record;
   fresh.state = BundleState::kPending;
   fresh.node_ids.clear();
@@ -238,11 +247,21 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
   } else if (was_working && !MayEndUnasked(table, row, record, mandate.step_ms)) {
     return world_.Fail("the bundle of " + carrier_id + " was removed, but nobody asked");
   }
+  HastenOnCordonedNode(row, record, mandate.step_ms);
   if (record.state != BundleState::kRemoved || mandate.step_ms >= row.deadline_ms) return;
   const Gcs::Native* carrier = gcs_.Find(carrier_id);
   if (carrier != nullptr && carrier->lost) return;
   world_.Note("drain ended early");
   if (work_.In(carrier_id)) world_.Fail("the drain of " + carrier_id + " ended with work in it");
+}
+
+void Ledger::CheckReuse(const std::string& group_id, const BundleRecord& record) {
+  const std::string& id = record.reused_carrier;
+  world_.Note("id reused", id);
+  if (LiveRow(id) != nullptr || gcs_.Registered(id) || !gcs_.SafeToCreate(id))
+    return world_.Fail(id + " was reused before it had gone");
+  if (work_.In(id)) return world_.Fail(id + " was reused with work waiting for it");
+  heirs_[id] = {group_id, record.index};
 }
 
 void Ledger::CheckRenewal(const std::string& old_id, const BundleRecord& before) {
@@ -359,11 +378,12 @@ void Ledger::OnAnswer(const Request& request, const Reply& reply) {
   }
 }
 
-void Ledger::OnCreate(const std::string& id) {
+void Ledger::OnCreate(const std::string& id, const NativeSpec& spec) {
   if (KindOf(id) == IdKind::kCarrier) {
     if (LiveRow(id) == nullptr) world_.Fail(id + " was created for no stored bundle");
   } else if (gcs_.Find(id) != nullptr && !gcs_.Registered(id)) {
-    world_.Fail("the id " + id + " was used twice");
+    const bool reusable = KindOf(id) == IdKind::kFence || spec.topology_label == kNowhereLabel;
+    if (!reusable || !gcs_.SafeToCreate(id)) world_.Fail("the id " + id + " was used twice");
   }
   if (!gcs_.Registered(id)) last_seen_.erase(id);
 }
@@ -413,8 +433,7 @@ void Ledger::OnPlaced(const std::string& id) {
 }
 
 void Ledger::OnRemovedByHand(const std::string& id) {
-  const auto heir = heirs_.find(id);
-  const auto table = tables_.find(heir != heirs_.end() ? heir->second.first : GroupOf(id));
+  const auto table = tables_.find(HomeOf(id).first);
   if (table == tables_.end() || last_seen_[id] == NativeState::kPlaced) return;
   for (const auto& [record, deadline_ms] : table->second.rows) {
     const bool stands_for_it =
@@ -459,6 +478,7 @@ void Ledger::OnKill(const std::string& actor_id) {
       (row != nullptr && !IsAt(row->record, TransferStage::kEvicted))) {
     world_.Fail("an actor in " + home + " was killed");
   }
+  if (named_actors_.count(actor_id) == 0) world_.Fail(actor_id + " was killed off the record");
   world_.Note("actor killed");
 }
 

@@ -37,7 +37,7 @@ class Ledger {
   void OnAnswer(const Request& request, const Reply& reply);
   // The service was told this about a native group.
   void OnSeen(const std::string& id, NativeState state) { last_seen_[id] = state; }
-  void OnCreate(const std::string& id);
+  void OnCreate(const std::string& id, const NativeSpec& spec);
   void OnPlaced(const std::string& id);
   void OnRemove(const std::string& id);
   void OnRemovedByHand(const std::string& id);
@@ -45,6 +45,7 @@ class Ledger {
   void OnKill(const std::string& actor_id);
 
   const std::map<std::string, Table>& tables() const { return tables_; }
+  const std::map<std::string, Cordon>& cordons() const { return cordons_; }
   // The row of a carrier's bundle, unless it is removed, never was, or has another id by now.
   const Row* LiveRow(const std::string& carrier_id) const;
 
@@ -75,6 +76,12 @@ class Ledger {
   void ShortenNotice(Row& row, const BundleRecord& record, const Mandate& mandate);
   void CheckOusting(const Table& table, const BundleRecord& victim);
   bool MayComeBack(const Table& table, const BundleRecord& before, const BundleRecord& record);
+  void HastenOnCordonedNode(Row& row, const BundleRecord& record, int64_t step_ms);
+  // These are in history.cc.
+  void ExpectDecision(const std::string& group_id, const BundleRecord& before,
+                      const BundleRecord& record, int64_t step_ms);
+  void CheckDecisions(const Entry& entry);
+  void CheckReuse(const std::string& group_id, const BundleRecord& record);
   void CheckRenewal(const std::string& old_id, const BundleRecord& before);
   void CheckNodes(const std::string& carrier_id, const BundleRecord& record);
   void CheckArrival(const std::string& group_id, const BundleRecord& heir, int64_t step_ms);
@@ -82,7 +89,8 @@ class Ledger {
   bool MayBeMisplaced(const Table& table, const BundleRecord& record) const;
   void CheckStrategy(const Table& table);
   bool Clash(const GroupSettings& settings, const std::string& a, const std::string& b) const;
-  const Table& TableOf(const std::string& carrier_id) const;
+  std::pair<std::string, uint32_t> HomeOf(const std::string& id) const;
+  const Table& TableOf(const std::string& id) const { return tables_.at(HomeOf(id).first); }
   void CheckFulfilled(const Table& table, const Mandate& mandate);
 
   World& world_;
@@ -91,10 +99,14 @@ class Ledger {
   std::map<std::string, Table> tables_;
   std::map<std::string, std::vector<uint32_t>> applied_;  // The indexes that each request added.
   std::map<std::string, NativeState> last_seen_;
+  std::set<std::string> named_actors_;  // In the history.
+  std::map<std::string, Cordon> cordons_;
   // The group and index that each transferred carrier went to last.
   std::map<std::string, std::pair<std::string, uint32_t>> heirs_;
   // Within one entry: the bundles that have stopped waiting for a transfer.
   std::vector<std::pair<std::string, BundleRecord>> arrivals_;
+  // And what the history must have, by group id and index.
+  std::set<std::tuple<Event, std::string, uint32_t>> expected_;
   // And those that have been moved or preempted.
   std::vector<std::pair<std::string, BundleRecord>> ousted_;
 };

@@ -39,6 +39,19 @@ void Ledger::ShortenNotice(Row& row, const BundleRecord& record, const Mandate& 
       std::min<int64_t>(row.deadline_ms, mandate.step_ms + std::llround(*mandate.notice_s * 1000));
 }
 
+void Ledger::HastenOnCordonedNode(Row& row, const BundleRecord& record, int64_t step_ms) {
+  if (record.drain_deadline_ms == row.record.drain_deadline_ms) return;
+  for (const auto& node_id : record.node_ids) {
+    const auto it = cordons_.find(node_id);
+    const double drain_s =
+        it == cordons_.end() ? INFINITY : it->second.drain_timeout_s.value_or(INFINITY);
+    if (std::isinf(drain_s)) continue;
+    const int64_t deadline_ms = step_ms + std::llround(drain_s * 1000);
+    if (record.drain_deadline_ms == deadline_ms || (drain_s == 0 && HasEnded(record)))
+      row.deadline_ms = std::min(row.deadline_ms, deadline_ms);
+  }
+}
+
 void Ledger::CheckSuccession(const Table& table, const BundleRecord& successor) {
   const std::string& id = successor.transfer->carrier;
   const BundleRecord& old = table.rows.at(successor.transfer->index).record;
@@ -72,8 +85,7 @@ void Ledger::CheckOusting(const Table& table, const BundleRecord& victim) {
     const BundleRecord& replacement = table.rows.at(index).record;
     if (table.group.settings.strategy == Strategy::kStrictPack)
       return fail(" was moved under STRICT_PACK");
-    const Gcs::Native* carrier =
-        gcs_.Find(CarrierId(table.group.id, index, replacement.generation));
+    const Gcs::Native* carrier = gcs_.Find(OwnCarrierOf(table.group.id, replacement));
     const bool may_succeed =
         table.successors.count(index) != 0 && carrier != nullptr && carrier->was_placed;
     if (replacement.state == BundleState::kPending && !may_succeed)

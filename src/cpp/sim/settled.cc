@@ -68,6 +68,11 @@ std::optional<NativeSpec> AsNative(const std::vector<const BundleSpec*>& batch,
   return spec;
 }
 
+bool IsOpen(const Stage& stage, const Gcs::Raylet& raylet) {
+  return raylet.alive && !raylet.draining &&
+         stage.ledger.cordons().count(raylet.labels.at(kNodeIdLabel)) == 0;
+}
+
 // Whether preempting one bundle would make room for this one.
 bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
   const Resources need = Resources::Requested(part.resources);
@@ -84,7 +89,8 @@ bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
       const Gcs::Raylet& raylet = stage.gcs.raylets().at(row.record.node_ids[0]);
       Resources room = raylet.free;
       room.Add(Resources::Requested(row.record.spec->parts[0].resources));
-      if (!raylet.draining && room.Covers(need) && selector.Matches(raylet.labels)) return true;
+      if (IsOpen(stage, raylet) && room.Covers(need) && selector.Matches(raylet.labels))
+        return true;
     }
   }
   return false;
@@ -104,10 +110,20 @@ void NoteWhoWaits(const Stage& stage, const Table& table, Queue& queue) {
     queue.highest = std::max(queue.highest, priority);
     const bool plain = record.spec->parts == std::vector<Part>{{{{"CPU", 1}}, {}}};
     if (plain && sizes[record.batch] == 1 && !IsConstrained(table.group.settings) &&
-        stage.gcs.raylets().at(stage.head_id).total.Get("CPU") > 0) {
+        IsOpen(stage, stage.gcs.raylets().at(stage.head_id))) {
       queue.highest_for_cpus = std::max(queue.highest_for_cpus, priority);
     }
   }
+}
+
+// Whether more should have been done to get it off a node that is cordoned.
+bool ShouldLeave(const Stage& stage, const Table& table, const BundleRecord& record,
+                 const std::string& node_id) {
+  const auto cordon = stage.ledger.cordons().find(node_id);
+  if (cordon == stage.ledger.cordons().end()) return false;
+  if (record.state == BundleState::kDraining)
+    return !std::isinf(cordon->second.drain_timeout_s.value_or(INFINITY));
+  return !record.yields && table.group.settings.strategy != Strategy::kStrictPack;
 }
 
 // A lone bundle needs no place in line while no one else's work is queued for what it asks for,
@@ -148,8 +164,12 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
     const Gcs::Native* carrier = stage.gcs.Find(id);
     const bool placed = stage.gcs.Placed(id);
     if (placed) nodes.insert(carrier->node_ids.begin(), carrier->node_ids.end());
+    const auto waits = [&, index = record.index](const Client& client) {
+      return client.alive() && client.WaitsAtTheBroker(table.group.id, index);
+    };
     if (record.state == BundleState::kDraining &&
-        (deadline_ms <= stage.world.now() || !stage.work.In(id))) {
+        (deadline_ms <= stage.world.now() ||
+         !(stage.work.In(id) || std::any_of(stage.clients.begin(), stage.clients.end(), waits)))) {
       return "the drain of " + id + " should have ended";
     }
     if (!record.node_ids.empty()) {
@@ -158,6 +178,7 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
         if (stage.gcs.raylets().at(node_id).draining && !record.node_draining) {
           return id + " was not told that its node is draining";
         }
+        if (ShouldLeave(stage, table, record, node_id)) return id + " stays on a cordoned node";
       }
       continue;
     }
@@ -183,7 +204,7 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
 
   std::vector<Offer> offers;
   for (const auto& [node_id, raylet] : stage.gcs.raylets()) {
-    if (raylet.alive && !raylet.draining) offers.push_back({&raylet.labels, &raylet.free});
+    if (IsOpen(stage, raylet)) offers.push_back({&raylet.labels, &raylet.free});
   }
   const Selector open = OpenTo(stage, settings, nodes);
   Demands& probes = queue.probes[table.group.id];
@@ -193,6 +214,8 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
     // Displaced bundles choose the group's next node or domain before newer ones may.
     if (nodes.empty() && key != kMovedBatch && batches.count(kMovedBatch) != 0) continue;
     Selector allowed = open;
+    for (const auto& [node_id, cordon] : stage.ledger.cordons())
+      allowed.Narrow(kNodeIdLabel, {true, {node_id}});
     if (key >= 0 && key != kMovedBatch && IsMove(table.rows[key].record)) {
       const auto& off = table.rows[key].record.replaces->off_node_ids;
       allowed.Narrow(kNodeIdLabel, {true, {off.begin(), off.end()}});
@@ -322,6 +345,13 @@ std::string CheckLeftovers(const Stage& stage, Queue& queue) {
             ? stage.ledger.LiveRow(id) == nullptr
             : table == tables.end() || table->second.group.state == GroupState::kRemoved) {
       return id + " was left behind";
+    }
+    for (const auto& [node_id, cordon] : stage.ledger.cordons()) {
+      if (kind != IdKind::kAnchor && native.phase == Gcs::Phase::kWaiting &&
+          Selector(native.spec.parts[0].label_selector)
+              .Matches(stage.gcs.raylets().at(node_id).labels)) {
+        return id + " could go to a cordoned node";
+      }
     }
     if (kind != IdKind::kProbe) continue;
     if (native.phase != Gcs::Phase::kWaiting) return "the probe " + id + " holds room";

@@ -26,6 +26,8 @@ void Storm(Stage& stage) {
                          random.Pick<int64_t>({2000, 10000}), random.Pick<size_t>({1, 4})};
   stage.shares = random.Chance(0.5);
   if (!stage.large && random.Chance(0.2)) stage.host.tuning.looks_in_a_pass = 2;
+  stage.host.tuning.ids_before_reuse = random.Pick<size_t>({1, SIZE_MAX});
+  stage.cordons = random.Chance(0.25);
   stage.host.Start();
   CreateGroups(stage);
 
@@ -75,7 +77,7 @@ Result Simulate(uint64_t seed, const Options& options) {
 std::string OverItsCeiling(const std::map<std::string, uint64_t>& notes, uint64_t seeds) {
   constexpr std::pair<const char*, double> kIn100000[] = {{"used carrier lost the race", 12},
                                                           {"used carrier broke the strategy", 60},
-                                                          {"work lost with a spoiled id", 80},
+                                                          {"work lost with a spoiled id", 20},
                                                           {"restart cut off", 5}};
   for (const auto& [what, rate] : kIn100000) {
     // Chance counts for more in a short run.

@@ -26,7 +26,8 @@ struct Stage {
   void AddClient() { clients.emplace_back(world, host, work); }
 
   const bool large;
-  bool shares = false;  // Whether groups have priorities.
+  bool shares = false;   // Whether groups have priorities.
+  bool cordons = false;  // Whether nodes are emptied for maintenance.
   World world;
   Gcs gcs{world};
   Work work;

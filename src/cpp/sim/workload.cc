@@ -77,6 +77,14 @@ int64_t AnyIndex(Random& random, const View& view) {
   return random.Chance(0.3) ? live.back() : random.Pick(live);
 }
 
+void Maintain(Stage& stage, Client& client) {
+  Random& random = stage.world.random;
+  DrainNode drain{random.Pick(stage.node_ids), std::nullopt, random.Chance(0.1)};
+  if (random.Chance(0.4)) return client.Call(ResumeNode{drain.node_id});
+  if (random.Chance(0.6)) drain.drain_timeout_s = random.Pick<double>({0, 0.25, 3, INFINITY});
+  client.Call(drain);
+}
+
 void ActOn(Stage& stage, Client& client, const View& view) {
   Random& random = stage.world.random;
   const std::string id = view.group().id, request_id = random.Hex(12);
@@ -171,6 +179,7 @@ void Act(Stage& stage) {
   Random& random = stage.world.random;
   if (random.Chance(0.03)) return CreateAnyGroup(stage);
   Client& client = stage.PickClient();
+  if (stage.cordons && random.Chance(0.1)) return Maintain(stage, client);
   const std::string id = random.Pick(stage.group_ids);
   if (const View* view = client.FindView(id)) return ActOn(stage, client, *view);
   // A look-up by name finds the anchor, perhaps before the service has heard of the group.

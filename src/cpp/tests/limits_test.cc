@@ -130,22 +130,40 @@ TEST(ProbeBudgetTest, AFewGroupsCannotKeepAnothersFirstProbeOut) {
   EXPECT_TRUE(budget.Allows(group(4), 57000));
 }
 
-TEST_F(Large, AllGroupsShareTheClustersLimits) {
-  const auto create = [this](int number, const std::vector<BundleSpec>& bundles, bool managed) {
+class ClusterLimits : public Large {
+ protected:
+  // The job's id is a number too. Returns why it was refused.
+  std::string Create(int number, int job, const std::vector<BundleSpec>& bundles,
+                     bool managed = false) {
+    const std::string job_id = std::to_string(10000000 + job);
     CreateGroup request{
-        MakeGroupId(std::to_string(100000000000 + number), kJob, managed), {}, bundles, {}};
-    request.settings.job_id = kJob;
+        MakeGroupId(std::to_string(100000000000 + number), job_id, managed), {}, bundles, {}};
+    request.settings.name = "g" + std::to_string(number);
+    request.settings.job_id = job_id;
     request.settings.manager = managed ? "serve" : "";
     Ask(request);
     return reply_.message;
-  };
+  }
+};
+
+TEST_F(ClusterLimits, AllGroupsShareThem) {
   std::vector<BundleSpec> shapes;
-  for (int i = 0; i < 70; ++i) shapes.push_back(Cpus(1, ThousandNodes(i)));
-  for (int i = 0; i < 4; ++i) ASSERT_EQ(create(i, shapes, false), "");
-  EXPECT_PRED2(Has, create(4, shapes, false), "16 MiB in a cluster");
+  for (int i = 0; i < 50; ++i) shapes.push_back(Cpus(1, ThousandNodes(i)));
+  for (int i = 0; i < 4; ++i) ASSERT_EQ(Create(i, i, shapes), "");
+  EXPECT_PRED2(Has, Create(4, 4, shapes), "16 MiB in a cluster");
   const BundleSpec wide{std::vector<Part>(1000, {{{"CPU", 9}}, {}})};
-  for (int i = 0; i < 99; ++i) ASSERT_EQ(create(10 + i, {wide}, true), "");
-  EXPECT_PRED2(Has, create(200, {wide}, true), "100000 in all");
+  for (int i = 0; i < 98; ++i) ASSERT_EQ(Create(10 + i, 10 + i, {wide}, true), "");
+  EXPECT_PRED2(Has, Create(200, 200, {wide}, true), "100000 in all");
+}
+
+TEST_F(ClusterLimits, OneJobsWaitingBundlesLeaveHalfAndARefusalNamesWhoHasThem) {
+  const BundleSpec wide{std::vector<Part>(1000, {{{"CPU", 9}}, {}})};
+  int groups = 0;
+  while (Create(groups, 1, {wide}, true).empty()) ASSERT_LT(++groups, 100);
+  EXPECT_EQ(groups, 50);
+  EXPECT_PRED2(Has, reply_.message, "Job 10000001 has 50000, of which 50000 wait");
+  EXPECT_PRED2(Has, reply_.message, "its largest group is 'g0' (priority 0)");
+  EXPECT_PRED2(Has, ResizeTo(10000, {{{"CPU", 1}}, {}}), "added");
 }
 
 }  // namespace

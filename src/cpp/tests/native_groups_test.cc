@@ -80,12 +80,18 @@ TEST_F(SafeRemoval, LearnsAfterARestartThatAnIdIsSpoiledAndTellsWhoWantsToUseIt)
   EXPECT_EQ(Ask(UseBundle{kGroup, 0, version()}), "");
   Seen("c0", kRemoved, "a");
   PassFence();
-  EXPECT_EQ(Done("release c0"), "store; create c0' @a; reply");
+  EXPECT_EQ(Done("release c0"), "store; create c0' @a");
+  Obey();
   EXPECT_EQ(reply_.use_bundle.value().update->bundles.at(0).generation, 1u);
 }
 
+TEST_F(SafeRemoval, LetsNoWorkGoToACarrierThatRayMayBeAboutToRefuse) {
+  EXPECT_EQ(Ask(UseBundle{kGroup, 0}), "");
+  EXPECT_PRED2(Has, Seen("c0", kPlaced, "a"), "reply");
+}
+
 TEST_F(SafeRemoval, GivesRayLongerToPlaceACarrierThatWorkWaitsFor) {
-  Ask(UseBundle{kGroup, 0});
+  UseUndecided(0);
   EXPECT_EQ(Seen("c0", kParked), "store");
   EXPECT_EQ(After(1499), "");
   EXPECT_EQ(Done("await c0"), "read c0");
@@ -94,7 +100,7 @@ TEST_F(SafeRemoval, GivesRayLongerToPlaceACarrierThatWorkWaitsFor) {
 }
 
 TEST_F(SafeRemoval, EndsOnlyTheActorsThatWaitForASpoiledId) {
-  Ask(UseBundle{kGroup, 0});
+  UseUndecided(0);
   Spoil("c0");
   Restart();
   EXPECT_EQ(Recount({{ActorId('1'), false, CarrierId(kGroup, 0, 0), {}},

@@ -56,7 +56,7 @@ TEST_F(Batches, OneThatHasKeptRoomOnADrainingNodeStillGetsTheRest) {
   Begin({{'a', 4}, {'b', 2}}, {});
   Add({Cpus(4), Cpus(2)});
   Look();
-  Ask(UseBundle{kGroup, 0});
+  UseUndecided(0);
   Done("create c0");
   Seen("c0", kPlaced, "a");
   nodes_['a'].draining = true;
@@ -124,7 +124,7 @@ TEST_F(Batches, CancellingPartOfOneChangesItsProbe) {
 TEST_F(Batches, OneThatLosesItsRoomGivesBackOnlyUnusedCarriers) {
   Begin({{'a', 3}}, {});
   Add({Cpus(1), Cpus(1), Cpus(1)});
-  EXPECT_EQ(Ask(UseBundle{kGroup, 0}), "store; reply");
+  EXPECT_EQ(UseUndecided(0), "store; reply");
   for (const std::string name : {"c0", "c1"}) {
     Done("create " + name);
     Seen(name, kPlaced, "a");

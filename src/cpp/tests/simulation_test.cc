@@ -34,7 +34,9 @@ constexpr const char* kRare[] = {"actor killed",
                                  "victim's carrier promised",
                                  "id passed to a successor",
                                  "bundle leaves a draining node",
-                                 "notice shortened"};
+                                 "notice shortened",
+                                 "id reused",
+                                 "bundle leaves a cordoned node"};
 
 TEST(Simulation, KeepsEveryPromiseUnderFaults) {
   std::map<std::string, uint64_t> notes;

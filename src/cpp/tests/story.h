@@ -49,6 +49,11 @@ class Story : public testing::Test {
   std::string Join(char worker) { return Join(WorkerId(worker)); }
   std::string Join(const std::string& worker_id, char node = 'a');
   std::string After(int64_t ms);
+  // Asks so late that it is answered although Ray has yet to give its verdict on the batch.
+  std::string UseUndecided(uint32_t index) {
+    now_ms_ += 3000;
+    return Ask(UseBundle{kGroup, index});
+  }
 
   // Answers to the latest effect of that name, such as "create c1".
   std::string Done(const std::string& effect);

@@ -209,6 +209,11 @@ std::vector<uint32_t> View::Busy() const {
   return busy;
 }
 
+uint64_t View::ClearVersion() const {
+  const auto is_live = [this](const auto& work) { return slots_.count(work.first) != 0; };
+  return std::all_of(work_.begin(), work_.end(), is_live) ? group_.version : 0;
+}
+
 std::string View::WhyInvalid(int64_t index) const {
   return InvalidIndex(index, group_.next_index, Find(index) != nullptr, Indexes(false));
 }

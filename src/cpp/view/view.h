@@ -76,6 +76,8 @@ class View {
   const BundleRecord* Find(int64_t index) const;
   std::vector<uint32_t> Indexes(bool with_draining) const;
   std::vector<uint32_t> Busy() const;
+  // For a report's field of that name.
+  uint64_t ClearVersion() const;
   uint32_t ActorsIn(uint32_t index) const;
   bool HasDraining() const { return draining_ > 0 || !evicted_.empty(); }
   // Whether the bundle's carrier outlives it, so that its work ends only if it is made to.

@@ -59,10 +59,9 @@ class Keeper:
             self._pool.renew_offers()
             demand, offered = self._pool.demand, sorted(self._pool.offered)
         if demand is None:  # Its replicas are of old versions, and Serve would replace none.
-            last = self._sharing or records_pb2.Sharing()
+            if (last := self._sharing) is None:
+                return
             demand = Demand(priority=last.priority, notice_s=last.notice_s)
-        if not (self._sharing or demand.priority or demand.movable or offered):
-            return
         sharing = records_pb2.Sharing(
             priority=demand.priority,
             preemptible=demand.movable,

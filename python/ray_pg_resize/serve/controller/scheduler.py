@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ from ray_pg_resize.serve.plan import Kind, Plan
 
 logger = logging.getLogger("ray.serve")
 
+# By then a replica that still has no bundle is taken to lack room.
+_PLACED_WITHIN_S = 3
 _SERVING = {"RUNNING", "UPDATING", "PENDING_MIGRATION"}
 _COUNTED = "STARTING", "RECOVERING", "UPDATING", "RUNNING"
 
@@ -37,6 +40,7 @@ class _Waiting(NamedTuple):
     plan: Plan
     #: By replica id.
     requests: dict[Any, Any]
+    since: float
 
 
 class Scheduler:
@@ -61,7 +65,9 @@ class Scheduler:
         for request in requests:
             id = serve.deployment_of(replica_of(request))
             if plan := self._deployments.plans.get(id):
-                waiting = self._waiting.setdefault(gang_of(request), _Waiting(id, plan, {}))
+                waiting = self._waiting.setdefault(
+                    gang_of(request), _Waiting(id, plan, {}, time.monotonic())
+                )
                 waiting.requests[replica_of(request)] = request
             elif why := self._deployments.errors.get(id):
                 self._failed[replica_of(request)] = why
@@ -102,6 +108,25 @@ class Scheduler:
             crowds[node] -= 1
             chosen.append(by_node[node].pop())
         return chosen
+
+    def may_update(self, deployment_id: Any) -> int:
+        """One bundle's worth, if all its room is serving and would suit the new version."""
+        plan = self._deployments.plans.get(deployment_id)
+        waiting = [each for each in self._waiting.values() if each.deployment == deployment_id]
+        if not plan or all(time.monotonic() < each.since + _PLACED_WITHIN_S for each in waiting):
+            return 0
+        with self._groups.lock:
+            pool = self._groups.pools.get(plan.group_name)
+            if pool is None or pool.ready_for(plan.kind, ()):
+                return 0
+            own = {i: each for i, each in pool.held.items() if each.deployment == deployment_id}
+            if any(each.stopping or pool.shapes.get(i) not in plan.kind for i, each in own.items()):
+                return 0
+            housed = {replica_id for each in own.values() for replica_id in each.replicas}
+        states = self._controller.replicas(deployment_id)
+        started = states.keys() - {replica_id for each in waiting for replica_id in each.requests}
+        all_serve = all(each in housed and states[each] == "RUNNING" for each in started)
+        return plan.replicas_per_bundle if all_serve else 0
 
     def evictions(self, deployment_id: Any) -> dict[Any, float]:
         return self._evictions.get(deployment_id, {})
@@ -167,7 +192,7 @@ class Scheduler:
         draining = self._controller.draining_nodes() if self._waiting else ()
         ready: dict[tuple[Any, str, Kind], Iterator[int]] = {}
         before, short = len(self._waiting), {each.deployment for each in self._waiting.values()}
-        for key, (id, plan, requests) in list(self._waiting.items()):
+        for key, (id, plan, requests, _) in list(self._waiting.items()):
             if (pool := self._groups.pools.get(plan.group_name)) is None:
                 continue
             # What one replica has passed over is of no use to the next of its kind.
@@ -231,7 +256,7 @@ class Scheduler:
             Counter(each.deployment for each in held)
             + Counter(each.deployment for each in self._waiting.values())
         )
-        for _, plan, _ in self._waiting.values():
+        for _, plan, *_ in self._waiting.values():
             demand = demands.setdefault(plan.group_name, Demand())
             demand.needs.setdefault(plan.kind, Need()).waiting += 1
         for plan in (*self._deployments.plans.values(), *(w.plan for w in self._waiting.values())):

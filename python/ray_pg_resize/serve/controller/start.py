@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import pkgutil
 
 import ray
 
@@ -20,11 +22,18 @@ def enabled_mark(controller_id: str) -> bytes:
     return f"{controller_id} protocol {protocol.PROTOCOL}".encode()
 
 
+def on_start() -> None:
+    """ray_pg_resize_install.pth makes this the callback, and sets the user's own aside."""
+    if users_callback := os.environ.get("_RAY_PG_RESIZE_USERS_CALLBACK"):
+        pkgutil.resolve_name(users_callback)()
+    enable()
+
+
 def enable() -> None:
     """Turns the integration on. It must run in Serve's controller, as that starts.
 
-    Set ``RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH`` to ``ray_pg_resize.serve.enable`` in the
-    controller's environment, as ``rserve.start()`` does, or call this from your own callback.
+    It does so by itself where the package is installed. Where that comes through ``py_modules``,
+    name this in ``RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH``, as ``rserve.start()`` does.
     """
     global _enabled
     actor_id = ray.get_runtime_context().get_actor_id() if ray.is_initialized() else None

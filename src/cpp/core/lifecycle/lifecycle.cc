@@ -18,6 +18,8 @@ Group& Lifecycle::Create(const CreateGroup& request) {
   record.sharing = request.sharing;
   Group& group = groups_.try_emplace(request.group_id, context_, std::move(record)).first->second;
   group.SetState(request.bundles.empty() ? GroupState::kCreated : GroupState::kPending);
+  auto& sharing = context_.Decide(Event::kGroupCreated, PartyOf(group.record())).sharing;
+  if ((sharing = request.sharing)) sharing->offered.reset();
   Watch(group);
   AddBatch(group, request.bundles);
   return group;
@@ -67,7 +69,8 @@ void Lifecycle::AddBatch(Group& group, const std::vector<BundleSpec>& specs) {
   if (specs.empty()) return;
   const uint32_t batch = group.record().next_index;
   std::vector<Bundle*> bundles;
-  for (const auto& spec : specs) bundles.push_back(&group.Append(spec, batch));
+  for (const auto& spec : specs)
+    bundles.push_back(&group.Append(spec, batch, {}, {}, usage_.ids().Take(group)));
   placer_.Add(group, bundles);
 }
 
@@ -172,6 +175,7 @@ void Lifecycle::Transfer(Group& group, Bundle& bundle, Group& to, double drain_s
   BundleRecord record = bundle.record;
   record.transfer = {TransferStage::kLeaving, to.id(), heir.record.index,
                      record.transfer ? record.transfer->carrier : ""};
+  record.cause = {Origin::kRequest, "", PartyOf(to.record())};
   Drain(group, bundle, std::move(record), DeadlineIn(drain_s));
 }
 
@@ -180,20 +184,22 @@ void Lifecycle::Configure(Group& group, const Sharing& changes) {
   if (changes.priority) placer_.batches().Reorder(group);
   placer_.batches().wants_snapshot = true;
   if (!changes.notice_s) return;
-  const int64_t deadline_ms = DeadlineIn(*changes.notice_s);
   for (uint32_t index : std::set(group.draining())) {
     Bundle& bundle = *group.Find(index);
-    const BundleRecord& record = bundle.record;
-    if (IsOusted(record) && !record.yields->group_id.empty() &&
-        !IsAt(record, TransferStage::kEvicted) && deadline_ms < record.drain_deadline_ms) {
-      Drain(group, bundle, record, deadline_ms);
-    }
+    if (IsOusted(bundle.record) && !bundle.record.yields->group_id.empty())
+      Hasten(group, bundle, *changes.notice_s);
   }
 }
 
+void Lifecycle::Hasten(Group& group, Bundle& bundle, double drain_s) {
+  const int64_t deadline_ms = DeadlineIn(drain_s);
+  if (!HasEnded(bundle.record) && deadline_ms < bundle.record.drain_deadline_ms)
+    Drain(group, bundle, bundle.record, deadline_ms);
+}
+
 Bundle& Lifecycle::AddReplacement(Group& group, const Bundle& old, Replacing replaces) {
-  Bundle& bundle =
-      group.Append(old.shape->spec, group.record().next_index, {}, std::move(replaces));
+  Bundle& bundle = group.Append(old.shape->spec, group.record().next_index, {}, std::move(replaces),
+                                usage_.ids().Take(group));
   placer_.Add(group, {&bundle});
   return bundle;
 }
@@ -202,6 +208,10 @@ void Lifecycle::Oust(Group& group, Bundle& bundle, Yield yields, double drain_s,
   BundleRecord record = bundle.record;
   const int64_t deadline_ms =
       TakesWork(record.state) ? DeadlineIn(drain_s) : record.drain_deadline_ms;
+  if (const Group* taker = FindGroup(groups_, yields.group_id);
+      taker != nullptr && yields.reason != DrainReason::kRequested) {
+    record.cause = {Origin::kScheduler, "", PartyOf(taker->record())};
+  }
   record.yields = std::move(yields);
   if (heir != nullptr) {
     Group& to = groups_.at(heir->group_id);
@@ -279,6 +289,7 @@ void Lifecycle::Remove(Group& group) {
   }
   closing_.erase(group.id());
   group.SetState(GroupState::kRemoved);
+  context_.Decide(Event::kGroupRemoved, PartyOf(group.record()));
   removed_groups_.push_back(group.id());
   for (auto [it, end] = managed_.equal_range(group.settings().manager_actor_id); it != end;) {
     it = it->second == group.id() ? managed_.erase(it) : std::next(it);
@@ -286,18 +297,23 @@ void Lifecycle::Remove(Group& group) {
   if (natives_.Tracks(group.id())) natives_.Retire(group.id());
 }
 
-void Lifecycle::RemoveLostBundles() {
+void Lifecycle::FollowCarriers() {
   for (const auto& [id, index] : placer_.TakeCancelled()) {
     Group& group = groups_.at(id);
-    group.record().state == GroupState::kPending ? Remove(group) : void(Shrink(group, {index}, 0));
+    context_.Because({Origin::kCancellation}, [&, index = index] {
+      group.record().state == GroupState::kPending ? Remove(group)
+                                                   : void(Shrink(group, {index}, 0));
+    });
   }
   for (const auto& [id, index] : placer_.carriers().TakeLost()) {
     Group& group = groups_.at(id);
-    if (Bundle* bundle = group.FindLive(index)) Remove(group, *bundle);
+    if (Bundle* bundle = group.FindLive(index))
+      context_.Because({Origin::kLoss}, [&] { Remove(group, *bundle); });
     if (group.record().state == GroupState::kPending && group.LiveCount() == 0) {
       group.SetState(GroupState::kCreated);
     }
   }
+  for (const auto& [id, record] : placer_.carriers().TakeFreed()) usage_.ids().Add(id, record);
 }
 
 int64_t Lifecycle::NextWake() const {
@@ -323,7 +339,7 @@ void Lifecycle::EndDrains() {
 void Lifecycle::On(const ActorList& list) {
   for (const ActorInfo& actor : list.actors) {
     while (actor.dead && managed_.count(actor.actor_id) != 0) {
-      Remove(groups_.at(managed_.find(actor.actor_id)->second));
+      OnOwnerGone(groups_.at(managed_.find(actor.actor_id)->second));
     }
   }
 }

@@ -27,12 +27,17 @@ class Lifecycle {
   // A group that is transferring bundles ends their work at once, and goes when they have left.
   void Remove(Group& group);
 
+  void OnOwnerGone(Group& group) {
+    context_.Because({Origin::kOwnerGone}, [&] { Remove(group); });
+  }
   void AddBatch(Group& group, const std::vector<BundleSpec>& specs);
   // Removes the bundles, or drains them for up to `drain_s`. Returns those that this changed.
   std::vector<uint32_t> Shrink(Group& group, const std::vector<uint32_t>& indexes, double drain_s);
   // Drains a READY bundle, and adds a bundle to `to` that then inherits its carrier.
   void Transfer(Group& group, Bundle& bundle, Group& to, double drain_s);
   void Configure(Group& group, const Sharing& changes);
+  // Leaves a draining bundle no more than that long.
+  void Hasten(Group& group, Bundle& bundle, double drain_s);
   // Adds a bundle of the same shape, as a batch of its own.
   Bundle& AddReplacement(Group& group, const Bundle& old, Replacing replaces);
   // Drains the bundle for that reason, unless it drains already. An `heir` then gets its carrier.
@@ -42,8 +47,8 @@ class Lifecycle {
   // The other end of the bundle's transfer, unless that is over.
   std::pair<Group*, Bundle*> PeerOf(const Group& group, const Bundle& bundle);
   int64_t DeadlineIn(double drain_s) const;
-  // Removes the bundles that will get no other carrier.
-  void RemoveLostBundles();
+  // Removes the bundles that will get no other carrier, and keeps the ids of those that have gone.
+  void FollowCarriers();
   // Removes the draining bundles that are idle, or whose time is up.
   void EndDrains();
   int64_t NextWake() const;

@@ -65,6 +65,9 @@ struct GroupPlacement {
   // Until then its carriers keep out of Ray's queue, because a transfer is to add a node.
   int64_t expects_heirs_until_ms = 0;
 
+  // An earlier service knew the bundles below this index, and may yet act on their carriers' ids.
+  uint32_t first_own_index = 0;
+
   bool Unsure() const { return unknown_carriers > 0 || !landed.empty(); }
 };
 
@@ -210,6 +213,9 @@ class Batches {
   void SetCarrier(const Group& group, const Bundle& bundle, Carrier carrier);
   void SetWaiting(const Group& group, const Bundle& bundle, Standing standing);
   void SetLanded(const Group& group, const Bundle& bundle, const NativeEvent& placed);
+  void Recover(const Group& group) {
+    groups_[group.id()].first_own_index = group.record().next_index;
+  }
   void ExpectHeirs(const Group& group, int64_t until_ms);
   void Assign(const Group& group, const Bundle& bundle, std::vector<std::string> node_ids);
   // These take what has no batch any more.

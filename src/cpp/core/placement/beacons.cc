@@ -7,11 +7,11 @@
 namespace rpg {
 namespace {
 
-// The GCS keeps a record of each one that is replaced.
+// Replacing one takes several calls to the GCS.
 constexpr int64_t kUpdateEveryMs = 250;
 // Two of the autoscaler's rounds, which by default are 5 s apart.
 constexpr int64_t kTogetherMs = 12000;
-constexpr size_t kMostBeacons = 50, kLargestBeacon = 2048;
+constexpr size_t kMostBeacons = 50, kLargestBeacon = 2048, kMostSpareIds = 500;
 
 Strategy ShownAs(const GroupSettings& settings) {
   return MostPerNode(settings) > 0 ? Strategy::kStrictSpread : settings.strategy;
@@ -77,7 +77,9 @@ std::vector<Beacons::Need> Beacons::Needs() const {
               IsStrict(strategy) && shape->parts.size() == 1 ? group->id() : ""};
     if (needs.size() == kMostBeacons && positions.count(kind) == 0) continue;
     const auto [it, is_new] = positions.try_emplace(kind, needs.size());
-    if (is_new) needs.push_back({std::move(kind), group, 0, WaitingBytes(demand)});
+    if (is_new)
+      needs.push_back(
+          {std::move(kind), group, 0, WaitingBytes(demand, cluster_.cordoned().size())});
     // Under a limit for each node, one bundle stands for all that its node would get.
     const size_t most = std::max<size_t>(MostOnANode(*shape, demand.settings.most_per_node), 1);
     const bool one_waits = HasWaitingCarrier(*group, *shape);
@@ -138,8 +140,16 @@ void Beacons::Start(const Need& need, size_t count) {
   spec.topology_label = kNowhereLabel;
   for (size_t i = 0; i < count; ++i)
     spec.parts.insert(spec.parts.end(), parts.begin(), parts.end());
+  std::optional<uint32_t> again;
+  const auto spare = std::find_if(spare_ids_.begin(), spare_ids_.end(), [&](const auto& each) {
+    return each.second == (count > 1) && GroupOf(each.first) == need.group->id();
+  });
+  if (spare != spare_ids_.end()) {
+    again = NumberOf(spare->first);
+    spare_ids_.erase(spare);
+  }
   const std::string id =
-      StartProbe(*need.group, natives_, count > 1 ? "beacon-of-many" : "beacon", spec);
+      StartProbe(*need.group, natives_, count > 1 ? "beacon-of-many" : "beacon", spec, again);
   budget_.Take(id, count * need.bytes_each);
   beacons_[id] = {need.kind, count};
   natives_.CreateToWait(id, std::move(spec));
@@ -149,6 +159,9 @@ void Beacons::On(const NativeEvent& event) {
   auto it = beacons_.find(event.id);
   if (it == beacons_.end()) return;
   if (event.kind == NativeEvent::kGone) {
+    if (event.reusable && !it->second.placed)
+      spare_ids_.emplace_back(event.id, it->second.count > 1);
+    if (spare_ids_.size() > kMostSpareIds) spare_ids_.pop_front();
     beacons_.erase(it);
     if (event.cancelled) {
       for (auto& [rank, batch] : batches_.all()) batch.queue.wanted_in_line |= batch.queue.unshown;
@@ -158,8 +171,9 @@ void Beacons::On(const NativeEvent& event) {
       updated_ms_ = 0;
       batches_.wants_snapshot = true;
     }
-  } else if (event.kind == NativeEvent::kPlaced && !std::exchange(it->second.leaving, true)) {
-    natives_.Retire(event.id);  // Someone has given a node that label.
+  } else if (event.kind == NativeEvent::kPlaced) {
+    it->second.placed = true;  // Someone has given a node that label.
+    if (!std::exchange(it->second.leaving, true)) natives_.Retire(event.id);
   }
 }
 

@@ -45,6 +45,7 @@ class Beacons : SchedulerPart {
     Kind kind;
     size_t count;
     bool leaving = false;
+    bool placed = false;
   };
 
   void Update();
@@ -56,6 +57,10 @@ class Beacons : SchedulerPart {
 
   ProbeBudget& budget_;
   std::map<std::string, Beacon> beacons_;
+  // The GCS keeps a record for each id, so those of the latest to go are used again. The
+  // autoscaler's verdict on an id can outlast its beacon, so each is again for one bundle, or again
+  // for many.
+  std::deque<std::pair<std::string, bool>> spare_ids_;
   int64_t updated_ms_ = 0;
   bool stale_ = false;
 };

@@ -128,7 +128,7 @@ void Binder::CreateCarriers(Batch& batch) {
   for (Bundle* bundle : bundles) {
     const std::string id = CarrierOf(group, *bundle);
     std::vector<std::string> pins = batches_.Of(group, *bundle).node_ids;
-    NativeSpec carrier = MakeCarrier(group, *bundle, pins);
+    NativeSpec carrier = MakeCarrier(cluster_, group, *bundle, pins);
     if (!carrier.soft_target_node_id.empty()) pins.clear();
     cluster_.Create(id);
     natives_.Create(id, std::move(carrier), std::move(pins));
@@ -140,13 +140,6 @@ void Binder::Finish(Batch& batch) {
   Group& group = batch.group;
   for (Bundle* bundle : batches_.Members(batch, Carrier::kHeld)) {
     BundleRecord record = bundle->record;
-    if (record.state == BundleState::kPending) {
-      context_.effects.push_back(Measure{Metric::kSecondsToReady,
-                                         (context_.now_ms - batch.started_ms) / 1000.0,
-                                         group.priority()});
-    } else if (record.state == BundleState::kRescheduling) {
-      context_.effects.push_back(Measure{Metric::kBundlesRecovered, 1});
-    }
     if (record.state != BundleState::kDraining) record.state = BundleState::kReady;
     record.node_ids = batches_.Of(group, *bundle).node_ids;
     record.device = batches_.devices.NumberOf(CarrierOf(group, *bundle));

@@ -30,14 +30,18 @@ void NoteLastNode(Group& group, Bundle& bundle, const std::string& node_id) {
 }
 
 void Carriers::Recover(Group& group) {
+  batches_.Recover(group);
   for (auto& [index, bundle] : group.bundles()) {
     const BundleRecord& record = bundle.record;
     const std::string id = CarrierOf(group, bundle);
     const bool is_succeeded = group.SuccessorOf(index).has_value();
-    if (HasInherited(record) && (!record.released || is_succeeded)) homes_.Inherit(group, bundle);
+    if (!record.released || is_succeeded) {
+      homes_.Reuse(group, record);
+      if (HasInherited(record)) homes_.Inherit(group, bundle);
+    }
     // One that was handed a carrier back may have left its own in Ray's queue.
     if (record.replaces && (IsArriving(record) || HasInherited(record)))
-      natives_.Retire(CarrierId(group.id(), index, record.generation));
+      natives_.Retire(OwnCarrierOf(group.id(), record));
     if (record.state == BundleState::kRemoved) {
       if (!record.released) is_succeeded ? natives_.Retire(id) : natives_.RetireForGood(id);
     } else if (IsArriving(record)) {
@@ -134,7 +138,9 @@ void Carriers::Remove(Group& group, Bundle& bundle) {
   // Even one that holds nothing is released by way of an event, so that no caller has a bundle
   // dropped from the table under its feet.
   if (batches_.Of(group, bundle).carrier == Carrier::kNone) {
-    never_created_.push_back(CarrierOf(group, bundle));
+    NativeEvent& gone =
+        never_created_.emplace_back(NativeEvent{NativeEvent::kGone, CarrierOf(group, bundle), {}});
+    gone.reusable = !bundle.record.reused_carrier.empty();
   }
   batches_.Forget(group, bundle);
 }
@@ -167,6 +173,7 @@ void Carriers::RenewId(Group& group, Bundle& bundle) {
   BundleRecord record = bundle.record;
   ++record.generation;
   if (HasInherited(record)) homes_.Forget(std::exchange(record.transfer->carrier, ""));
+  homes_.Forget(std::exchange(record.reused_carrier, ""));
   group.Publish(bundle, std::move(record));
 }
 
@@ -190,6 +197,7 @@ void Carriers::Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir) {
   record.transfer->carrier = CarrierOf(group, bundle);
   to.Publish(heir, std::move(record));
   batches_.SetCarrier(to, heir, Carrier::kHeld);
+  homes_.Forget(bundle.record.reused_carrier);
   homes_.Inherit(to, heir);
 
   batches_.Forget(group, bundle);
@@ -267,7 +275,12 @@ void Carriers::On(Group& group, Bundle& bundle, const NativeEvent& event) {
       batches_.dirty.insert(batches_.Of(group, group.At(*successor)).batch->rank);
     } else {
       homes_.Forget(event.id);
+      if (event.reusable && !bundle.record.released && !HasInherited(bundle.record) &&
+          bundle.record.index >= batches_.Of(group).first_own_index) {
+        freed_.emplace_back(group.id(), bundle.record);
+      }
     }
+    if (HasInherited(bundle.record)) homes_.Forget(bundle.record.reused_carrier);
     return group.MarkReleased(bundle);
   }
   const Assignment& assignment = batches_.Of(group, bundle);

@@ -46,8 +46,12 @@ class Carriers : SchedulerPart {
   // Sets room aside for a bundle that has no carrier. The binder then creates one.
   void Plan(Group& group, Bundle& bundle, std::vector<std::string> node_ids);
 
-  // The carriers of removed bundles that Ray never had. The caller treats each as gone.
-  std::vector<std::string> TakeNeverCreated() { return std::exchange(never_created_, {}); }
+  // The carriers of removed bundles that Ray never had. The caller passes these on as news.
+  std::vector<NativeEvent> TakeNeverCreated() { return std::exchange(never_created_, {}); }
+  // The removed bundles whose carriers' ids Ray could be given again, with their groups' ids.
+  std::vector<std::pair<std::string, BundleRecord>> TakeFreed() {
+    return std::exchange(freed_, {});
+  }
   // Bundles that will get no other carrier, by group id and index. The caller removes them.
   std::vector<std::pair<std::string, uint32_t>> TakeLost() { return std::exchange(lost_, {}); }
 
@@ -59,7 +63,8 @@ class Carriers : SchedulerPart {
   void RenewId(Group& group, Bundle& bundle);
 
   Homes& homes_;
-  std::vector<std::string> never_created_;
+  std::vector<NativeEvent> never_created_;
+  std::vector<std::pair<std::string, BundleRecord>> freed_;
   std::vector<std::pair<std::string, uint32_t>> lost_;
 };
 

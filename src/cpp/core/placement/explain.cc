@@ -87,7 +87,8 @@ std::optional<Reason> Alone(const Piece& piece, const Group& group, const Cluste
   if (allowed.empty()) return Reason{Obstacle::kStrategy, StrategyObstacle(group.settings())};
   const Nodes staying = Keep(allowed, [](auto* node) { return !node->draining; });
   if (staying.empty()) {
-    return Reason{Obstacle::kDraining, "every node that could take it is draining. Add a node."};
+    return Reason{Obstacle::kDraining,
+                  "every node that could take it is draining. Add a node, or resume one."};
   }
   for (const Node* node : staying) {
     if (node->room_soon.Covers(piece.resources)) return std::nullopt;

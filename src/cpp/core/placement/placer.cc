@@ -6,7 +6,10 @@ namespace rpg {
 
 void Placer::Add(Group& group, const std::vector<Bundle*>& bundles) {
   Batch& batch = batches_.Start(group);
-  for (Bundle* bundle : bundles) batches_.Join(batch, *bundle);
+  for (Bundle* bundle : bundles) {
+    homes_.Reuse(group, bundle->record);
+    batches_.Join(batch, *bundle);
+  }
 }
 
 void Placer::Recover(Group& group) {
@@ -53,6 +56,9 @@ void Placer::Cancel(const Batch* batch) {
 Batch* Placer::NextInLineFor(const Group& group, const Bundle& bundle) {
   constexpr size_t kMostLookedAt = 200;
   const std::vector<std::string>& node_ids = bundle.record.node_ids;
+  for (const auto& node_id : node_ids) {
+    if (cluster_.cordoned().count(node_id) != 0) return nullptr;
+  }
   const auto is_open = [&](Batch& batch) {
     if (!IsConstrained(batch.group.settings())) return true;
     const Node* node = cluster_.Find(node_ids[0]);
@@ -78,7 +84,7 @@ Batch* Placer::NextInLineFor(const Group& group, const Bundle& bundle) {
 }
 
 void Placer::CatchUp() {
-  for (const auto& id : carriers_.TakeNeverCreated()) On({NativeEvent::kGone, id, {}});
+  for (const NativeEvent& gone : carriers_.TakeNeverCreated()) On(gone);
   if (std::exchange(held_up_, false)) queue_.StepAside();
 }
 

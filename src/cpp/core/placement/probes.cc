@@ -7,8 +7,8 @@
 namespace rpg {
 
 std::string StartProbe(Group& group, const NativeGroups& natives, const std::string& role,
-                       NativeSpec& spec) {
-  uint32_t number = group.StartProbe();
+                       NativeSpec& spec, std::optional<uint32_t> again) {
+  uint32_t number = group.StartProbe(again);
   // A stray that is being cleared away may have the id.
   while (natives.Tracks(ProbeId(group.id(), number))) number = group.StartProbe();
   spec.name = NativeName(group, role, number);

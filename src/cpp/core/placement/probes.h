@@ -10,7 +10,7 @@ namespace rpg {
 
 // Stores and names a new probe of the group, and returns its id.
 std::string StartProbe(Group& group, const NativeGroups& natives, const std::string& role,
-                       NativeSpec& spec);
+                       NativeSpec& spec, std::optional<uint32_t> again = {});
 
 class Probes : SchedulerPart {
  public:

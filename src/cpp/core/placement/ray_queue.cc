@@ -103,7 +103,8 @@ bool RayQueue::CallsOthersIntoLine(Batch& batch) {
 Line::Place RayQueue::PlaceFor(const Batch& batch, const Demand& demand) const {
   const bool gathers = gathering_.Gathers(batch);
   return {batch.id(), demand.bundles[0],
-          WaitingBytes(demand, gathers ? gathering_.passed_over().size() : 0),
+          WaitingBytes(
+              demand, cluster_.cordoned().size() + (gathers ? gathering_.passed_over().size() : 0)),
           batch.rank.displaced ? Line::kDisplaced
           : gathers            ? Line::kGathering
                                : Line::kOrdinary};

@@ -13,7 +13,7 @@ bool HasModestSelectors(const Shape& shape) {
   return shape.shared_weight == 0 || SelectorBytes(shape.spec) <= kModestBytes;
 }
 
-NativeSpec MakeCarrier(const Group& group, const Bundle& bundle,
+NativeSpec MakeCarrier(const ClusterCache& cluster, const Group& group, const Bundle& bundle,
                        const std::vector<std::string>& node_ids) {
   const Shape& shape = *bundle.shape;
   NativeSpec carrier;
@@ -23,6 +23,7 @@ NativeSpec MakeCarrier(const Group& group, const Bundle& bundle,
     carrier.strategy = Strategy::kStrictPack;
     carrier.soft_target_node_id = node_ids[0];
     Selector selector = shape.parts[0].selector;
+    if (!cluster.cordoned().empty()) selector.Narrow(kNodeIdLabel, {true, cluster.cordoned()});
     if (IsMove(bundle.record)) {
       const auto& off = bundle.record.replaces->off_node_ids;
       selector.Narrow(kNodeIdLabel, {true, {off.begin(), off.end()}});
@@ -41,6 +42,7 @@ std::optional<NativeSpec> MakeWaiting(const ClusterCache& cluster, const Demand&
   auto open = OpenNodes(cluster, demand.settings, demand.by_node);
   if (!open) return std::nullopt;
   if (!demand.off.empty()) open->Narrow(kNodeIdLabel, {true, demand.off});
+  if (!cluster.cordoned().empty()) open->Narrow(kNodeIdLabel, {true, cluster.cordoned()});
   NativeSpec spec;
   spec.job_id = demand.settings.job_id;
   spec.strategy =

@@ -29,11 +29,12 @@ void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
     const Resources available = Resources::Reported(seen.available);
     nodes_.push_back({seen.id,
                       seen.labels,
-                      seen.draining,
+                      seen.draining || cordoned_.count(seen.id) != 0,
                       Resources::Reported(seen.total),
                       available,
                       available,
                       {},
+                      seen.draining,
                       seen.deadline_ms});
     nodes_.back().labels[kNodeIdLabel] = seen.id;
   }
@@ -68,6 +69,12 @@ void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
       ApplyRelease((it++)->second, 1);
     }
   }
+}
+
+void ClusterCache::SetCordoned(std::set<std::string> node_ids) {
+  cordoned_ = std::move(node_ids);
+  for (Node& node : nodes_) node.draining = node.leaving || cordoned_.count(node.id) != 0;
+  ++layout_;
 }
 
 bool ClusterCache::Counts(const std::string& id, Correction& release) const {

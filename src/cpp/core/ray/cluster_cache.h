@@ -18,9 +18,10 @@ namespace rpg {
 struct Node {
   std::string id;
   Labels labels;
-  bool draining = false;
+  bool draining = false;  // It takes no new bundles: it is leaving, or is cordoned.
   Resources total, room_now, room_soon;
-  Resources planned{};  // What `room_soon` leaves out for groups that Ray has yet to place.
+  Resources planned{};   // What `room_soon` leaves out for groups that Ray has yet to place.
+  bool leaving = false;  // Ray was told that it will go.
   int64_t deadline_ms = 0;
 };
 
@@ -36,6 +37,9 @@ class ClusterCache {
   explicit ClusterCache(Context& context) : context_(context) {}
 
   void Replace(const ClusterSnapshot& snapshot);
+  // Ray knows nothing of these, so each native group's selector must leave them out.
+  const std::set<std::string>& cordoned() const { return cordoned_; }
+  void SetCordoned(std::set<std::string> node_ids);
   // Whether the snapshot was asked for after `op`.
   bool NewerThan(uint64_t op) const { return snapshot_op_ > op; }
   int64_t age_ms() const { return context_.now_ms - read_ms_; }
@@ -93,7 +97,7 @@ class ClusterCache {
   Context& context_;
   uint64_t snapshot_op_ = 0, layout_ = 1;
   int64_t read_ms_ = 0;
-  std::set<std::string> released_on_;
+  std::set<std::string> released_on_, cordoned_;
   mutable std::optional<std::pair<Resources, Resources>> most_room_;
   std::vector<Node> nodes_;
   std::unordered_map<std::string, size_t> positions_;

@@ -116,6 +116,7 @@ void NativeGroups::Retry(const std::string& id, Native& native) {
   // Reading and releasing twice are harmless. The others are safe only after another look: a create
   // may no longer be wanted, or may have been applied and its group removed since.
   native.unconfirmed |= native.step == Step::kCreate;
+  native.tainted |= native.step != Step::kRead;
   Schedule(id, native, native.step == Step::kReleaseLeak ? Step::kReleaseLeak : Step::kRead,
            kLongestPauseMs);
 }
@@ -158,10 +159,13 @@ void NativeGroups::Forget(std::string id) {
   EndAdmission(native);
   awaits_.erase(native.await_op);
   const bool spoiled = native.spoiled, cancelled = native.cancelled;
+  const bool reusable = !spoiled && !native.tainted;
   natives_.erase(id);
   if (id == fence_) EndFence(false);
+  if (!reusable) own_fences_.erase(id);
   if (KindOf(id) == IdKind::kFence) return;
-  events_.push_back({NativeEvent::kGone, std::move(id), {}, spoiled, {}, false, cancelled});
+  events_.push_back(
+      {NativeEvent::kGone, std::move(id), {}, spoiled, {}, false, cancelled, false, reusable});
 }
 
 void NativeGroups::On(const Done& done) {
@@ -260,6 +264,8 @@ void NativeGroups::OnRemoved(const std::string& id, Native& native, const Native
   if (seen.settled || IsStranded(seen) || !IsHex(seen.job_id, 8)) return Forget(id);
   // With fewer nodes than parts, those are left from before it lost one.
   const bool reserved = !seen.node_ids.empty() && seen.node_ids.size() >= seen.parts.size();
+  // Of the others, only one that Ray could never place is sure not to be queued once more.
+  native.tainted |= reserved || native.for_good || KindOf(id) == IdKind::kFence;
   if (KindOf(id) == IdKind::kCarrier && !native.for_good) {
     native.spoiled = reserved;
     native.linger_ms = 2 * std::clamp(seen.retry_ms, kShortestRetryMs, kLongestRetryMs);
@@ -282,7 +288,10 @@ void NativeGroups::StartFence() {
   behind_fence_ = std::exchange(need_fence_, {});
   // The GCS aborts on a job that it does not know, so the fence borrows one that it does.
   const std::string job_id = natives_.at(behind_fence_.front()).spec.job_id;
-  fence_ = MakeFenceId(random_(), job_id);
+  const auto spare = std::find_if(own_fences_.begin(), own_fences_.end(),
+                                  [this](const std::string& id) { return !Tracks(id); });
+  fence_ = spare != own_fences_.end() ? *spare : MakeFenceId(random_(), job_id);
+  own_fences_.insert(fence_);
   Native& fence = natives_[fence_];
   fence.spec = {"rpg/" + fence_.substr(0, 20) + "/fence",
                 job_id,

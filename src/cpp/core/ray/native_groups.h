@@ -45,6 +45,8 @@ struct NativeEvent {
   bool at_front = false;
   bool cancelled = false;  // For kGone: someone else removed it while it waited for room.
   bool pinned = false;     // For kPlaced, as in NativeInfo.
+  bool reusable =
+      false;  // For kGone: nothing in Ray, or on its way there, could meet the id again.
 };
 
 class NativeGroups {
@@ -58,7 +60,7 @@ class NativeGroups {
   // Tracks a group in an unknown state, or one that is known to have been placed.
   void Adopt(const std::string& id);
   void AdoptPlaced(const std::string& id, std::vector<std::string> node_ids);
-  // These end in kGone. After the second, the id is never created again.
+  // These end in kGone. The second takes no trouble to keep the id usable.
   void Retire(const std::string& id);
   void RetireForGood(const std::string& id);
   // Ends in kGone, or in kPlaced if Ray places it first, for which it has `patience_ms` more.
@@ -98,6 +100,7 @@ class NativeGroups {
     bool unconfirmed = false;  // Its create failed, and may not have been applied.
     bool admitted = false;     // It counts against the groups being placed at once.
     bool spoiled = false;
+    bool tainted = false;  // A call about it may yet arrive, or its removal was not seen through.
     bool parked = false, cancelled = false;  // The first is as of its last verdict.
     uint64_t op = 0, await_op = 0, rested_at_op = 0;
     int64_t due_ms = kNever, pause_ms = 0, linger_ms = 0, queued_since_ms = kNever;
@@ -133,6 +136,7 @@ class NativeGroups {
   size_t admitted_ = 0;
   int64_t last_placed_ms_ = 0;
   std::string fence_;
+  std::set<std::string> own_fences_;  // Each id is used again once its fence has gone.
   std::optional<std::string>
       head_id_;  // From the first snapshot on. Empty while none has shown it.
   std::vector<std::string> behind_fence_, need_fence_;

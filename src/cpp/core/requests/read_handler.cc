@@ -83,10 +83,18 @@ bool ReadHandler::Serve(const Held& held, Group& group, const GetGroup& request)
 }
 
 std::vector<GroupSummary> ReadHandler::Listing() const {
+  std::unordered_map<const Group*, int64_t> waited_ms;
+  for (const auto& [rank, batch] : batches_.all()) {
+    int64_t& longest_ms = waited_ms[&batch.group];
+    longest_ms = std::max(longest_ms, context_.now_ms - batch.started_ms);
+  }
   std::vector<GroupSummary> summaries;
   for (const auto& [id, group] : groups_) {
     GroupSummary& summary = summaries.emplace_back(GroupSummary{group.PublicRecord(), {}});
     summary.waiting = usage_.submitters().Waiting(group);
+    summary.held = group.Sum(/*placed=*/true).ToAmounts();
+    summary.wanted = group.Sum(/*placed=*/false).ToAmounts();
+    summary.waited_s = waited_ms[&group] / 1000.0;
     for (int state = 0; state < static_cast<int>(BundleState::kRemoved); ++state) {
       summary.bundles_by_state.push_back(group.Count(static_cast<BundleState>(state)));
     }
@@ -179,7 +187,7 @@ bool ReadHandler::Serve(const Held& held, Group& group, const UseBundle& request
   const bool arriving = AwaitsCarrier(bundle->record);
   const bool unsure = carrier == Carrier::kLeaving || carrier == Carrier::kUnknown ||
                       carrier == Carrier::kLanded || arriving ||
-                      preemptions_.MayYetInherit(group, *bundle);
+                      preemptions_.IsUndecided(group, *bundle);
   if (!(arriving && request.unless_arriving)) {
     if (unsure && !bundle->record.used) return false;
     group.MarkUsed(*bundle);

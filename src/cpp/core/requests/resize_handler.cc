@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "core/requests/checks.h"
-#include "core/requests/limits.h"
 #include "core/requests/transfers.h"
 #include "core/sharing/reports.h"
 #include "model/ids.h"
@@ -64,9 +63,8 @@ bool ResizeHandler::AdmitManager(uint64_t call, const Group& group, const std::s
   return false;
 }
 
-bool ResizeHandler::AdmitGrowth(uint64_t call, const Group* group,
-                                const std::vector<const BundleSpec*>& specs, size_t times) {
-  const std::string why = CheckGrowth(groups_, group, specs, times);
+bool ResizeHandler::AdmitGrowth(uint64_t call, const Growth& growth) {
+  const std::string why = CheckGrowth(groups_, growth);
   if (!why.empty()) context_.Refuse(call, Refusal::kLimit, why);
   return why.empty();
 }
@@ -82,7 +80,7 @@ bool ResizeHandler::AdmitBatch(uint64_t call, const Group& group,
                                const std::vector<BundleSpec>& specs) {
   const std::string why = CheckBundles(specs, group.settings());
   if (!why.empty()) context_.Refuse(call, Refusal::kInvalidArgument, why);
-  return why.empty() && AdmitGrowth(call, &group, PointersTo(specs));
+  return why.empty() && AdmitGrowth(call, {&group, PointersTo(specs)});
 }
 
 std::optional<Difference> ResizeHandler::AdmitCount(uint64_t call, const Group& group,
@@ -92,7 +90,8 @@ std::optional<Difference> ResizeHandler::AdmitCount(uint64_t call, const Group& 
     context_.Refuse(call, Refusal::kInvalidArgument, why);
     return std::nullopt;
   }
-  if (difference.missing > 0 && !AdmitGrowth(call, &group, {&difference.spec}, difference.missing))
+  if (difference.missing > 0 &&
+      !AdmitGrowth(call, {&group, {&difference.spec}, difference.missing}))
     return std::nullopt;
   return difference;
 }
@@ -139,10 +138,7 @@ void ResizeHandler::Acknowledge(uint64_t call, Group& group, Receipt receipt, ui
   receipt.group_id = group.id();
   receipt.at_ms = context_.now_ms;
   Repeat(call, &group, receipt, since);
-  if (receipt.added_count > 0 || !receipt.removed.empty()) {
-    context_.effects.push_back(Measure{Metric::kResizes, 1});
-    poller_.NoteActivity();
-  }
+  if (receipt.added_count > 0 || !receipt.removed.empty()) poller_.NoteActivity();
   // Even a request that changed nothing: repeated later, it might.
   receipts_.Add(std::move(receipt));
 }
@@ -164,7 +160,8 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
       return context_.Refuse(call, Refusal::kGroupRemoved,
                              "The placement group's anchor was removed, or never created.");
     }
-    if (!AdmitGrowth(call, nullptr, PointersTo(request.bundles))) return natives_.Retire(id);
+    if (!AdmitGrowth(call, {nullptr, PointersTo(request.bundles), 1, request.settings.job_id}))
+      return natives_.Retire(id);
     group = &lifecycle_.Create(request);
     candidates_.Notice(*group);
     poller_.NoteActivity();
@@ -286,7 +283,7 @@ void ResizeHandler::Handle(uint64_t call, const MoveBundles& request) {
                              "Cannot move: the nodes in to_node_ids have no room for it.");
     }
   }
-  if (!AdmitGrowth(call, group, specs)) return;
+  if (!AdmitGrowth(call, {group, specs})) return;
   Receipt receipt;
   receipt.request_id = request.request_id;
   receipt.first_added = group->record().next_index;
@@ -341,7 +338,7 @@ void ResizeHandler::Handle(uint64_t call, const TransferBundles& request) {
   }
   std::vector<const BundleSpec*> specs;
   for (const Bundle* bundle : bundles) specs.push_back(&bundle->shape->spec);
-  if (!AdmitGrowth(call, to, specs)) return;
+  if (!AdmitGrowth(call, {to, specs})) return;
   Receipt receipt;
   receipt.request_id = request.request_id;
   receipt.first_added = to->record().next_index;

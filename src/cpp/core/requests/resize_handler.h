@@ -4,6 +4,7 @@
 
 #include "core/lifecycle/lifecycle.h"
 #include "core/requests/counts.h"
+#include "core/requests/limits.h"
 #include "core/requests/read_handler.h"
 #include "core/sharing/backfill.h"
 
@@ -56,9 +57,7 @@ class ResizeHandler {
   Group* Admit(uint64_t call, const Resizing& request, const std::string& manager);
   Group* AdmitGroup(uint64_t call, const std::string& group_id, const std::string& manager);
   bool AdmitManager(uint64_t call, const Group& group, const std::string& manager);
-  // Of the group by `times` each of the specs. For a new group, `group` is null.
-  bool AdmitGrowth(uint64_t call, const Group* group, const std::vector<const BundleSpec*>& specs,
-                   size_t times = 1);
+  bool AdmitGrowth(uint64_t call, const Growth& growth);
   bool AdmitDrain(uint64_t call, double timeout_s);
   bool AdmitBatch(uint64_t call, const Group& group, const std::vector<BundleSpec>& specs);
   std::optional<Difference> AdmitCount(uint64_t call, const Group& group, const Resize& request);

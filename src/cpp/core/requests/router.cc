@@ -13,6 +13,7 @@ constexpr bool kIsOneOf = (std::is_same_v<Body, Kinds> || ...);
 bool Router::MustWait(const Request& request) const {
   if (auto* transfer = std::get_if<TransferBundles>(&request.body))
     return !resizes_.CanJudge(*transfer);
+  if (std::holds_alternative<DrainNode>(request.body)) return !nodes_.CanJudge();
   const std::string* id = nullptr;
   if (auto* preview = std::get_if<Preview>(&request.body)) {
     if (!resizes_.CanJudge(*preview)) return true;
@@ -32,12 +33,15 @@ void Router::On(const Request& request) {
     if (auto* transfer = std::get_if<TransferBundles>(&request.body)) resizes_.Prepare(*transfer);
     return waiting_.push_back(request);
   }
+  const Cause cause{Origin::kRequest, IsHex(request.job_id, 8) ? request.job_id : ""};
   std::visit(
       [&](const auto& body) {
-        if constexpr (kIsOneOf<std::decay_t<decltype(body)>, CreateGroup, AddBundles, RemoveBundles,
-                               Resize, RemoveGroup, TransferBundles, MoveBundles, Configure,
-                               Preview>) {
-          resizes_.Handle(request.call, body);
+        using Kind = std::decay_t<decltype(body)>;
+        if constexpr (kIsOneOf<Kind, CreateGroup, AddBundles, RemoveBundles, Resize, RemoveGroup,
+                               TransferBundles, MoveBundles, Configure, Preview>) {
+          context_.Because(cause, [&] { resizes_.Handle(request.call, body); });
+        } else if constexpr (kIsOneOf<Kind, DrainNode, ResumeNode>) {
+          context_.Because(cause, [&] { nodes_.Handle(request.call, body); });
         } else {
           reads_.Handle(request.call, body);
         }

@@ -2,6 +2,7 @@
 // new service does not know that yet.
 #pragma once
 
+#include "core/maintenance/node_drains.h"
 #include "core/requests/resize_handler.h"
 
 namespace rpg {
@@ -9,8 +10,13 @@ namespace rpg {
 class Router {
  public:
   Router(Context& context, const Groups& groups, const Usage& usage, ReadHandler& reads,
-         ResizeHandler& resizes)
-      : context_(context), groups_(groups), usage_(usage), reads_(reads), resizes_(resizes) {}
+         ResizeHandler& resizes, NodeDrains& nodes)
+      : context_(context),
+        groups_(groups),
+        usage_(usage),
+        reads_(reads),
+        resizes_(resizes),
+        nodes_(nodes) {}
 
   void On(const Request& request);
   void On(const Abandon& abandon);
@@ -26,6 +32,7 @@ class Router {
   const Usage& usage_;
   ReadHandler& reads_;
   ResizeHandler& resizes_;
+  NodeDrains& nodes_;
   std::vector<Request> waiting_;
 };
 

@@ -31,9 +31,7 @@ std::string CheckMoves(const Group& group, const std::vector<Bundle*>& bundles,
   std::set<const Shape*> checked;
   for (const Bundle* bundle : bundles) {
     if (!checked.insert(bundle->shape.get()).second) continue;
-    Selector selector = bundle->shape->whole().selector;
-    selector.Narrow(kNodeIdLabel, {true, node_ids});
-    if (selector.Satisfiable()) continue;
+    if (bundle->shape->AllowsOtherNodes(node_ids)) continue;
     return "the label selector of bundle " + std::to_string(bundle->record.index) +
            " allows no other node";
   }

@@ -62,15 +62,13 @@ void Preemptions::FollowVictims() {
   }
 }
 
-bool Preemptions::MayYetInherit(const Group& group, const Bundle& bundle) const {
+bool Preemptions::IsUndecided(const Group& group, const Bundle& bundle) const {
   const Assignment& assignment = batches_.Of(group, bundle);
   if (assignment.batch == nullptr) return false;
   Batch& batch = *assignment.batch;
   if (batch.Preempts())
     return !batch.preemption().begun && context_.now_ms - batch.started_ms < kLongestStartMs;
-  return batch.Is<phase::New>() && assignment.carrier == Carrier::kNone &&
-         context_.now_ms - batch.started_ms < kPreemptionPatienceMs &&
-         candidates_.AnyFor(group.priority());
+  return batch.Is<phase::New>() && context_.now_ms - batch.started_ms < kPreemptionPatienceMs;
 }
 
 void Preemptions::EndPass(bool over_all_batches) {

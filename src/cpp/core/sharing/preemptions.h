@@ -22,8 +22,9 @@ class Preemptions : SchedulerPart {
   void Recover();
   // Acts on what has happened to victims and moves.
   void FollowVictims();
-  // Whether the bundle may be about to become an heir, which work that is sent to it would prevent.
-  bool MayYetInherit(const Group& group, const Bundle& bundle) const;
+  // Whether the bundle may be about to get room, or to become an heir, which work that is sent to
+  // it would prevent.
+  bool IsUndecided(const Group& group, const Bundle& bundle) const;
 
   // Starts one for the batch if there are victims enough. Returns false if it cannot tell yet.
   bool Plan(Batch& batch, const Demand& demand) { return planner_.Plan(batch, demand); }

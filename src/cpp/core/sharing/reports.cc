@@ -10,15 +10,14 @@ constexpr size_t kMostNamed = 10, kMostForeseenWork = 100000;
 // Those of one group that go for one reason are listed together.
 class VictimList {
  public:
-  void Add(const Group& group, const BundleRecord& record, DrainReason reason) {
+  void Add(const Group& group, const BundleRecord& record, DrainReason reason, bool busy = false) {
     Victims& alike = lists_[{group.id(), reason}];
     if (alike.indexes.empty())
       alike = {group.id(), group.settings().name, group.priority(), {}, reason};
     alike.indexes.push_back(record.index);
-    if (TakesWork(record.state)) return;
-    const bool evicted = IsAt(record, TransferStage::kEvicted);
-    alike.deadline_ms = std::max(alike.deadline_ms,
-                                 evicted ? record.transfer->evicted_ms : record.drain_deadline_ms);
+    alike.busy |= busy;
+    if (!TakesWork(record.state))
+      alike.deadline_ms = std::max(alike.deadline_ms, DeadlineOf(record));
   }
 
   std::vector<Victims> Take() {
@@ -81,10 +80,12 @@ std::vector<RoomHolder> HoldersFor(const Bundle& waiting, const Group& group, co
   for (const auto& [id, holder] : groups) {
     Resources held;
     bool all_leave = true, any_offered = false;
+    int64_t deadline_ms = 0;
     EachHeld(holder, batches,
              [&](const Resources& part, const std::string& node_id, const Bundle& bundle) {
                if (nodes.count(node_id) == 0 || !part.Overlaps(need)) return;
                held.Add(part);
+               deadline_ms = std::max(deadline_ms, DeadlineOf(bundle.record));
                all_leave &= !TakesWork(bundle.record.state) || bundle.record.yields;
                any_offered |= MayBePreempted(holder.record(), bundle.record.index);
              });
@@ -94,7 +95,8 @@ std::vector<RoomHolder> HoldersFor(const Bundle& waiting, const Group& group, co
           holder.settings().name,
           holder.priority(),
           {},
-          GroundOf(holder, group, all_leave, any_offered)},
+          GroundOf(holder, group, all_leave, any_offered),
+          deadline_ms},
          held);
   }
   note({"", "", 0, {}, Ground::kNotResizable}, taken.Beyond({}));
@@ -124,6 +126,21 @@ std::vector<Victims> VictimsFor(const Explanation& explanation, const Group& gro
   return list.Take();
 }
 
+// Of the drains that the bundles wait for.
+int64_t DeadlineFor(const Explanation& explanation, const Group& group, const Groups& groups) {
+  int64_t latest_ms = 0;
+  for (const Victims& victims : explanation.victims)
+    latest_ms = std::max(latest_ms, victims.deadline_ms == 0 ? kNever : victims.deadline_ms);
+  for (uint32_t index : explanation.indexes) {
+    if (explanation.obstacle != Obstacle::kTransfer) break;
+    const BundleRecord& record = group.At(index).record;
+    const auto& from = (record.succeeds ? group : groups.at(record.transfer->group_id)).bundles();
+    const auto old = from.find(record.succeeds ? record.succeeds->index : record.transfer->index);
+    if (old != from.end()) latest_ms = std::max(latest_ms, DeadlineOf(old->second.record));
+  }
+  return latest_ms;
+}
+
 }  // namespace
 
 void NameNames(std::vector<Explanation>& explanations, const Group& group, const Groups& groups,
@@ -136,14 +153,19 @@ void NameNames(std::vector<Explanation>& explanations, const Group& group, const
                named++ < kMostNamed) {
       each.holders = HoldersFor(group.At(each.indexes[0]), group, groups, cluster, batches);
     }
+    each.deadline_ms = DeadlineFor(each, group, groups);
   }
 }
 
 void SurveyCluster(SurveyReply& answer, const Groups& groups, const ClusterCache& cluster,
                    const Batches& batches, int64_t now_ms) {
   for (const Node& node : cluster.nodes()) {
-    answer.nodes.push_back(
-        {node.id, node.total.ToAmounts(), node.room_now.Beyond({}).ToAmounts(), node.draining});
+    answer.nodes.push_back({node.id,
+                            node.total.ToAmounts(),
+                            node.room_now.Beyond({}).ToAmounts(),
+                            node.draining,
+                            {},
+                            cluster.cordoned().count(node.id) != 0});
   }
   for (const auto& [id, group] : groups) {
     std::map<std::string, std::pair<Resources, Resources>> shares;
@@ -226,7 +248,7 @@ void Foresee(PreviewReply& answer, const Group& group, const std::vector<BundleS
       if (moved) take_now(FootprintOf(*bundle.shape, {cluster.nodes()[loss.to].id}));
       if (loss.level.fate == Level::kGoesAnyway) continue;
       list.Add(*holdings.HolderOf(loss.holding).group, bundle.record,
-               moved ? DrainReason::kMoved : DrainReason::kPreempted);
+               moved ? DrainReason::kMoved : DrainReason::kPreempted, loss.level.busy);
     }
   }
   answer.unexamined = (times - done) * specs.size();

@@ -6,7 +6,7 @@
 
 namespace rpg {
 
-// Adds the holders and the victims.
+// Adds the holders, the victims and the deadlines.
 void NameNames(std::vector<Explanation>& explanations, const Group& group, const Groups& groups,
                const ClusterCache& cluster, const Batches& batches);
 // Fills in the nodes and the queue.

@@ -75,15 +75,6 @@ void Yields::CallOffNodeMove(Group& group, Bundle& bundle) {
   Dismiss(group, replacement);
 }
 
-// Nobody needs its room, so its work may run for as long as the node does.
-void Yields::LeaveDrainingNode(Group& group, Bundle& bundle) {
-  const BundleRecord& record = bundle.record;
-  if (Policy::LeavesDrainingNodes(group) && CanReplace(group) &&
-      record.state == BundleState::kReady && !record.yields && !IsMove(record)) {
-    MoveByHand(group, bundle, {record.index, record.node_ids, INFINITY, /*node_drains=*/true}, {});
-  }
-}
-
 void Yields::MoveByHand(Group& group, Bundle& bundle, Replacing replaces,
                         std::set<std::string> to_node_ids) {
   const Bundle& replacement = lifecycle_.AddReplacement(group, bundle, std::move(replaces));
@@ -136,7 +127,6 @@ void Yields::Oust(Group& group, Bundle& bundle, const Home* heir) {
       yields.replacement.reset();
     }
     EndMove(group, replacement);
-    context_.effects.push_back(Measure{Metric::kMoves, 1, group.priority()});
   } else if (TakesWork(bundle.record.state)) {
     if (MovesByHand(group, bundle)) {
       EndMove(group, *group.Find(*std::exchange(yields.replacement, {})));
@@ -144,7 +134,6 @@ void Yields::Oust(Group& group, Bundle& bundle, const Home* heir) {
       yields.replacement =
           lifecycle_.AddReplacement(group, bundle, {bundle.record.index}).record.index;
     }
-    context_.effects.push_back(Measure{Metric::kPreemptions, 1, group.priority()});
   }
   if (heir != nullptr) placer_.carriers().EndSuccession(group, bundle.record.index);
   lifecycle_.Oust(group, bundle, std::move(yields), drain_s, heir);

@@ -19,8 +19,6 @@ class Yields {
   void MoveByHand(Group& group, Bundle& bundle, Replacing replaces,
                   std::set<std::string> to_node_ids);
 
-  // Starts a move as its owner could, if the Policy has it leave.
-  void LeaveDrainingNode(Group& group, Bundle& bundle);
   // The owner has other plans for it. This takes any bundle.
   void CallOffNodeMove(Group& group, Bundle& bundle);
   // Makes a replacement that still waits a successor, if the old bundle has restartable actors.

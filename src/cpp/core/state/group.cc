@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/state/decisions.h"
 #include "model/validation.h"
 
 namespace rpg {
@@ -42,6 +43,15 @@ std::optional<uint32_t> Group::SuccessorOf(uint32_t index) const {
   return it == successors_.end() ? std::nullopt : std::optional(it->second);
 }
 
+Resources Group::Sum(bool placed) const {
+  Resources sum;
+  for (const auto& [spec, alike] : shapes_) {
+    if (const size_t count = placed ? alike.placed : alike.live - alike.placed)
+      sum.Add(alike.shape->whole().resources, count);
+  }
+  return sum;
+}
+
 bool Group::Finished() const {
   return removed() && probes_.empty() && released_.size() == bundles_.size();
 }
@@ -58,9 +68,11 @@ void Group::Tally(const Bundle& bundle, int sign) {
   if (const auto& succeeds = record.succeeds)
     sign > 0 ? void(successors_[succeeds->index] = record.index)
              : void(successors_.erase(succeeds->index));
-  own_weight_ += sign * OwnWeight(*record.spec);
-  auto [shape, is_new] = shapes_.try_emplace(record.spec.get(), bundle.shape, 0);
-  const bool is_last = (shape->second.second += sign) == 0;
+  const size_t weight = sign * OwnWeight(*record.spec);
+  own_weight_ += weight;
+  auto [shape, is_new] = shapes_.try_emplace(record.spec.get(), Alike{bundle.shape});
+  record.node_ids.empty() ? waiting_weight_ += weight : shape->second.placed += sign;
+  const bool is_last = (shape->second.live += sign) == 0;
   if (is_new || is_last) shapes_weight_ += sign * bundle.shape->shared_weight;
   if (is_last) shapes_.erase(shape);
   if (record.state == BundleState::kDraining) {
@@ -82,7 +94,7 @@ std::shared_ptr<const Shape> Group::ShapeOf(const BundleRecord& record,
     return std::make_shared<const Shape>(WithoutSelectors(*record.spec));
   }
   auto alike = shapes_.find(record.spec.get());
-  return alike != shapes_.end() ? alike->second.first : std::make_shared<const Shape>(*record.spec);
+  return alike != shapes_.end() ? alike->second.shape : std::make_shared<const Shape>(*record.spec);
 }
 
 Bundle& Group::Put(BundleRecord record) {
@@ -114,7 +126,7 @@ void Group::Log(const Bundle& bundle) {
 }
 
 Bundle& Group::Append(const BundleSpec& spec, uint32_t batch, std::optional<Transfer> transfer,
-                      std::optional<Replacing> replaces) {
+                      std::optional<Replacing> replaces, std::string reused_carrier) {
   BundleRecord record;
   record.index = record_.next_index++;
   record.spec = std::make_shared<const BundleSpec>(Normalized(spec));
@@ -122,13 +134,24 @@ Bundle& Group::Append(const BundleSpec& spec, uint32_t batch, std::optional<Tran
   record.added_ms = context_.now_ms;
   record.transfer = std::move(transfer);
   record.replaces = std::move(replaces);
+  record.reused_carrier = std::move(reused_carrier);
   Bundle& bundle = Put(std::move(record));
   Publish(bundle, bundle.record);
   return bundle;
 }
 
+// A drain can end long after the request that began it.
+void Group::NoteCause(BundleRecord& record) const {
+  if (TakesWork(record.state) && !record.yields) return record.cause.reset();
+  if (!context_.cause) return;
+  record.cause = {context_.cause->origin, context_.cause->job_id,
+                  record.cause ? record.cause->for_group : std::nullopt};
+}
+
 void Group::Publish(Bundle& bundle, BundleRecord record) {
   record.version = ++record_.version;
+  NoteCause(record);
+  DecideOnChange(context_, record_, bundle.record, record);
   Put(std::move(record));
   change_.bundles.push_back(bundle.record);
   Log(bundle);
@@ -140,6 +163,7 @@ void Group::Publish(Bundle& bundle, BundleRecord record) {
 }
 
 void Group::Note(Bundle& bundle, BundleRecord record) {
+  NoteCause(record);
   Put(std::move(record));
   change_.bundles.push_back(bundle.record);
   Touch(true);
@@ -152,7 +176,16 @@ void Group::Configure(const Sharing& changes) {
   if (changes.min_bundles) sharing.min_bundles = changes.min_bundles;
   if (changes.notice_s) sharing.notice_s = changes.notice_s;
   if (changes.offered) sharing.offered = changes.offered;
+  const auto settings = [this] {
+    return Sharing{priority(), IsPreemptible(record_), MinBundlesOf(record_), NoticeOf(record_)};
+  };
+  const Sharing before = settings();
   record_.sharing = sharing;
+  if (const Sharing now = settings();
+      std::tie(now.priority, now.preemptible, now.min_bundles, now.notice_s) !=
+      std::tie(before.priority, before.preemptible, before.min_bundles, before.notice_s)) {
+    context_.Decide(Event::kSettingsChanged, PartyOf(record_)).sharing = now;
+  }
   SetState(record_.state);
 }
 
@@ -194,8 +227,10 @@ void Group::RememberSpec() {
   record_.last_spec = std::move(spec);
 }
 
-uint32_t Group::StartProbe() {
-  const uint32_t serial = record_.next_probe++;
+uint32_t Group::StartProbe(std::optional<uint32_t> again) {
+  const uint32_t serial = again ? *again : record_.next_probe++;
+  auto& ended = change_.probes_ended;
+  ended.erase(std::remove(ended.begin(), ended.end(), serial), ended.end());
   probes_.insert(serial);
   change_.probes_started.push_back(serial);
   Touch(true);

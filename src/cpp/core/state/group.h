@@ -39,6 +39,10 @@ class Group {
   // What counts against the limits: of the live bundles, and of their shapes, each once.
   size_t own_weight() const { return own_weight_; }
   size_t shared_weight() const { return removed() ? 0 : shapes_weight_ + last_spec_weight_; }
+  // The part of its own weight that is not placed.
+  size_t waiting_weight() const { return waiting_weight_; }
+  // Of the live bundles that are placed, or of those that are not.
+  Resources Sum(bool placed) const;
   bool HasShape(const BundleSpec& spec) const { return shapes_.count(&spec) != 0; }
   // The indexes that take work: all of them, and by spec.
   std::vector<uint32_t> WorkingIndexes() const;
@@ -55,7 +59,7 @@ class Group {
   bool Finished() const;
 
   Bundle& Append(const BundleSpec& spec, uint32_t batch, std::optional<Transfer> transfer = {},
-                 std::optional<Replacing> replaces = {});
+                 std::optional<Replacing> replaces = {}, std::string reused_carrier = "");
   // Replaces a bundle's record, as an event with the next version.
   void Publish(Bundle& bundle, BundleRecord record);
   // The same for a change that no view needs, which is only stored.
@@ -68,7 +72,8 @@ class Group {
   // The carrier of a removed bundle is gone. This may drop any released bundle from the table.
   void MarkReleased(Bundle& bundle);
   void RememberSpec();
-  uint32_t StartProbe();
+  // With a new serial, or again with one that has ended.
+  uint32_t StartProbe(std::optional<uint32_t> again = {});
   void EndProbe(uint32_t serial);
   void Join(const Process& process);
   void Leave(const std::string& worker_id);
@@ -85,6 +90,7 @@ class Group {
   void Tally(const Bundle& bundle, int sign);
   std::shared_ptr<const Shape> ShapeOf(const BundleRecord& record, const Bundle& before) const;
   void Log(const Bundle& bundle);
+  void NoteCause(BundleRecord& record) const;
   // Changes that no effect depends on wait for the next store.
   void Touch(bool urgent);
 
@@ -94,8 +100,12 @@ class Group {
   std::array<uint32_t, 5> counts_{};
   std::map<BundleSpec, std::set<uint32_t>> by_spec_;
   // The live bundles' shapes, and how many have each.
-  std::map<const BundleSpec*, std::pair<std::shared_ptr<const Shape>, size_t>, BySpec> shapes_;
-  size_t own_weight_ = 0, shapes_weight_ = 0, last_spec_weight_ = 0;
+  struct Alike {
+    std::shared_ptr<const Shape> shape;
+    size_t live = 0, placed = 0;
+  };
+  std::map<const BundleSpec*, Alike, BySpec> shapes_;
+  size_t own_weight_ = 0, waiting_weight_ = 0, shapes_weight_ = 0, last_spec_weight_ = 0;
   bool last_spec_stored_ = false;
   std::set<uint32_t> draining_, moves_, probes_;
   std::map<uint32_t, uint32_t> successors_;
@@ -111,6 +121,7 @@ inline std::string CarrierOf(const Group& group, const Bundle& bundle) {
 }
 
 using Groups = std::map<std::string, Group>;
+using Cordons = std::map<std::string, Cordon>;  // By node id.
 
 inline Group* FindGroup(Groups& groups, const std::string& id) {
   auto it = groups.find(id);

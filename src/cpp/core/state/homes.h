@@ -1,4 +1,4 @@
-// Says whose each carrier is. Its id does, unless it has been transferred.
+// Says whose each carrier is. Its id does, unless it has been transferred or the id is reused.
 #pragma once
 
 #include <unordered_map>
@@ -23,7 +23,11 @@ class Homes {
   void Inherit(const Group& group, const Bundle& bundle) {
     inherited_[CarrierOf(group, bundle)] = {group.id(), bundle.record.index};
   }
-  // No bundle will have it again.
+  void Reuse(const Group& group, const BundleRecord& record) {
+    if (!record.reused_carrier.empty())
+      inherited_[record.reused_carrier] = {group.id(), record.index};
+  }
+  // No bundle has it any more.
   void Forget(const std::string& carrier_id) { inherited_.erase(carrier_id); }
 
  private:

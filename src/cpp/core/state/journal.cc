@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/state/decisions.h"
 #include "core/state/replay.h"
 
 namespace rpg {
@@ -11,7 +12,7 @@ constexpr int64_t kLongestUnstoredMs = 1000;
 constexpr size_t kSmallestJournal = 2000, kBytesInARecord = 100;
 
 size_t SizeOf(const Entry& entry) {
-  size_t size = 1 + entry.receipts.size();
+  size_t size = 1 + entry.receipts.size() + (entry.cordons ? entry.cordons->cordons.size() : 0);
   for (const Change& change : entry.changes) {
     size += 1 + change.bundles.size() + change.joined.size();
     size_t bytes = LargeSelectorBytes(change.group.last_spec);
@@ -19,6 +20,12 @@ size_t SizeOf(const Entry& entry) {
     size += bytes / kBytesInARecord;
   }
   return size;
+}
+
+CordonList ListOf(const Cordons& cordons) {
+  CordonList list;
+  for (const auto& [node_id, cordon] : cordons) list.cordons.push_back(cordon);
+  return list;
 }
 
 // An earlier release may have stored such a shape in every record.
@@ -36,7 +43,7 @@ bool HasLargeShapes(const Entry& entry) {
 
 std::string Journal::Load(const std::vector<Entry>& entries) {
   for (const Entry& entry : entries) {
-    if (auto why = Replay(entry, context_, groups_); !why.empty()) return why;
+    if (auto why = Replay(entry, context_, groups_, cordons_); !why.empty()) return why;
     for (const Receipt& receipt : entry.receipts) receipts_.Remember(receipt);
     entries_size_ = entry.snapshot ? 0 : entries_size_ + SizeOf(entry);
     if (entry.snapshot) snapshot_size_ = SizeOf(entry);
@@ -56,13 +63,15 @@ std::optional<Entry> Journal::TakeEntry() {
     entry.changes.push_back(groups_.at(id).TakeChange());
   }
   entry.receipts = receipts_.TakeUnstored();
+  if (std::exchange(cordons_changed_, false)) entry.cordons = ListOf(cordons_);
+  entry.decisions = Merged(std::exchange(context_.decisions, {}));
   // A snapshot replaces a journal of at least its own size, so its cost per change is constant.
   const bool due = std::exchange(snapshot_wanted_, false) ||
                    entries_size_ >= std::max(kSmallestJournal, 2 * snapshot_size_);
   entries_size_ += SizeOf(entry);
   if (!due) return entry;
 
-  Entry snapshot{true, {}, receipts_.All()};
+  Entry snapshot{true, {}, receipts_.All(), ListOf(cordons_), std::move(entry.decisions)};
   for (const auto& [id, group] : groups_) snapshot.changes.push_back(group.Snapshot());
   snapshot_size_ = SizeOf(snapshot);
   entries_size_ = 0;

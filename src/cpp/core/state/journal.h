@@ -8,14 +8,15 @@ namespace rpg {
 
 class Journal {
  public:
-  Journal(Context& context, Groups& groups, Receipts& receipts)
-      : context_(context), groups_(groups), receipts_(receipts) {}
+  Journal(Context& context, Groups& groups, Receipts& receipts, Cordons& cordons)
+      : context_(context), groups_(groups), receipts_(receipts), cordons_(cordons) {}
 
   // Takes the entries, oldest first. Returns what is wrong with them, if anything is.
   std::string Load(const std::vector<Entry>& entries);
   // What this step must store, if anything: the changes since the last entry, or a snapshot.
   std::optional<Entry> TakeEntry();
 
+  void StoreCordons() { context_.must_store = cordons_changed_ = true; }
   // Drops a removed group's table. The journal has the group until the next snapshot, and one that
   // was created again before then would make it unreadable.
   void Forget(const std::string& group_id);
@@ -25,11 +26,12 @@ class Journal {
   Context& context_;
   Groups& groups_;
   Receipts& receipts_;
+  Cordons& cordons_;
   std::set<std::string> forgotten_;
   // In bundles' records, or their worth of bytes: the size of the last snapshot, and of the entries
   // since.
   size_t snapshot_size_ = 0, entries_size_ = 0;
-  bool snapshot_wanted_ = false;
+  bool snapshot_wanted_ = false, cordons_changed_ = false;
   int64_t stored_ms_ = 0;
 };
 

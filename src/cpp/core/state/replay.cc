@@ -75,6 +75,10 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
   const bool removed = record.state == BundleState::kRemoved;
   if (record.released && !removed) return "it is released but not removed";
   if (record.generation > kLastGeneration) return "its generation is unknown";
+  if (const std::string& id = record.reused_carrier;
+      !id.empty() && (KindOf(id) != IdKind::kCarrier || GroupOf(id) != group.id)) {
+    return "its carrier's id is malformed";
+  }
   if (record.transfer && !IsSound(*record.transfer, record)) return "its transfer is malformed";
   const bool placed = !record.node_ids.empty();
   if ((placed && record.node_ids.size() != record.spec->parts.size()) ||
@@ -128,8 +132,14 @@ std::string Replay(Change change, bool snapshot, Context& context, Groups& group
 
 }  // namespace
 
-std::string Replay(const Entry& entry, Context& context, Groups& groups) {
+std::string Replay(const Entry& entry, Context& context, Groups& groups, Cordons& cordons) {
   if (entry.snapshot) groups.clear();
+  if (entry.snapshot || entry.cordons) cordons.clear();
+  for (const Cordon& cordon : entry.cordons.value_or(CordonList{}).cordons) {
+    if (!IsHex(cordon.node_id, 56) || !(cordon.drain_timeout_s.value_or(0) >= 0))
+      return "the drain of a node is malformed";
+    cordons[cordon.node_id] = cordon;
+  }
   for (const Change& change : entry.changes) {
     if (auto why = Replay(change, entry.snapshot, context, groups); !why.empty()) {
       return "group " + Quoted(change.group.id) + ": " + why;

@@ -25,6 +25,14 @@ struct Shape {
   // All its parts on one node.
   const Piece& whole() const { return parts.size() == 1 ? parts[0] : together_; }
 
+  bool AllowsOtherNodes(const std::set<std::string>& node_ids) const {
+    return std::all_of(parts.begin(), parts.end(), [&](const Piece& part) {
+      Selector selector = part.selector;
+      selector.Narrow(kNodeIdLabel, {true, node_ids});
+      return selector.Satisfiable();
+    });
+  }
+
   BundleSpec spec;
   size_t shared_weight;
   std::vector<Piece> parts;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <set>
+#include <utility>
 
 #include "core/step/effects.h"
 
@@ -33,6 +34,8 @@ struct Tuning {
   size_t equal_probes = 4;
   // How many nodes are looked at for victims in one pass over the batches, about.
   size_t looks_in_a_pass = 4000;
+  // How many carrier ids a group has let go of before it reuses any. See IdPool.
+  size_t ids_before_reuse = 32;
 };
 
 struct Context {
@@ -49,6 +52,21 @@ struct Context {
   // it stores, so this is also set before anything is destroyed.
   bool must_store = false;
 
+  // For the history: this step's decisions so far, and what they now go back to.
+  std::vector<Decision> decisions;
+  std::optional<Cause> cause;
+
+  template <typename Action>
+  void Because(Cause why, Action action) {
+    auto outer = std::exchange(cause, std::move(why));
+    action();
+    cause = std::move(outer);
+  }
+  Decision& Decide(Event event, Party group = {}) {
+    must_store = true;
+    return decisions.emplace_back(
+        Decision{event, now_ms, std::move(group), cause.value_or(Cause{})});
+  }
   uint64_t NextOp() { return ++last_op; }
   template <typename Body>
   void Answer(uint64_t call, Body body) {

@@ -10,6 +10,6 @@ namespace rpg {
 
 using Effect =
     std::variant<Store, Reply, Publish, CreateNative, AwaitNative, ReadNative, RemoveNative,
-                 ReleaseLeak, ReadCluster, ReadActors, KillActor, CheckProcesses, Measure>;
+                 ReleaseLeak, ReadCluster, ReadActors, KillActor, CheckProcesses>;
 
 }  // namespace rpg

@@ -14,8 +14,9 @@ struct Request {
   uint64_t call = 0;
   std::variant<CreateGroup, AddBundles, RemoveBundles, Resize, RemoveGroup, GetGroup, ListGroups,
                WaitReady, UseBundle, ClaimBundle, Explain, TransferBundles, FindBundle, MoveBundles,
-               Configure, Preview, Survey>
+               Configure, Preview, Survey, DrainNode, ResumeNode>
       body;
+  std::string job_id{};  // The caller's, if it says.
 };
 
 using Input = std::variant<Tick, Request, Abandon, Report, StreamChanged, Failed, Done, NativeInfo,

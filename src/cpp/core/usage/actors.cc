@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/state/decisions.h"
 #include "model/ids.h"
 
 namespace rpg {
@@ -83,6 +84,11 @@ void Actors::OnCreated(const Report& report, uint64_t heard) {
           Proof::kReported, "", created.may_restart},
          "claim:" + created.claim_id);
     unconfirmed.push_back(created.actor_id);
+    Actor& actor = actors_.at(created.actor_id);
+    const Bundle* bundle = LiveBundleOf(actor);
+    const bool is_news = created.sequence == 0 || created.sequence == report.sequence;
+    if (is_news && (bundle == nullptr || HasEnded(bundle->record)))
+      NoteEnded(created.actor_id, actor);
   }
   if (unconfirmed.empty()) return;
   context_.effects.push_back(ReadActors{context_.NextOp(), std::move(unconfirmed)});
@@ -96,15 +102,60 @@ void Actors::OnSubmitterDied(const std::string& worker_id) {
   for (const auto& key : keys) Drop(key);
 }
 
+void Actors::NoteEnded(const std::string& key, Actor& actor) {
+  if (actor.proof == Proof::kClaimed) return;
+  actor.named = true;
+  ended_[{actor.group_id, actor.index}].push_back(key);
+}
+
+void Actors::NameEnded() {
+  for (Decision& decision : context_.decisions) {
+    if (!EndsWork(decision.event)) continue;
+    const std::pair where(decision.group.group_id, decision.indexes[0]);
+    auto casualties = casualties_.extract(where);
+    if (decision.event == Event::kLost) {
+      for (const auto& key : loads_.Of(groups_.at(where.first), where.second).actors)
+        NoteEnded(key, actors_.at(key));
+      if (casualties) decision.actor_ids = std::move(casualties.mapped());
+    }
+    if (const auto ended = ended_.extract(where)) {
+      decision.actor_ids.insert(decision.actor_ids.end(), ended.mapped().begin(),
+                                ended.mapped().end());
+    }
+  }
+  // These were heard of only after their bundle's end.
+  for (auto& [where, actor_ids] : std::exchange(ended_, {})) {
+    Group* group = FindGroup(groups_, where.first);
+    const Bundle* bundle = group == nullptr ? nullptr : group->Find(where.second);
+    BundleRecord forgotten{where.second, nullptr, BundleState::kRemoved};
+    DecideOnEnd(context_, group ? group->record() : GroupRecord{where.first},
+                bundle ? bundle->record : forgotten)
+        .actor_ids = std::move(actor_ids);
+  }
+}
+
+std::set<std::string> Actors::CarriersInUse(const Group& group) const {
+  std::set<std::string> carriers;
+  for (const auto& [key, actor] : actors_) {
+    if (actor.group_id != group.id()) continue;
+    carriers.insert(actor.carrier_id.empty() ? CarrierId(group.id(), actor.index)
+                                             : actor.carrier_id);
+  }
+  return carriers;
+}
+
 void Actors::End(const Group& group, const Bundle& bundle) {
   for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
-    if (actors_.at(key).proof == Proof::kConfirmed) context_.effects.push_back(KillActor{key});
+    Actor& actor = actors_.at(key);
+    NoteEnded(key, actor);
+    if (actor.proof == Proof::kConfirmed) context_.effects.push_back(KillActor{key});
   }
 }
 
 void Actors::LeaveToRay(const Group& group, const Bundle& bundle) {
   for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
     Actor& actor = actors_.at(key);
+    if (!HasEnded(bundle.record)) NoteEnded(key, actor);
     actor.left_until_ms = context_.now_ms + kLeftToRayMs;
     if (!actor.may_restart) continue;
     if (const auto successor = group.SuccessorOf(actor.index)) {
@@ -137,6 +188,11 @@ void Actors::On(const ActorList& list) {
     // It waited for room when this was read, and may have been put in a carrier since.
     if (!info.dead && KindOf(carrier) == IdKind::kAnchor) continue;
     if (info.dead || KindOf(carrier) != IdKind::kCarrier) {
+      if (const auto it = actors_.find(info.actor_id); info.lost_its_room && it != actors_.end() &&
+                                                       !it->second.named &&
+                                                       LiveBundleOf(it->second) != nullptr) {
+        casualties_[{it->second.group_id, it->second.index}].push_back(info.actor_id);
+      }
       Drop(info.actor_id);
       if (info.dead && recount_op_ != 0) died_during_recount_.insert(info.actor_id);
       continue;
@@ -155,9 +211,14 @@ void Actors::On(const ActorList& list) {
     Actor actor{
         home.group_id, home.index,      Resources::Reported(info.resources), "", Proof::kConfirmed,
         carrier,       info.may_restart};
-    if (known != actors_.end()) actor.left_until_ms = known->second.left_until_ms;
+    if (known != actors_.end()) {
+      actor.left_until_ms = known->second.left_until_ms;
+      actor.named = known->second.named;
+    }
     if (Stranded(actor) && (actor.may_restart || context_.now_ms >= actor.left_until_ms)) {
       if (group != nullptr && actor.index >= group->record().next_index) continue;
+      if (!actor.named) NoteEnded(info.actor_id, actor);
+      if (known != actors_.end()) known->second.named = true;
       context_.must_store = true;
       context_.effects.push_back(KillActor{info.actor_id});
     }
@@ -186,7 +247,7 @@ void Actors::FinishRecount(const std::set<std::string>& listed) {
     loads_.dirty.insert(it->first);
     it = it->second < op ? unsure_.erase(it) : std::next(it);
   }
-  counted_ = true;
+  counted_op_ = op;
   died_during_recount_.clear();
 }
 

@@ -39,9 +39,17 @@ class Actors {
   void Recount(const std::string& group_id);
   // Some of the known ones may have died unnoticed.
   void RecountKnown() { recount_wanted_ |= !actors_.empty() || recount_op_ != 0; }
+  // For a count that nothing else waits for.
+  void RecountSoon() { recount_wanted_ = true; }
+  bool CountedSince(uint64_t op) const { return counted_op_ > op; }
+  // Those of the group that any actor may be in. One that is not confirmed counts as being in the
+  // carrier that its index names.
+  std::set<std::string> CarriersInUse(const Group& group) const;
+  // Adds to this step's decisions the actors that they end.
+  void NameEnded();
   bool AwaitsRecount(const std::string& group_id) const { return unsure_.count(group_id) != 0; }
   // Whether they have been listed since the service started.
-  bool counted() const { return counted_; }
+  bool counted() const { return CountedSince(0); }
 
   void On(const ActorList& list);
   void On(const Failed& failed);
@@ -66,11 +74,13 @@ class Actors {
     int64_t left_until_ms = 0;
     uint64_t running_op = 0;  // The latest read that showed it running.
     bool awaited = false;
+    bool named = false;  // The history has it.
   };
 
   // In place of the entry `was`, which may be the same actor's claim.
   void Hold(const std::string& key, Actor actor, const std::string& was);
   void Drop(const std::string& key);
+  void NoteEnded(const std::string& key, Actor& actor);
   Bundle* LiveBundleOf(const Actor& actor);
   // Whether a confirmed actor's carrier will never again be its bundle's.
   bool Stranded(const Actor& actor);
@@ -84,8 +94,11 @@ class Actors {
   // Groups that wait for a recount, each with the op that it must follow.
   std::map<std::string, uint64_t> unsure_;
   std::set<std::string> died_during_recount_;
-  bool recount_wanted_ = false, counted_ = false;
-  uint64_t recount_op_ = 0;
+  // By group id and index: those that this step ends, and those that have died with a carrier whose
+  // loss has yet to be noticed.
+  std::map<std::pair<std::string, uint32_t>, std::vector<std::string>> ended_, casualties_;
+  bool recount_wanted_ = false;
+  uint64_t recount_op_ = 0, counted_op_ = 0;
   int64_t recount_ms_ = 0, recount_took_ms_ = 0;
 };
 

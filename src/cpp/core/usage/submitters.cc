@@ -24,6 +24,13 @@ uint64_t Submitters::SeenByAll(const Group& group) const {
   return version;
 }
 
+uint64_t Submitters::ClearVersion(const Group& group) const {
+  uint64_t version = group.record().version;
+  for (const auto& [worker_id, latest] : Of(group.id()).by_worker)
+    version = std::min(version, latest.clear_version);
+  return version;
+}
+
 std::vector<DrainHolder> Submitters::Holders(const Group& group) const {
   std::vector<DrainHolder> holders;
   uint64_t newest = 0;
@@ -67,7 +74,7 @@ void Submitters::Join(Group& group, const Process& process) {
   if (group.submitters().count(process.worker_id) != 0) return;
   group.Join(process);
   // A newcomer has submitted nothing, and is about to see this version.
-  Add(group, process) = {true, 0, group.record().version, {}};
+  Add(group, process) = {true, 0, group.record().version, {}, {}, group.record().version};
 }
 
 void Submitters::Recover(const Group& group) {
@@ -117,6 +124,8 @@ void Submitters::On(const Report& report) {
   // The submitter counts its own actors until it learns that they have been heard of.
   if (gap || !report.created_actors.empty()) context_.unpublished.insert(group->id());
   latest.version = std::min(report.version, group->record().version);
+  latest.clear_version =
+      std::clamp(report.clear_version, latest.clear_version, group->record().version);
   latest.waiting = {report.waiting_tasks, report.waiting_actors};
   SetBusy(*group, latest, {report.busy.begin(), report.busy.end()});
   loads_.dirty.insert(group->id());

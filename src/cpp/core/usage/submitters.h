@@ -28,6 +28,8 @@ class Submitters {
   bool AllReported(const Group& group) const { return Of(group.id()).silent == 0; }
   // The latest version of the group that every one has acknowledged.
   uint64_t SeenByAll(const Group& group) const;
+  // The latest at which none had work left in a removed bundle.
+  uint64_t ClearVersion(const Group& group) const;
   // Those that a draining bundle waits for, by worker id.
   std::vector<DrainHolder> Holders(const Group& group) const;
   WaitingWork Waiting(const Group& group) const;
@@ -38,6 +40,7 @@ class Submitters {
     uint64_t sequence = 0, version = 0;
     std::set<uint32_t> busy;
     WaitingWork waiting{};
+    uint64_t clear_version = 0;
   };
   struct GroupReports {
     std::map<std::string, Latest> by_worker;

@@ -25,6 +25,7 @@ void Usage::OnRemoved(const Group& group, const Bundle& bundle) {
 void Usage::Forget(const std::string& group_id) {
   submitters_.Forget(group_id);
   loads_.Forget(group_id);
+  ids_.Forget(group_id);
 }
 
 void Usage::On(const DeathsMissed& missed) {
@@ -43,6 +44,7 @@ void Usage::Advance() {
     liveness_.Check(holders);
     actors_.CheckUnconfirmed();
   }
+  ids_.Advance();
   actors_.Advance();
   claims_.Advance();
 }
@@ -86,6 +88,10 @@ std::vector<DrainHolder> Usage::DrainHolders(const Group& group) const {
     for (const auto& key : loads_.Of(group, index).actors) {
       holders.push_back({HolderKind::kActor, IsHex(key, 32) ? key : "", {index}});
     }
+  }
+  for (DrainHolder& holder : holders) {
+    for (uint32_t index : holder.indexes)
+      holder.deadline_ms = std::max(holder.deadline_ms, DeadlineOf(group.At(index).record));
   }
   return holders;
 }

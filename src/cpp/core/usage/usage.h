@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/usage/claims.h"
+#include "core/usage/id_pool.h"
 #include "core/usage/submitters.h"
 
 namespace rpg {
@@ -15,6 +16,7 @@ class Usage {
   Actors& actors() { return actors_; }
   Submitters& submitters() { return submitters_; }
   Claims& claims() { return claims_; }
+  IdPool& ids() { return ids_; }
 
   // Takes up a group that was loaded from the store.
   void Recover(const Group& group);
@@ -52,6 +54,7 @@ class Usage {
   Actors actors_{context_, groups_, homes_, loads_};
   Submitters submitters_{context_, groups_, loads_, actors_, liveness_};
   Claims claims_{context_, groups_, loads_, actors_};
+  IdPool ids_{context_, groups_, submitters_, actors_};
   int64_t checked_ms_ = 0, recovered_ms_ = 0;
 };
 
