@@ -33,7 +33,8 @@ def test_the_manuals_code_runs_and_its_links_lead_somewhere(cluster, path):
 def test_the_docstrings_examples_run(cluster):
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
     classes = rpg.ResizablePlacementGroup, rpg.ElasticExecutor, rpg.BindAtSubmission
-    for owner in (rpg.placement_group, *classes, rpg.ActorGroup, rtorch.run):
+    functions = rpg.placement_group, rpg.history, rpg.drain_node, rpg.resume_node, rtorch.run
+    for owner in (*functions, *classes, rpg.ActorGroup):
         for test in filter(lambda each: each.examples, finder.find(owner)):
             test.globs = {"rpg": rpg, "ray": ray, "pg": ready_group([CPU])}
             runner.run(test)

@@ -148,6 +148,22 @@ def test_format_6_opens_whole():
     assert new.succeeds.carrier == ids.carrier_id(group.group.id, 0)
 
 
+def test_format_7_opens_whole():
+    values = sample(7)[1]
+    core, replay = load(values), records.Replay()
+    (group,) = tables(core).values()
+    bundle = group.bundles[-1]
+    assert fields_of(bundle)["state"] == "READY"
+    assert ids.group_of(bundle.reused_carrier) == group.group.id
+    assert bundle.reused_carrier != ids.carrier_id(group.group.id, bundle.index)
+    for number in sorted(values):
+        replay.add(records.Record.take(number, values))
+    first, *_, last = replay.history
+    assert (first.event, first.group.name) == (first.GROUP_CREATED, "churning")
+    assert last.event == last.NODE_DRAINED
+    assert ask(core, service_pb2.ResumeNodeRequest(node_id=last.node_ids[0])).was_drained
+
+
 @pytest.mark.parametrize(
     ("change", "version"),
     [

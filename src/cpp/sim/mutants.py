@@ -341,9 +341,39 @@ MUTANTS = {
         ";",
     ),
     "stay-on-a-draining-node": (
-        "core/sharing/yields.cc",
-        "if (Policy::LeavesDrainingNodes(group) &&",
-        "if (false &&",
+        "core/maintenance/node_drains.cc",
+        "!Policy::LeavesDrainingNodes(group)",
+        "true",
+    ),
+    "stay-on-a-cordoned-node": (
+        "core/maintenance/node_drains.cc",
+        "for (const auto& [node_id, cordon] : cordons_) Empty(cordon);",
+        "",
+    ),
+    "forget-cordons-on-restart": (
+        "core/state/replay.cc",
+        "cordons[cordon.node_id] = cordon;",
+        "",
+    ),
+    "wait-for-a-cordoned-node": (
+        "core/placement/specs.cc",
+        "open->Narrow(kNodeIdLabel, {true, cluster.cordoned()});",
+        ";",
+    ),
+    "reuse-an-id-that-has-tasks": (
+        "core/usage/id_pool.cc",
+        "submitters_.ClearVersion(group);",
+        "~0ull;",
+    ),
+    "forget-reused-ids-on-restart": (
+        "core/placement/carriers.cc",
+        "homes_.Reuse(group, record);",
+        "",
+    ),
+    "keep-a-change-off-the-record": (
+        "core/state/group.cc",
+        "DecideOnChange(context_, record_, bundle.record, record);",
+        "",
     ),
     "stand-in-line-without-rivals": (
         "core/placement/ray_queue.cc",
