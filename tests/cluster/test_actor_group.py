@@ -146,6 +146,21 @@ def test_a_drain_tells_the_actor_lets_its_calls_finish_and_ends_early(tmp_path, 
         assert float(note.read_text()) == bundle.deadline
 
 
+def test_a_drain_lets_the_calls_finish_that_wait_in_a_named_concurrency_group(tmp_path):
+    pg, gate, note = ready_group([CPU]), Gate(tmp_path), tmp_path / "note"
+    with rpg.ActorGroup(pg, ray.remote(concurrency_groups={"io": 1})(Plain), note=note) as workers:
+        (member,) = exactly(workers, 1)
+        in_io = member.actor.call.options(concurrency_group="io")
+        refs = [in_io.remote(gate, number) for number in range(3)]
+        until(gate.arrivals)
+        pg.remove_bundles([0], drain_timeout_s=3600)
+        until(note.exists)
+        assert ray.wait(refs, timeout=1.5)[0] == []
+        gate.open()
+        assert ray.get(refs, timeout=30) == [0, 1, 2]
+        until_equal(pg.bundles, [])
+
+
 def test_a_drain_ends_early_whether_on_drain_is_missing_or_fails(caplog, tmp_path):
     for cls, kwargs in (Worker, {}), (Plain, {"note": tmp_path / "no" / "folder"}):
         pg = ready_group([CPU])

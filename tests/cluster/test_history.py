@@ -74,6 +74,8 @@ def test_a_preemption_is_told_in_full_and_outlives_the_service_and_the_groups(cl
     assert cli("history", "--actor", actors[lost]._actor_id.hex()[:8]) == f"{entry}\n"
     printed = json.loads(cli("history", low.id.hex()[:8], "--since", "1h", "--format", "json"))
     assert [each["text"] for each in printed] == [each.text for each in rpg.history(low)]
+    exactly_then = cli("history", "low", "--namespace", "any", "--since", str(entry.time - 0.001))
+    assert str(entry) in exactly_then and "GROUP_CREATED" not in exactly_then
     assert "nothing of a group 'nobody'" in cli("history", "nobody", code=1)
 
 

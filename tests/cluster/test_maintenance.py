@@ -129,6 +129,21 @@ def test_a_group_is_created_listed_and_deleted(cli, cli_process):
     assert rpg.list_placement_groups() == []
 
 
+def test_delete_kills_no_work_in_the_bundles_that_come_while_it_drains(cli, tmp_path):
+    pg, gate = ready_group([CPU], name="growing"), Gate(tmp_path)
+
+    def grow():
+        gate()
+        until_equal(lambda: states(pg), {0: "DRAINING"})
+        return pg.add_bundles([CPU])
+
+    task = call.options(**within(pg, 0)).remote(grow)
+    until(gate.arrivals)
+    gate.open()
+    assert "has grown again" in cli("delete", "growing", "--drain", "inf", code=1)
+    assert list(states(pg)) == ray.get(task)
+
+
 def test_growth_asks_before_it_preempts_work(cli):
     low = yielding([{"CPU": 4}] * 2, name="low", notice_s=0)
     high = ready_group([], name="high", priority=1)

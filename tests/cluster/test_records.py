@@ -29,6 +29,12 @@ def churn_until_reused(pg, wanted):
     until(lambda: wanted & churn(pg), 120)
 
 
+def add_one_with_an_old_id(pg):
+    (index,) = pg.add_bundles([SMALL])
+    is_old = ids.number_of(carriers(pg)[index]) != index
+    return index if is_old else pg.remove_bundles([index])
+
+
 def test_records_follow_the_size_and_work_knows_its_bundle():
     pg, seen = ready_group([]), set()
 
@@ -40,11 +46,7 @@ def test_records_follow_the_size_and_work_knows_its_bundle():
         until(reuses_every_id, 120)
     assert records_of(pg) <= pg.bundle_count - 250 + 1
 
-    def add_one_with_an_old_id():
-        (index,) = pg.add_bundles([SMALL])
-        return index if carriers(pg)[index] in seen else pg.remove_bundles([index])
-
-    index = until(add_one_with_an_old_id)
+    index = until(lambda: add_one_with_an_old_id(pg))
     actor, pid = started(pg, index, num_cpus=0.125)
     for _ in range(2):
         assert run_in(actor, own_index) == index
@@ -53,6 +55,22 @@ def test_records_follow_the_size_and_work_knows_its_bundle():
             assert ray.get(task.remote(own_index), timeout=60) == index
         kill_service()
     assert pid_of(actor) == pid
+
+
+@pytest.mark.slow
+def test_a_new_broker_finds_its_leases_under_an_id_that_is_used_again(tmp_path):
+    pg, gate = ready_group([]), Gate(tmp_path)
+    seen = churn(pg) | churn(pg)
+    churn_until_reused(pg, seen)
+    index = until(lambda: add_one_with_an_old_id(pg))
+    task = call.options(**within(pg, num_cpus=0.25, max_retries=0)).remote(gate, "finished")
+    until(gate.arrivals)
+    kill_broker()
+    pg.remove_bundles([index], drain_timeout_s=float("inf"))
+    assert ray.wait([task], timeout=15)[0] == []  # A new broker ends no drain in its first 10 s.
+    gate.open()
+    assert ray.get(task, timeout=60) == "finished"
+    until_equal(pg.bundles, [])
 
 
 def test_no_work_of_a_removed_bundle_returns_in_the_one_that_gets_its_id(tmp_path):

@@ -111,6 +111,7 @@ def test_draining_a_node_moves_replicas_and_spares_and_fails_no_request(serving,
         resume_nodes()
     assert leaving.isdisjoint(each["actor_id"] for each in replicas())
     assert "to empty the node" in cli("history", "app/App")
+    assert "priority 4" in cli("set", pg.id.hex(), "--priority", "4")
     assert "bundle" in cli("watch", "app/App", "--timeout", "0")
 
 

@@ -194,3 +194,21 @@ def test_a_deployment_that_is_short_of_room_updates_in_the_room_that_it_has(serv
     assert fewest == 2 and http("GET", f"{serving}/app").text == "new"
     assert states(rival) == {0: "READY"}
     ray.util.remove_placement_group(rival)
+
+
+@pytest.mark.slow
+def test_an_update_does_not_stop_the_last_replica_while_room_may_yet_come(serving, groups):
+    tenant = groups([{"CPU": 4}])
+    assert tenant.wait(30)
+    run(elastic(cpus=4), label="old")
+    old = pids()
+    with no_request_fails(serving):
+        deployment = elastic(cpus=4, num_replicas=2).bind("new")
+        serve._run(deployment, name="app", route_prefix="/app", _blocking=False)
+        pg = rserve.placement_group_of("App", "app")
+        until(lambda: pg.bundles(state="PENDING"))
+        waits = service_pb2.ListGroupsRequest()
+        until(lambda: any(g.waited_s > 6 for g in session.current().client.call(waits).groups))
+        assert pids() == old
+        tenant.resize(0)
+        until(lambda: len(pids() - old) == 2, 120)

@@ -88,6 +88,23 @@ def test_an_exception_from_on_log_ends_the_run_once_the_state_is_saved(tmp_path)
     assert_same(saved["state"][0], ending(None, saved["step"])(Alone()))
 
 
+def test_ctrl_c_ends_the_run_once_the_state_is_saved(tmp_path):
+    def on_log(number, values):
+        if number == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    options = {"checkpoint_dir": tmp_path, "checkpoint_every": 10**6, "on_log": on_log}
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            rtorch.run(ending("logs", 10**6), ready_group([CPU]), **options)
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    saved = torch.load(tmp_path / "checkpoint.pt")
+    assert saved["step"] > 2
+    assert_same(saved["state"][0], ending(None, saved["step"])(Alone()))
+
+
 def test_a_released_checkpoint_opens_whole(tmp_path):
     shutil.copy(Path(__file__).with_name("checkpoint_0.2.0.pt"), tmp_path / "checkpoint.pt")
     weights, history, numbers = rtorch.run(

@@ -89,6 +89,9 @@ class ActorGroup:
         routing.join(group_id)  # It refuses one of Serve's.
         self._group.wait(0, bundles=[])  # And this, one that is removed.
         self._create = _creator(self._group, cls, args, kwargs)
+        self._concurrency_groups = (
+            [] if inspect.isclass(cls) else submission.concurrency_groups(hooks.describe(cls)[0])
+        )
         self._events, self._roster = self._group.watch(), Roster()
         for each in self._group.bundles():  # So that even the first read counts them.
             self._roster.expect(each.index, takes_an_actor(each))
@@ -198,7 +201,12 @@ class ActorGroup:
                 self._roster.expect(event.index, False)
             elif event.index not in self._unfit:
                 self._seats[event.index] = Seat(
-                    event, self._create, self._roster, self._places, self._ping_s
+                    event,
+                    self._create,
+                    self._roster,
+                    self._places,
+                    self._ping_s,
+                    self._concurrency_groups,
                 )
                 keeper = asyncio.ensure_future(self._keep(event.index))
                 self._keepers.add(keeper)

@@ -62,7 +62,9 @@ class Seat:
         roster: Roster,
         places: Places,
         ping_every_s: Callable[[], float],
+        concurrency_groups: list[str],
     ) -> None:
+        self._concurrency_groups = concurrency_groups
         self._create, self._roster, self._ping_every_s = create, roster, ping_every_s
         self._places, self._changed = places, asyncio.Event()
         self._failed_starts = 0
@@ -162,8 +164,10 @@ class Seat:
                 logger.warning("on_drain failed in bundle %d: %s", self._bundle.index, error)
             except RayError:
                 pass  # It died first.
-        # Ray lets the calls in flight finish. This one fails in any case, and may do so sooner.
         with contextlib.suppress(RayError):
+            for name in self._concurrency_groups:  # Ray would fail the calls that wait there.
+                await (await self._submit(actor.__ray_ready__.options(concurrency_group=name)))
+            # Ray lets the calls in flight finish. This one fails in any case, and may do so sooner.
             await (await self._submit(actor.__ray_terminate__))
         await self._until_dead(actor)
 

@@ -23,7 +23,9 @@ def _places_in(group_id: str) -> list[Place]:
         for each in session.current().client.call(request).update.bundles
         if each.node_ids and each.state != each.REMOVED
         for carrier in [
-            each.transfer.carrier or ids.carrier_id(group_id, each.index, each.generation)
+            each.transfer.carrier
+            or each.reused_carrier
+            or ids.carrier_id(group_id, each.index, each.generation)
         ]
     ]
 

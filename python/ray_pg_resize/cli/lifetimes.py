@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -101,10 +102,17 @@ def delete(
     if summary.group.settings.manager:
         ray.util.remove_placement_group(pg)  # The service refuses, and says what to do.
     drain = agreed_drain(work_in(pg, indexes), drain, yes)
-    # One whose first bundles wait cannot be resized, and no work runs in it.
+    # One whose first bundles wait cannot be resized.
     if drain and summary.group.state == summary.group.CREATED:
         pg.remove_bundles(indexes, drain_timeout_s=drain)
         await_bundles(pg, rpg.Resized([], indexes), timeout)
+        if drain == math.inf and pg.bundles():
+            raise click.ClickException(
+                "The group has grown again, and was not deleted. Stop whatever resizes it, or "
+                "give --yes and a --drain that ends."
+            )
+    elif drain == math.inf and (at_risk := work_in(pg, indexes)):
+        raise click.ClickException(f"{at_risk} It cannot drain before it is placed. Use --yes.")
     ray.util.remove_placement_group(pg)
     if format != "table":
         return render.dump({"id": summary.group.id, "removed": indexes}, format)

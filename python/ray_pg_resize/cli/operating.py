@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import time
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 import click
 
@@ -30,13 +32,14 @@ _MOST_NAMED = 10
 
 def _history_of(name: str, namespace: str | None, **filters: Any) -> list[rpg.HistoryEntry]:
     if namespace is not None:
-        groups = connection.find_groups(name, namespace)
-        found = [entry for each in groups for entry in rpg.history(each.group.id, **filters)]
-        return sorted(found, key=lambda entry: entry.time)
+        with contextlib.suppress(click.ClickException):  # A removed group has only its name.
+            groups = connection.find_groups(name, namespace)
+            found = [entry for each in groups for entry in rpg.history(each.group.id, **filters)]
+            return sorted(found, key=lambda entry: entry.time)
     if rpg.history(name):
         return rpg.history(name, **filters)
     # A deployment that has been deleted is known only by the names of its groups.
-    start, ids = f"serve/{name}/", set()
+    start, ids = f"serve/{quote(name)}/", set()
     try:
         ids = {each.group.id for each in connection.find_groups(name, None)}
     except click.ClickException:
@@ -128,7 +131,8 @@ def _await_empty(node_id: str, timeout_s: float) -> None:
             why = "The node is not empty." if stuck else f"Not done after {timeout_s:g} s."
             lines = [f"{why} It stays drained.", *_outlooks(left)]
             raise click.ClickException("\n".join(map(printable, lines)))
-        for line in _outlooks([each for each in left if each["outlook"] == "NO_ROOM"]):
+        slow = [each for each in left if each["outlook"] == "NO_ROOM" or each["busy"]]
+        for line in _outlooks(slow):
             if line not in said:
                 said.add(line)
                 click.echo(printable(line), err=True)
@@ -168,6 +172,7 @@ def drain_node(
         render.dump(report, format)
     else:
         first = "If the node were drained:" if dry_run else f"Draining node {node_id[:8]}."
+        first += " No work will be killed." * (drain == math.inf and not dry_run)
         click.echo("\n".join(map(printable, [first, *_in_words(report)])))
     if wait and not dry_run:
         _await_empty(node_id, timeout)

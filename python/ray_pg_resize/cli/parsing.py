@@ -96,7 +96,8 @@ def duration(text: str) -> float:
 def moment(text: str) -> float:
     """In Unix seconds."""
     with contextlib.suppress(ValueError):
-        return max(time.time() - duration(text), 0)
+        seconds = duration(text)  # One of over 30 years is itself a Unix time.
+        return seconds if 1e9 < seconds < math.inf else max(time.time() - seconds, 0)
     try:
         return max(datetime.datetime.fromisoformat(text.strip()).timestamp(), 0)
     except (ValueError, OverflowError):

@@ -45,9 +45,16 @@ def agree_to_harm(group_id: str, yes: bool, **request: Any) -> None:
     """Asks before growth takes room from work that is running."""
     from ray_pg_resize.client import groups
 
-    if not yes and (busy := [v for v in groups.preview(group_id, **request).victims if v.busy]):
-        question = f"This would {' and '.join(map(_harm, busy))}, where there is work. Go on?"
-        confirm(question, "Nothing was added. Use --yes.")
+    if yes:
+        return
+    answer = groups.preview(group_id, **request)
+    if busy := [each for each in answer.victims if each.busy]:
+        harm = f"This would {' and '.join(map(_harm, busy))}, where there is work."
+    elif answer.unexamined and any(each.group.sharing.preemptible for each in groups.summaries()):
+        harm = f"The last {answer.unexamined} were too many to look at, and may preempt work."
+    else:
+        return
+    confirm(f"{harm} Go on?", "Nothing was added. Use --yes.")
 
 
 def preview(group_id: str, format: str, **request: Any) -> None:
@@ -86,7 +93,11 @@ def set_sharing(summary: service_pb2.GroupSummary, format: str, **settings: Any)
     if summary.group.settings.manager:
         if settings.pop("min_bundles") is not None or settings.pop("notice_s") is not None:
             raise click.UsageError("A Serve deployment takes only --priority and --preemptible.")
-        return serve.change(click.get_current_context().params["group"], format, **settings)
+        from ray_pg_resize.serve.discovery import deployments_in
+
+        users = deployments_in(summary.group.settings.name)
+        given = click.get_current_context().params["group"]
+        return serve.change(users[0] if len(users) == 1 else given, format, **settings)
     handle(summary).configure(**settings)
     summary = connection.find_group(summary.group.id, None)
     if format != "table":

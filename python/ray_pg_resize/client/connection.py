@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 
 from ray_pg_resize import errors, protocol
 from ray_pg_resize.client import launch
-from ray_pg_resize.compat import process, transport
+from ray_pg_resize.compat import transport
 from ray_pg_resize.compat.gcs import Gcs
 from ray_pg_resize.protocol import refusals
 from ray_pg_resize.protos import records_pb2, service_pb2
@@ -60,11 +60,11 @@ class ProtocolError(errors.ServiceUnavailableError):
 class Connection:
     """A channel to one run of the service."""
 
-    def __init__(self, endpoint: service_pb2.Endpoint) -> None:
+    def __init__(self, endpoint: service_pb2.Endpoint, job_id: str = "") -> None:
         self.endpoint = endpoint
         self.channel = transport.open_channel(endpoint.address, PINGING)
         self._methods: dict[type, Any] = {}
-        self._job = protocol.JOB_KEY, process.job_id()
+        self._job = protocol.JOB_KEY, job_id
 
     def call(self, request: Any, timeout_s: float) -> Any:
         """One attempt at the RPC that takes this request."""
@@ -94,7 +94,9 @@ class Connection:
 
 
 class Client:
-    def __init__(self) -> None:
+    def __init__(self, job_id: str = "") -> None:
+        """The history names that job for this client's requests."""
+        self._job_id = job_id
         #: How long a call waits for an answer. The service remembers a request for twice as long.
         self.patience_s = 30.0
         self._lock = threading.Lock()
@@ -127,7 +129,7 @@ class Client:
             old = self._connection
             if old is not None and old.endpoint.run_id == endpoint.run_id:
                 return old
-            self._connection = Connection(endpoint)
+            self._connection = Connection(endpoint, self._job_id)
             if old is not None:
                 old.channel.close()
             return self._connection

@@ -32,7 +32,8 @@ class Session:
             node_id=ray.get_runtime_context().get_node_id(),
             protocol=protocol.PROTOCOL,
         )
-        self.client = Client()
+        # The broker acts for every job, and not for the one that happened to start it.
+        self.client = Client("" if worker_id else process.job_id())
         #: By id, until each is removed.
         self.groups: dict[str, CachedGroup] = {}
         self.subscription = Subscription(self.client, self.process.worker_id, self.groups)

@@ -206,6 +206,12 @@ def _creatable(meta: Any) -> Any:
     return exported
 
 
+def concurrency_groups(cls: Any) -> list[str]:
+    """The names of an actor class's own."""
+    names = cls.__ray_metadata__.concurrency_groups or ()
+    return [name for name in names if not name.startswith("_ray_system")]
+
+
 def with_keyword(exported: Any, name: str) -> Any:
     """A copy of an exported actor class, for which Ray accepts one more keyword argument."""
     meta = copy.copy(exported.__ray_metadata__)

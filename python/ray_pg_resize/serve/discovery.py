@@ -58,6 +58,11 @@ def restart_controller() -> None:
             "Serve's controller has restarted, but not on this release. Install release "
             f"{protocol.RELEASE} on the head node, and in the controller's runtime environment."
         )
+    if why_off():
+        raise ValueError(
+            "Serve's controller has restarted, but without ray-pg-resize. Either the head node "
+            f"lacks the package, {serve.CALLBACK_VARIABLE} is empty, or its log says why."
+        )
 
 
 def groups() -> dict[str, service_pb2.GroupSummary]:
@@ -103,3 +108,14 @@ def groups_named(name: str) -> list[service_pb2.GroupSummary] | None:
         if name in (app, f"{app}/{each['name']}")
     ]
     return [summary for key, summary in groups().items() if key in names] if names else None
+
+
+@remote.on_cluster
+def deployments_in(name: str) -> list[str]:
+    """Those that use the group of that name, each as APP/DEPLOYMENT."""
+    return [
+        f"{app}/{each['name']}"
+        for app, described in serve.applications().items()
+        for each in described["deployments"].values()
+        if group_name(app, each) == name
+    ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
 import uuid
@@ -91,14 +92,15 @@ class Service:
     async def _tell_of_decisions(self, metrics: Metrics) -> None:
         """A moment later, because a resize is waiting for the event loop."""
         # The job that started the service would be shown everyone's.
-        process.keep_standard_output_from_drivers()
+        with contextlib.suppress(OSError):  # The disk is full.
+            process.keep_standard_output_from_drivers()
         while True:
             await asyncio.sleep(_LOG_EVERY_S)
             lines = []
             while self._decided:
                 metrics.record(decision := self._decided.popleft())
                 lines.append(f"{entry_of(decision)}\n")
-            if lines:
+            with contextlib.suppress(OSError):
                 print("".join(lines), end="", flush=True)
 
     async def _announced(self) -> service_pb2.Endpoint:

@@ -161,9 +161,10 @@ class Tracker:
 
     def _cancel_rebuilding(self) -> None:
         if self._rebuildable and tasks.is_rebuilding():
+            # By force, because another bundle may have the carrier's id by now.
             _cancel(
                 {
-                    tasks.ref_of(object_id): group.view.gives_away(index)
+                    tasks.ref_of(object_id): True
                     for object_id, group, index, generation in self._rebuildable
                     if group.view.generation(index) != generation
                 }

@@ -150,7 +150,7 @@ class Coordinator:
         for worker in self._workers.values():
             worker.saving = None if worker.saving == step else worker.saving
 
-    def give_up(self, error: Raised | Exception) -> None:
+    def give_up(self, error: Raised | BaseException) -> None:
         """The run ends with the first such error, once the last good step is saved."""
         if not isinstance(self._ending, Fail):
             self._ending, self._ender = Fail(error), None

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import itertools
 import math
 import os
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import ray
@@ -104,8 +107,31 @@ def run(
 
     with keeper_for(checkpoint_dir) as keeper, Workers(group, Trainer, settings) as workers:
         decider = coordinator.Coordinator(least, failures, settings, keeper.step)
-        result: T = _Driver(group, workers, ray.put(function), decider, keeper, progress).drive()
+        driver = _Driver(group, workers, ray.put(function), decider, keeper, progress)
+        saves = checkpoint_dir is not None
+        with _on_first_ctrl_c(driver.interrupt) if saves else contextlib.nullcontext():
+            result: T = driver.drive()
         return result
+
+
+@contextlib.contextmanager
+def _on_first_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
+    """In place of its KeyboardInterrupt. A program's own handler is left alone."""
+    usual = signal.default_int_handler
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not usual:
+        yield
+        return
+
+    def handler(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        action()
+
+    signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def _insistently(method: Any, *args: Any) -> Any:
@@ -138,10 +164,18 @@ class _Driver:
         self._rank_0: Any = None
         self._uploader: Any = None
         self._now = 0.0
+        self._interrupted = False
+
+    def interrupt(self) -> None:
+        self._interrupted = True
 
     def drive(self) -> Any:
         last = time.monotonic()
         while True:
+            if self._interrupted:
+                self._interrupted = False
+                self._progress.say("Saving after this step. Press Ctrl-C again to stop at once.")
+                self._decider.give_up(KeyboardInterrupt())
             more_to_come = self._follow_members()
             for effect in self._decider.decide(self._now, more_to_come):
                 if isinstance(effect, effects.Finish):
@@ -268,7 +302,7 @@ class _Driver:
             case effects.Fail(Raised() as raised):
                 cause = cause_of(RayError.from_bytes(raised.error))
                 raise cause from cause.__cause__
-            case effects.Fail(Exception() as error):
+            case effects.Fail(BaseException() as error):
                 raise error
 
     def _why_no_more(self) -> str:

@@ -47,7 +47,7 @@ class Finish:
 
 @dataclass(frozen=True)
 class Fail:
-    error: Raised | Exception
+    error: Raised | BaseException
 
 
 Effect = Send | Interrupt | Kill | Say | Finish | Fail

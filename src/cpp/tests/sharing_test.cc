@@ -44,7 +44,33 @@ class Victims : public Story {
 
   // The submitter speaks.
   std::string Works(std::vector<uint32_t> busy) {
-    return Tell(Report{kGroup, WorkerId('1'), ++reports_, version(), std::move(busy)});
+    return Tell(Report{kGroup,
+                       WorkerId('1'),
+                       ++reports_,
+                       version(),
+                       std::move(busy),
+                       {},
+                       0,
+                       0,
+                       /*clear_version=*/version()});
+  }
+
+  // Ids are free for use again once the submitter has spoken and the actors have been counted.
+  void LetIdsClear() {
+    Obey();
+    Works({});
+    for (int i = 0; i < 3; ++i) {
+      After(2000);
+      Obey();
+    }
+  }
+
+  Decision LastDecision(Event event) const {
+    Decision last;
+    for (const Entry& entry : journal_) {
+      for (const Decision& each : entry.decisions) last = each.event == event ? each : last;
+    }
+    return last;
   }
 
   size_t Draining() const { return group().draining().size(); }
@@ -144,6 +170,65 @@ TEST_F(Victims, GetTheCarrierBackThatTheirPreemptorLetsGoOf) {
   ASSERT_EQ(Table(kRival), "0:READY@a");
   EXPECT_FALSE(Has(Ask(RemoveBundles{kRival, "over", "", 0, {0}, 0}), "remove c2"));
   EXPECT_EQ(Table(), "0:READY@a 1:READY@a 3:READY@a");
+}
+
+TEST_F(Victims, LeaveNoIdForReuseThatANewServiceWouldRetire) {
+  tuning_.ids_before_reuse = 1;
+  Restart();
+  Works({});
+  Obey();
+  nodes_['a'].available["CPU"] = 4;
+  Look();
+  Add({Cpus(1)});
+  Obey();
+  Remove({3});
+  nodes_['a'].available["CPU"] = 3;
+  LetIdsClear();
+  RivalAsks({Cpus(1)});
+  Works({});
+  Obey();
+  ASSERT_EQ(group().At(4).record.reused_carrier, CarrierId(kGroup, 3));
+
+  // The rival's silent submitter holds the hand-back up, and the heir is removed meanwhile.
+  GetGroup join;
+  join.group_id = kRival;
+  join.process = {WorkerId('2'), NodeId('a')};
+  Ask(join);
+  Ask(RemoveBundles{kRival, "over", "", 0, {0}, 0});
+  ASSERT_TRUE(IsArriving(group().At(4).record));
+  Remove({4});
+  nodes_['a'].available["CPU"] = 4;
+  LetIdsClear();
+  Add({Cpus(1)});
+  Obey();
+  ASSERT_EQ(Table(), "0:READY@a 1:READY@a 5:READY@a");
+  Restart();
+  Obey();
+  EXPECT_EQ(LastDecision(Event::kLost).indexes, std::vector<uint32_t>{});
+  EXPECT_EQ(group().At(5).record.reused_carrier, "");
+}
+
+TEST_F(Victims, AreNotBlamedOnAnOwnerThatLetsGoEarly) {
+  RivalAsks({Cpus(1)});
+  Tell(Request{++last_call_, RemoveBundles{kGroup, "early", "", 0, {2}, 0}, kJob});
+  const Decision last = LastDecision(Event::kPreempted);
+  EXPECT_EQ(last.cause.for_group.value().group_id, kRival);
+  EXPECT_EQ(last.cause.job_id, "");
+}
+
+TEST_F(Victims, OfAnEndlessDrainOfTheirNodeKeepNoReplacementWaitingForTheirActors) {
+  nodes_['b'] = {NodeId('b'), {}, {{"CPU", 3}}, {{"CPU", 3}}};
+  Restart();
+  Recount({{ActorId('1'), false, CarrierId(kGroup, 0), {}, /*may_restart=*/true}});
+  Works({});
+  Look();
+  Ask(DrainNode{NodeId('a'), INFINITY});
+  Look();
+  for (const std::string name : {"c3", "c4", "c5"}) {
+    Done("create " + name);
+    Seen(name, kPlaced, "b");
+  }
+  EXPECT_EQ(Table(), "0:DRAINING@a 1:DRAINING@a 2:DRAINING@a 3:READY@b 4:READY@b 5:READY@b");
 }
 
 TEST_F(Victims, AreNotChosenOnASnapshotThatCountsACarrierTwice) {

@@ -57,7 +57,7 @@ void Story::CreateRival(const std::vector<BundleSpec>& bundles, int64_t priority
 
 std::string Story::Restart() {
   ops_.clear();
-  core_ = std::make_unique<Core>(now_ms_);
+  core_ = std::make_unique<Core>(now_ms_, tuning_);
   EXPECT_EQ(core_->Load(now_ms_, journal_), "");
   return Tell(Tick{});
 }

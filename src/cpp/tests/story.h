@@ -79,6 +79,7 @@ class Story : public testing::Test {
   Reply reply_;  // The latest.
   std::map<std::string, NativeSpec> specs_;
   GroupSettings settings_;  // For Begin.
+  Tuning tuning_;           // For Restart.
   int64_t retry_ms_ = 0;    // For Seen.
   uint64_t last_call_ = 0;
   int64_t now_ms_ = 1700000000000;

@@ -28,6 +28,8 @@ logger = logging.getLogger("ray.serve")
 
 # By then a replica that still has no bundle is taken to lack room.
 _PLACED_WITHIN_S = 3
+# Stopping the last that serve interrupts service, so a notice or a node's start is waited out.
+_LAST_WAITS_S = 600
 _SERVING = {"RUNNING", "UPDATING", "PENDING_MIGRATION"}
 _COUNTED = "STARTING", "RECOVERING", "UPDATING", "RUNNING"
 
@@ -113,7 +115,8 @@ class Scheduler:
         """One bundle's worth, if all its room is serving and would suit the new version."""
         plan = self._deployments.plans.get(deployment_id)
         waiting = [each for each in self._waiting.values() if each.deployment == deployment_id]
-        if not plan or all(time.monotonic() < each.since + _PLACED_WITHIN_S for each in waiting):
+        waited_s = max((time.monotonic() - each.since for each in waiting), default=0)
+        if not plan or waited_s < _PLACED_WITHIN_S:
             return 0
         with self._groups.lock:
             pool = self._groups.pools.get(plan.group_name)
@@ -121,6 +124,8 @@ class Scheduler:
                 return 0
             own = {i: each for i, each in pool.held.items() if each.deployment == deployment_id}
             if any(each.stopping or pool.shapes.get(i) not in plan.kind for i, each in own.items()):
+                return 0
+            if len(own) == 1 and waited_s < _LAST_WAITS_S:
                 return 0
             housed = {replica_id for each in own.values() for replica_id in each.replicas}
         states = self._controller.replicas(deployment_id)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import pkgutil
 
 import ray
 
@@ -20,13 +18,6 @@ _enabled = False
 
 def enabled_mark(controller_id: str) -> bytes:
     return f"{controller_id} protocol {protocol.PROTOCOL}".encode()
-
-
-def on_start() -> None:
-    """ray_pg_resize_install.pth makes this the callback, and sets the user's own aside."""
-    if users_callback := os.environ.get("_RAY_PG_RESIZE_USERS_CALLBACK"):
-        pkgutil.resolve_name(users_callback)()
-    enable()
 
 
 def enable() -> None:

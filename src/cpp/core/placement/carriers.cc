@@ -275,7 +275,8 @@ void Carriers::On(Group& group, Bundle& bundle, const NativeEvent& event) {
       batches_.dirty.insert(batches_.Of(group, group.At(*successor)).batch->rank);
     } else {
       homes_.Forget(event.id);
-      if (event.reusable && !bundle.record.released && !HasInherited(bundle.record) &&
+      // Each new service retires an heir's own id again, whoever has it by then.
+      if (event.reusable && !bundle.record.released && !bundle.record.transfer &&
           bundle.record.index >= batches_.Of(group).first_own_index) {
         freed_.emplace_back(group.id(), bundle.record);
       }

@@ -23,7 +23,8 @@ bool Yields::WantsSuccessor(const Group& group, const Bundle& old,
                             const Replacing& replaces) const {
   // Its actors would never be ended, and nothing could start in the replacement meanwhile.
   const bool endless = MsIn(replaces.drain_timeout_s.value_or(NoticeOf(group.record()))) == kNever;
-  return (!endless || replaces.node_drains) && !IsLeaving(old.record) &&
+  const bool ends_with_its_node = replaces.node_drains && old.record.node_draining;
+  return (!endless || ends_with_its_node) && !IsLeaving(old.record) &&
          usage_.KeepsActors(group, old);
 }
 

@@ -144,6 +144,10 @@ Bundle& Group::Append(const BundleSpec& spec, uint32_t batch, std::optional<Tran
 void Group::NoteCause(BundleRecord& record) const {
   if (TakesWork(record.state) && !record.yields) return record.cause.reset();
   if (!context_.cause) return;
+  // An owner that lets go of a victim early is not why it went.
+  const Origin origin = context_.cause->origin;
+  if (record.cause && IsOusted(record) && origin != Origin::kLoss && origin != Origin::kNodeDrain)
+    return;
   record.cause = {context_.cause->origin, context_.cause->job_id,
                   record.cause ? record.cause->for_group : std::nullopt};
 }

@@ -108,6 +108,16 @@ void Actors::NoteEnded(const std::string& key, Actor& actor) {
   ended_[{actor.group_id, actor.index}].push_back(key);
 }
 
+// It is named once its bundle is found to be lost.
+void Actors::NoteCasualty(const std::string& key) {
+  const auto it = actors_.find(key);
+  const Bundle* bundle = it == actors_.end() ? nullptr : LiveBundleOf(it->second);
+  if (bundle == nullptr) return;
+  const Actor& actor = it->second;
+  const bool has_restarted = actor.may_restart && !bundle->record.node_ids.empty();
+  if (!actor.named || has_restarted) casualties_[{actor.group_id, actor.index}].push_back(key);
+}
+
 void Actors::NameEnded() {
   for (Decision& decision : context_.decisions) {
     if (!EndsWork(decision.event)) continue;
@@ -188,11 +198,7 @@ void Actors::On(const ActorList& list) {
     // It waited for room when this was read, and may have been put in a carrier since.
     if (!info.dead && KindOf(carrier) == IdKind::kAnchor) continue;
     if (info.dead || KindOf(carrier) != IdKind::kCarrier) {
-      if (const auto it = actors_.find(info.actor_id); info.lost_its_room && it != actors_.end() &&
-                                                       !it->second.named &&
-                                                       LiveBundleOf(it->second) != nullptr) {
-        casualties_[{it->second.group_id, it->second.index}].push_back(info.actor_id);
-      }
+      if (info.lost_its_room) NoteCasualty(info.actor_id);
       Drop(info.actor_id);
       if (info.dead && recount_op_ != 0) died_during_recount_.insert(info.actor_id);
       continue;

@@ -80,6 +80,7 @@ class Actors {
   // In place of the entry `was`, which may be the same actor's claim.
   void Hold(const std::string& key, Actor actor, const std::string& was);
   void Drop(const std::string& key);
+  void NoteCasualty(const std::string& key);
   void NoteEnded(const std::string& key, Actor& actor);
   Bundle* LiveBundleOf(const Actor& actor);
   // Whether a confirmed actor's carrier will never again be its bundle's.
