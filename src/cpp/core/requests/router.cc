@@ -56,11 +56,13 @@ void Router::On(const Abandon& abandon) {
 }
 
 void Router::On(const Tick&) {
-  // As ever, a step makes at most one resize, so that each is an entry of its own.
+  // As ever, a step makes at most one resize or drain of a node, so that each is an entry of its
+  // own.
   bool resized = false;
   for (Request& request : std::exchange(waiting_, {})) {
     const bool resizes = std::holds_alternative<Resize>(request.body) ||
-                         std::holds_alternative<TransferBundles>(request.body);
+                         std::holds_alternative<TransferBundles>(request.body) ||
+                         std::holds_alternative<DrainNode>(request.body);
     if (resizes && !MustWait(request) && std::exchange(resized, true)) {
       waiting_.push_back(std::move(request));
     } else {
