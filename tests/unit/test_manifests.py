@@ -14,6 +14,7 @@ from ray.scripts.scripts import start
 
 from ray_pg_resize import protocol
 from ray_pg_resize.serve.config_file import findings
+from ray_pg_resize.serve.config_reader import Document
 from tests.support import ROOT
 
 KUBERNETES = "1.32"
@@ -170,7 +171,7 @@ def test_a_cluster_names_the_images_ray(spec):
 
 
 def test_the_services_application_is_an_elastic_example():
-    found = {each.where: each.level for each in findings(SERVE_CONFIG)}
+    found = {each.where: each.level for each in findings(Document(SERVE_CONFIG))}
     assert found == {"controller_options": "ok", "model/Model": "ok"}
     module, name = SERVE_CONFIG["applications"][0]["import_path"].split(":")
     assert f"\n{name} = Model.bind(" in (ROOT / "examples" / f"{module}.py").read_text()

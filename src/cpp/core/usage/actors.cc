@@ -163,14 +163,15 @@ void Actors::End(const Group& group, const Bundle& bundle) {
 }
 
 void Actors::LeaveToRay(const Group& group, const Bundle& bundle) {
+  const auto successor = group.SuccessorOf(bundle.record.index);
   for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
     Actor& actor = actors_.at(key);
     if (!HasEnded(bundle.record)) NoteEnded(key, actor);
-    actor.left_until_ms = context_.now_ms + kLeftToRayMs;
-    if (!actor.may_restart) continue;
-    if (const auto successor = group.SuccessorOf(actor.index)) {
+    // One that has yet to start would do so in the successor, which gets the carrier's id.
+    actor.left_until_ms = context_.now_ms + (successor ? 0 : kLeftToRayMs);
+    if (actor.may_restart && successor) {
       loads_.AddActor(group, actor.index = *successor, key, actor.resources);
-    } else if (actor.proof == Proof::kConfirmed) {
+    } else if (actor.proof == Proof::kConfirmed && (actor.may_restart || successor)) {
       context_.effects.push_back(KillActor{key});
     }
   }
