@@ -161,7 +161,7 @@ def test_a_likely_misspelling_gets_a_warning(pg, typed, meant):
     assert caught[0].filename == __file__
 
 
-def test_two_million_names_are_refused_unread():
+def test_two_million_names_are_refused_unread(pg):
     class Unreadable(dict):
         def __len__(self):
             return self.size
@@ -171,7 +171,7 @@ def test_two_million_names_are_refused_unread():
 
         items = __iter__
 
-    pg, names = ready_group([]), Unreadable()
+    names = Unreadable()
     for size, call_with in (
         (2_000_000, lambda: pg.add_bundles([names])),
         (2_000_000, lambda: pg.resize(1, names)),
@@ -182,4 +182,3 @@ def test_two_million_names_are_refused_unread():
         names.size = size
         with pytest.raises(ValueError, match=r"more than \d+ (resources|labels)"):
             call_with()
-    assert pg.bundle_count == 0

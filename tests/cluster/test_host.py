@@ -37,7 +37,9 @@ class Rig:
 
     async def receipts(self):
         values = await self.kv.get(await self.kv.keys(b"journal/"))
-        stored = [records.Record.take(0, {0: value}).take_entries() for value in values.values()]
+        stored = [
+            records.Record.take(0, {0: value}).take_contents()[0] for value in values.values()
+        ]
         return [sum(len(entry.receipts) for entry in entries) for entries in stored]
 
 

@@ -135,7 +135,10 @@ def test_a_lost_result_of_a_removed_bundle_raises(cluster):
 
 
 def test_object_store_memory_never_reaches_ray():
-    store = {"object_store_memory": 1 << 20}
+    def live_nodes():
+        return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+    store, before = {"object_store_memory": 1 << 20}, live_nodes()
     with pytest.warns(DeprecationWarning):
         pg = ready_group([{**CPU, **store}, store, {**CPU, "object_store_memory": 1e13}])
     assert pg.bundle_specs[0] == {**CPU, **store}
@@ -147,4 +150,4 @@ def test_object_store_memory_never_reaches_ray():
         started(pg, 0, **store)
     pg.remove_bundles([0, 1])
     until_equal(reservations, {pg.id.hex(), carriers(pg)[2]})
-    assert pid_of(witness) == pid and all(node["Alive"] for node in ray.nodes())
+    assert pid_of(witness) == pid and live_nodes() == before

@@ -1,6 +1,7 @@
 """Programs that know nothing of the package."""
 
 import logging
+import re
 
 import pytest
 import ray
@@ -96,7 +97,8 @@ def test_a_clean_up_that_is_repeated_cancels_what_beacons_show():
 
 def test_the_owner_is_told_why_its_actor_died(caplog):
     def told():
-        return [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
+        lines = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
+        return [re.sub(r"\d\d:\d\d:\d\d", "noon", line) for line in lines]
 
     pg = ready_group([{"CPU": 4}] * 3, name="workers", preemptible=True, notice_s=0.2)
     actors = [started(pg, index, max_restarts=-1)[0] for index in range(3)]
@@ -105,9 +107,12 @@ def test_the_owner_is_told_why_its_actor_died(caplog):
     until_equal(lambda: len(pg.bundles()), 2)
     pg.remove_bundles([0], drain_timeout_s=600)
     pg.remove_bundles([0])
-    ready_group([{"CPU": 4}] * 3, priority=1)
+    ready_group([{"CPU": 4}] * 3, name="urgent", priority=1)
+    job = f"job {ray.get_runtime_context().get_job_id()}"
+    removed = f"removed at noon at the request of {job}"
+    preempted = f"preempted at noon for group 'urgent' (priority 1) of {job}"
     line = "Bundle %d of placement group 'workers' (%s) was %s, which ends "
     line += "this process's actors there."
     hope = " Those with a restart left may return in the replacement."
-    lines = [line % (0, pg.id.hex(), "removed"), line % (1, pg.id.hex(), "preempted") + hope]
+    lines = [line % (0, pg.id.hex(), removed), line % (1, pg.id.hex(), preempted) + hope]
     until_equal(told, lines)

@@ -28,17 +28,18 @@ def test_a_task_that_cannot_be_submitted_holds_no_drain():
     until_equal(pg.bundles, [])
 
 
-def test_a_round_that_raises_is_logged_and_its_tasks_are_still_cancelled(monkeypatch, caplog):
-    pg, cancel = ready_group([]), tasks.cancel
+def test_a_round_that_raises_is_logged_and_its_tasks_are_still_cancelled(
+    monkeypatch, caplog, tmp_path
+):
+    pg, cancel = ready_group([CPU]), tasks.cancel
 
     def fail_once(*refs, force):
         monkeypatch.setattr(tasks, "cancel", cancel)
         raise RuntimeError("not this time")
 
     monkeypatch.setattr(tasks, "cancel", fail_once)
-    (index,) = pg.add_bundles([{"CPU": 64}])
-    task = call.options(**within(pg, index)).remote(int)
-    pg.remove_bundles([index])
+    task = call.options(**within(pg, 0)).remote(int, call.remote(Gate(tmp_path)))
+    pg.remove_bundles([0])
     assert_fails_soon(task)
     assert "could not look after its tasks" in caplog.text and "not this time" in caplog.text
 

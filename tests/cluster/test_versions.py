@@ -115,7 +115,7 @@ def test_check_passes_on_a_full_cluster_and_leaves_nothing(cli):
     pg = ready_group([{"CPU": 4}])
     rival, before = ray.util.placement_group([CPU]), set(natives())
     lines = cli("check").splitlines()
-    checks = ["ray", "package", "service", "network", "autoscaler", "resize"]
+    checks = ["ray", "package", "service", "network", "autoscaler", "records", "resize"]
     assert [line.split()[:2] for line in lines] == [["ok", each] for each in checks], lines
     assert "None runs" in lines[4]
     until_equal(lambda: set(natives()), before | {rival.id.hex()})
