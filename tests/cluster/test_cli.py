@@ -43,7 +43,7 @@ def test_a_group_is_listed_shown_grown_and_explained(cli):
     assert shown.count("╭─ node ") == 2 and re.search(r"3 +PENDING +CPU=9", shown)
     for printed in (listed, shown):
         assert r"[red]x\x1b[2J" in printed and "\x1b" not in printed
-        assert max(map(len, printed.splitlines())) <= 80
+    assert max(map(len, shown.splitlines())) <= 80 and len(listed.splitlines()) == 2
     assert yaml.safe_load(cli("list", "--format", "yaml"))[0]["name"] == name
     bundles = json.loads(cli("show", name, "--format", "JSON"))["bundles"]
     assert [bundle["node_id"] for bundle in bundles] == nodes_of(pg)

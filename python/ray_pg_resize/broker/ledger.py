@@ -244,6 +244,8 @@ class Ledger:
             return False
         if wishes.usable_last_resorts(view, wish, self._labels):
             return False
+        if wish.among and not all(map(view.node, wishes.last_resorts(view, wish))):
+            return False  # The bundle that it named began to drain before it was placed.
         return not wish.patient or view.could_hold(NOTHING)
 
     def _review(self, now: float) -> None:

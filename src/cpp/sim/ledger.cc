@@ -434,7 +434,8 @@ void Ledger::OnPlaced(const std::string& id) {
 
 void Ledger::OnRemovedByHand(const std::string& id) {
   const auto table = tables_.find(HomeOf(id).first);
-  if (table == tables_.end() || last_seen_[id] == NativeState::kPlaced) return;
+  // One that has lost its node since it was last seen is waiting again, and so can be cancelled.
+  if (table == tables_.end() || (last_seen_[id] == NativeState::kPlaced && gcs_.Placed(id))) return;
   for (const auto& [record, deadline_ms] : table->second.rows) {
     const bool stands_for_it =
         KindOf(id) == IdKind::kProbe || id == CarrierOf(table->first, record);
