@@ -53,10 +53,11 @@ def _history_of(name: str, namespace: str | None, **filters: Any) -> list[rpg.Hi
 
 
 def _entry_data(entry: rpg.HistoryEntry) -> dict[str, Any]:
-    data = {**dataclasses.asdict(entry), "reason": entry.reason and entry.reason.value}
-    if entry.settings and entry.settings["notice_s"] == math.inf:
-        data["settings"]["notice_s"] = None
-    return data
+    return {
+        **dataclasses.asdict(entry),
+        "reason": entry.reason and entry.reason.value,
+        "settings": entry.settings and render.settings_data(entry.settings),
+    }
 
 
 @click.command()
@@ -162,11 +163,13 @@ def drain_node(
     timeout: float,
 ) -> None:
     """Keep new bundles off a node, and move every group's off it."""
+    from ray_pg_resize.operating import occupants
+
     if namespace is not None:
         raise click.UsageError("A node is drained for every namespace, so give no --namespace.")
     node_id = connection.find_node(node)
     if not (yes or dry_run):
-        drain = _agreed_drain(rpg.drain_node(node_id, dry_run=True)["groups"], drain)
+        drain = _agreed_drain(occupants(node_id, None, dry_run=True), drain)
     report = rpg.drain_node(node_id, drain_timeout_s=drain, dry_run=dry_run)
     if format != "table":
         render.dump(report, format)

@@ -54,6 +54,11 @@ def dump(data: Any, format: str, *, streaming: bool = False) -> None:
         click.echo(yaml.safe_dump(data, sort_keys=False, explicit_start=streaming), nl=False)
 
 
+def settings_data(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {name: None if value == math.inf else value for name, value in settings.items()}
+
+
 def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
     group = summary.group
     return {
@@ -65,10 +70,7 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
         "manager": group.settings.manager or None,
         "job_id": group.settings.job_id,
         "resources": dict(sorted(summary.held.items())),
-        **{
-            name: None if value == math.inf else value
-            for name, value in settings_of(group.sharing).items()
-        },
+        **settings_data(settings_of(group.sharing)),
         "bundles_by_state": {
             state.value: count for state, count in counts_of(summary.bundles_by_state).items()
         },

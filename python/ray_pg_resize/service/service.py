@@ -100,8 +100,9 @@ class Service:
             while self._decided:
                 metrics.record(decision := self._decided.popleft())
                 lines.append(f"{entry_of(decision)}\n")
-            with contextlib.suppress(OSError):
-                print("".join(lines), end="", flush=True)
+            if lines:
+                with contextlib.suppress(OSError):
+                    print("".join(lines), end="", flush=True)
 
     async def _announced(self) -> service_pb2.Endpoint:
         found = await self._kv.get([protocol.ENDPOINT_KEY])

@@ -37,12 +37,13 @@ def start(name: str) -> None:
         stdin=subprocess.PIPE,
         start_new_session=True,
     )
+    pipe = watcher.stdin
+    assert pipe is not None
+    os.set_blocking(pipe.fileno(), False)
 
     def beat() -> None:
-        assert watcher.stdin is not None
-        os.set_blocking(watcher.stdin.fileno(), False)
         with contextlib.suppress(OSError):  # The watcher is stopped, or has gone.
-            os.write(watcher.stdin.fileno(), b".")
+            os.write(pipe.fileno(), b".")
         asyncio.get_running_loop().call_later(_BEAT_EVERY_S, beat)
 
     beat()

@@ -161,14 +161,13 @@ class Tracker:
 
     def _cancel_rebuilding(self) -> None:
         if self._rebuildable and tasks.is_rebuilding():
-            # By force, because another bundle may have the carrier's id by now.
-            _cancel(
-                {
-                    tasks.ref_of(object_id): True
-                    for object_id, group, index, generation in self._rebuildable
-                    if group.view.generation(index) != generation
-                }
-            )
+            refs = [
+                tasks.ref_of(object_id)
+                for object_id, group, index, generation in self._rebuildable
+                if group.view.generation(index) != generation
+            ]
+            if refs:  # By force, because another bundle may have the carrier's id by now.
+                tasks.cancel(*refs, force=True)
 
 
 _lock = threading.Lock()
