@@ -126,7 +126,7 @@ def test_explain_says_how_long():
     pg.transfer_bundles([1], to=other, drain_timeout_s=700)
     deadlines = [each.deadline for each in pg.bundles()]
     until_equal(lambda: [e["deadline"] for e in pg.explain(as_data=True)["drains"]], deadlines)
-    assert re.search(r"bundle 0 waits for actor .*, at most until .* 4\d\d s|500 s", pg.explain())
+    assert re.search(r"bundle 0 waits for actor .*, at most until .* (4\d\d|500) s", pg.explain())
     assert [each["deadline"] for each in other.explain(as_data=True)["bundles"]] == deadlines[1:]
     assert "It waits at most until" in other.explain()
     del actors

@@ -14,7 +14,7 @@ NODES = TWO_NODES
 
 @pytest.fixture(autouse=True)
 def nodes(clean):
-    yield sorted(node["NodeID"] for node in ray.nodes())
+    yield sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
     resume_nodes()
 
 

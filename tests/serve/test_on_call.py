@@ -99,7 +99,8 @@ def test_draining_a_node_moves_replicas_and_spares_and_fails_no_request(serving,
         return ray.util.get_current_placement_group() is None
 
     handle = run(elastic(strategy="SPREAD", num_replicas=2, headroom=2))
-    pg, (going, staying) = settle(2, spares=2), sorted(node["NodeID"] for node in ray.nodes())
+    pg = settle(2, spares=2)
+    going, staying = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
     assert handle.call.remote(sees_no_group).result()
     leaving = {each["actor_id"] for each in replicas() if each["node_id"] == going}
     assert going in nodes_of(pg)
