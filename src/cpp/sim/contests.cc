@@ -174,6 +174,17 @@ void TwoThatGather(Stage& stage) {
     stage.world.Fail("two batches each hold a part");
 }
 
+// The node on which a gang lost its hand-over comes free, and Ray gives it to a younger one's
+// probe.
+void OnANodeThatWasPassedOver(Stage& stage) {
+  const std::string older = Ask(stage, 2);
+  Ask(stage, 2);
+  stage.gcs.QueueTasks(Resources::Requested({{"GPU", 1}}), 10000);
+  Offer(stage, 2, Strategy::kPack);
+  stage.world.RunFor(20000);
+  Expect(stage, older, "a younger gang took the room that came free for one that gathers");
+}
+
 // A batch that has lost a hand-over finds the line filled by bundles that can never be placed.
 void BesideACrowd(Stage& stage) {
   const std::string id = Ask(stage, 3), crowd = Ask(stage, 0);
@@ -245,7 +256,8 @@ void Contest(Stage& stage) {
   stage.world.random.Pick<void (*)(Stage&)>(
       {AgainstTasks, AgainstTasks, AfterLosingANode, AgainstAYoungerOne, TwoThatGather,
        BesideACrowd, AfterARestart, ForATightFit, BesideATransfer, ForTheRightNodes,
-       BesideItsSiblings, AfterWaitingForTheNodeThatDies, AgainstLaterRivals})(stage);
+       BesideItsSiblings, AfterWaitingForTheNodeThatDies, AgainstLaterRivals,
+       OnANodeThatWasPassedOver})(stage);
   if (stage.world.notes["probe"] > 10) stage.world.Fail("probes came and went without need");
 }
 

@@ -474,7 +474,7 @@ void Ledger::OnKill(const std::string& actor_id) {
   auto it = work_.actors.find(actor_id);
   if (it == work_.actors.end() || it->second.dead) return;
   const std::string& home = it->second.placement_group_id;
-  const Row* row = LiveRow(home);
+  const Row* row = left_behind_.count(actor_id) != 0 ? nullptr : LiveRow(home);
   if (KindOf(home) != IdKind::kCarrier ||
       (row != nullptr && !IsAt(row->record, TransferStage::kEvicted))) {
     world_.Fail("an actor in " + home + " was killed");

@@ -100,6 +100,8 @@ class Ledger {
   std::map<std::string, std::vector<uint32_t>> applied_;  // The indexes that each request added.
   std::map<std::string, NativeState> last_seen_;
   std::set<std::string> named_actors_;  // In the history.
+  // Those that cannot restart, and so ended with a bundle whose id has passed to a successor.
+  std::set<std::string> left_behind_;
   std::map<std::string, Cordon> cordons_;
   // The group and index that each transferred carrier went to last.
   std::map<std::string, std::pair<std::string, uint32_t>> heirs_;

@@ -29,6 +29,11 @@ MUTANTS = {
         "effects.push_back(Store{std::move(*entry)});",
         "context_.effects.push_back(Store{std::move(*entry)});",
     ),
+    "let-a-younger-gang-pass-a-gatherer": (
+        "core/scheduler/cycle.cc",
+        "queue_.KeepRoomForGatherer(batch);",
+        "",
+    ),
     "skip-the-fence": (
         "core/ray/native_groups.cc",
         "  native.spec.job_id = seen.job_id;",

@@ -61,6 +61,9 @@ void Ledger::CheckSuccession(const Table& table, const BundleRecord& successor) 
     world_.Fail(id + " was not its predecessor's to pass on");
   }
   heirs_[id] = {table.group.id, successor.index};
+  for (const auto& [actor_id, actor] : work_.actors) {
+    if (actor.placement_group_id == id && !actor.may_restart) left_behind_.insert(actor_id);
+  }
 }
 
 void Ledger::CheckOusting(const Table& table, const BundleRecord& victim) {

@@ -240,6 +240,14 @@ bool RayQueue::WouldTakePlannedRoom(const Demand& demand) {
   return false;
 }
 
+void RayQueue::KeepRoomForGatherer(Batch& batch) {
+  if (!gathering_.Gathers(batch)) return;
+  std::vector<Bundle*> bundles = batches_.Unplaced(batch);
+  for (Bundle* bundle : batches_.Members(batch, Carrier::kLeaving)) bundles.push_back(bundle);
+  if (const auto plan = MakePlan(cluster_, batches_.DemandOf(batch.group, bundles)))
+    reservations_.Promise(batch, bundles, *plan);
+}
+
 void RayQueue::Promise(Batch& batch, const Demand& demand, const Plan& plan) {
   const std::vector<Bundle*> bundles = batches_.Unplaced(batch);
   const auto& waiting = batches_.Of(batch.group).waiting;

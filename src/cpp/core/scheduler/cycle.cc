@@ -35,7 +35,10 @@ void Cycle::Schedule(Batch& batch) {
   }
   if (!batch.Preempts()) {
     queue_.Review(batch);
-    if (batch.Count(Carrier::kLeaving) > 0) return void(allocator_.Defer(batch));
+    if (batch.Count(Carrier::kLeaving) > 0) {
+      queue_.KeepRoomForGatherer(batch);
+      return void(allocator_.Defer(batch));
+    }
     if (batch.CountUnplaced() > 0 && !FindRoom(batch, kept)) return;
     queue_.HandOver(batch);
   }
