@@ -27,6 +27,12 @@ def core() -> Iterator[Result]:
             "Core: a resize at 10,000 bundles on 1,000 nodes (against 100 on 10)",
             2,
         ),
+        (
+            "add_among_queues_us",
+            "Core: a resize among 1,000 queues and 10,000 bundles (against no queues)",
+            2,
+        ),
+        ("add_among_waiting_queues_us", "Core: the same while another queue waits", 2),
         ("bind_and_release_us", "Core: choosing among 1,000 bundles (against 10)", None),
         (
             "add_beside_hopeless_us",

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from ray_pg_resize.executor import ElasticExecutor, TaskFuture
     from ray_pg_resize.group import ResizablePlacementGroup
     from ray_pg_resize.operating import drain_node, history, resume_node
+    from ray_pg_resize.queueing import queues, set_queues, usage
     from ray_pg_resize.snapshot import GroupSnapshot
     from ray_pg_resize.submission.context import BindAtSubmission
 
@@ -71,8 +72,11 @@ __all__ = [
     "install",
     "list_placement_groups",
     "placement_group",
+    "queues",
     "resume_node",
+    "set_queues",
     "uninstall",
+    "usage",
 ]
 
 _HOMES = (
@@ -82,6 +86,7 @@ _HOMES = (
     "submission.context",
     "api",
     "operating",
+    "queueing",
     "executor",
     "actor_group",
 )

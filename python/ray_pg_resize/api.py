@@ -15,7 +15,6 @@ from ray_pg_resize.protocol import ids
 from ray_pg_resize.submission import context, installing
 
 
-@remote.on_cluster
 def placement_group(
     bundles: Sequence[Mapping[str, float]],
     strategy: str | None = None,
@@ -29,13 +28,15 @@ def placement_group(
     preemptible: bool = False,
     min_bundles: int = 0,
     notice_s: float = DEFAULT_NOTICE_S,
+    queue: str | None = None,
 ) -> ResizablePlacementGroup:
     """Creates a resizable group. The arguments are those of ``ray.util.placement_group``.
 
     ``bundles`` may be empty, and then the group is CREATED on return.
 
     Waiting bundles get room in order of ``priority``. A ``preemptible`` group gives bundles to
-    higher priorities, down to ``min_bundles``, each after draining for ``notice_s``.
+    higher priorities, down to ``min_bundles``, each after draining for ``notice_s``. It is in the
+    ``queue`` given, or else in the one that ``RAY_PG_RESIZE_QUEUE`` names, or else in "default".
 
     >>> pg = rpg.placement_group([{"CPU": 1}], strategy="SPREAD")
     >>> pg.wait(30)
@@ -48,11 +49,16 @@ def placement_group(
         specs = arguments.bundle_specs(bundles, bundle_label_selector)
     except TypeError as error:  # As Ray's own does.
         raise ValueError(str(error)) from None
+    queue = arguments.queue_or_the_jobs(queue)
     sharing = arguments.sharing(
-        priority=priority, preemptible=preemptible, min_bundles=min_bundles, notice_s=notice_s
+        priority=priority,
+        preemptible=preemptible,
+        min_bundles=min_bundles,
+        notice_s=notice_s,
+        **({} if queue is None else {"queue": queue}),
     )
     # The defaults are left out, so that any stored format will do for them.
-    usual = not (priority or preemptible or min_bundles) and notice_s == DEFAULT_NOTICE_S
+    usual = not (priority or preemptible or min_bundles or queue) and notice_s == DEFAULT_NOTICE_S
     group_id = groups.create(
         settings, specs, detached=lifetime == "detached", sharing=None if usual else sharing
     )

@@ -1,4 +1,4 @@
-"""The plain values that a group hands out."""
+"""The plain values that groups and queues hand out."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.protos import records_pb2, service_pb2
 
 DEFAULT_NOTICE_S = 30.0
 # A drain with this deadline has none.
@@ -181,10 +181,35 @@ def counts_of(bundles_by_state: Iterable[int]) -> dict[BundleState, int]:
 
 
 def settings_of(sharing: records_pb2.Sharing) -> dict[str, Any]:
-    """The four that ``configure`` takes."""
+    """Those that ``configure`` takes."""
     return {
         "priority": sharing.priority,
         "preemptible": sharing.preemptible,
         "min_bundles": sharing.min_bundles,
         "notice_s": sharing.notice_s if sharing.HasField("notice_s") else DEFAULT_NOTICE_S,
+        **({"queue": sharing.queue} if sharing.queue else {}),
+    }
+
+
+def _sorted(amounts: Mapping[str, float]) -> dict[str, float]:
+    return dict(sorted(amounts.items()))
+
+
+def queues_data(answer: service_pb2.QueuesReply) -> dict[str, dict[str, Any]]:
+    return {
+        each.settings.name: {
+            "guarantee": _sorted(each.guarantee),
+            "limit": _sorted(each.settings.limit),
+            "weight": each.settings.weight,
+            "priority": each.settings.priority,
+            "max_notice_s": each.settings.max_notice_s,
+            "share": _sorted(each.share),
+            "held": _sorted(each.held),
+            "borrowed": {
+                name: round(max(amount - each.guarantee[name], 0.0), 4)
+                for name, amount in _sorted(each.held).items()
+            },
+            "waiting": _sorted(each.waiting),
+        }
+        for each in answer.queues
     }

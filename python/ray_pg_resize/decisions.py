@@ -8,7 +8,13 @@ from typing import Any
 
 from ray_pg_resize.bundle import DrainReason, settings_of, unix_seconds
 from ray_pg_resize.protos import records_pb2
-from ray_pg_resize.text import bundles_named, group_named, printable, sharing_in_words
+from ray_pg_resize.text import (
+    bundles_named,
+    group_named,
+    printable,
+    queue_in_words,
+    sharing_in_words,
+)
 
 _Decision, _Cause = records_pb2.Decision, records_pb2.Cause
 _MOST_ACTORS_NAMED = 10
@@ -27,6 +33,8 @@ _PARTICIPLES = {
     _Decision.GROUP_REMOVED: "removed",
     _Decision.NODE_DRAINED: "drained",
     _Decision.NODE_RESUMED: "resumed",
+    _Decision.QUEUE_CHANGED: "set",
+    _Decision.QUEUE_REMOVED: "removed",
 }
 _ORIGINS = {
     _Cause.NODE_DRAIN: " to empty the node",
@@ -42,12 +50,15 @@ class HistoryEntry:
     #: In Unix seconds.
     time: float
     #: ADDED, READY, NOTICE, SPARED, PREEMPTED, MOVED, TRANSFERRED, REMOVED, LOST,
-    #: SETTINGS_CHANGED, GROUP_CREATED, GROUP_REMOVED, NODE_DRAINED or NODE_RESUMED.
+    #: SETTINGS_CHANGED, GROUP_CREATED, GROUP_REMOVED, NODE_DRAINED, NODE_RESUMED,
+    #: QUEUE_CHANGED or QUEUE_REMOVED.
     event: str
-    #: These three are None for a node's events.
+    #: These three are None for a node's or a queue's events.
     group_id: str | None
     group_name: str | None
     priority: int | None
+    #: The queue that changed, or that the group named.
+    queue: str | None
     bundles: list[int]
     #: Of the bundles, or of their first parts. None if they had none.
     node_id: str | None
@@ -75,7 +86,7 @@ def date_and_time(unix_s: float) -> str:
 
 
 def _party(party: records_pb2.Party) -> str:
-    return group_named(party.name, party.group_id, party.priority)
+    return group_named(party.name, party.group_id, party.priority, party.queue)
 
 
 def cause_in_words(cause: records_pb2.Cause, *, transferred: bool = False) -> str:
@@ -90,7 +101,7 @@ def cause_in_words(cause: records_pb2.Cause, *, transferred: bool = False) -> st
 def _subject(decision: records_pb2.Decision) -> str:
     nodes = " and ".join(node_id[:8] for node_id in dict.fromkeys(decision.node_ids))
     if not decision.group.group_id:
-        return f"node {nodes}"
+        return f"queue {decision.group.queue!r}" if decision.group.queue else f"node {nodes}"
     if not decision.indexes:
         return _party(decision.group)
     where = f" on node {nodes}" * bool(nodes)
@@ -110,6 +121,8 @@ def _sentence(decision: records_pb2.Decision) -> str:
     words += f"{cause_in_words(decision.cause, transferred=transferred)}."
     if decision.HasField("sharing"):
         words += f" It has {sharing_in_words(decision.sharing)}."
+    if decision.HasField("queue"):
+        words += f" It has {queue_in_words(decision.queue)}."
     if actors := decision.actor_ids:
         more = len(actors) - _MOST_ACTORS_NAMED
         words += (
@@ -132,6 +145,7 @@ def entry_of(decision: records_pb2.Decision) -> HistoryEntry:
         group_id=group.group_id or None,
         group_name=group.name if group.group_id else None,
         priority=group.priority if group.group_id else None,
+        queue=group.queue or None,
         bundles=list(decision.indexes),
         node_id=next(iter(decision.node_ids), None),
         reason=reason if decision.HasField("reason") else None,

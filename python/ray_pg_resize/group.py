@@ -161,6 +161,7 @@ class ResizablePlacementGroup(PlacementGroup):
         preemptible: bool | None = None,
         min_bundles: int | None = None,
         notice_s: float | None = None,
+        queue: str | None = None,
     ) -> None:
         """Changes the settings that are given. They are those of ``rpg.placement_group``.
 
@@ -173,6 +174,7 @@ class ResizablePlacementGroup(PlacementGroup):
             "preemptible": preemptible,
             "min_bundles": min_bundles,
             "notice_s": notice_s,
+            "queue": queue,
         }
         sharing = arguments.sharing(**{name: v for name, v in given.items() if v is not None})
         self._change(service_pb2.ConfigureRequest(sharing=sharing))
@@ -180,7 +182,7 @@ class ResizablePlacementGroup(PlacementGroup):
     @property
     @remote.on_cluster
     def sharing(self) -> dict[str, Any]:
-        """The four settings that ``configure`` takes, as the service has them now."""
+        """The settings that ``configure`` takes, with ``queue`` only if the group names one."""
         request = service_pb2.GetGroupRequest(
             group_id=self._group_id, since=self._cached().view.version
         )

@@ -17,7 +17,6 @@ from ray_pg_resize.protos import service_pb2
 from ray_pg_resize.submission.context import required_group_id
 
 _LONGEST_NAME = 1024
-_LATEST_S = 1e12
 
 
 def _id_in_hex(value: Any, kind: Any, what: str, digits: str) -> str:
@@ -34,6 +33,7 @@ def history(
     *,
     since: float | datetime.datetime | None = None,
     actor_id: str | ray.ActorID | None = None,
+    queue: str | None = None,
 ) -> list[HistoryEntry]:
     """What the service has decided, oldest first: all of it, or what matches every argument given.
 
@@ -41,6 +41,7 @@ def history(
         group: A group, its name, or the start of its id. It may have been removed.
         since: In Unix seconds, or as a datetime.
         actor_id: Only what ended this actor. The start of its id will do.
+        queue: Only what happened to this queue, and to the groups that were in it at the time.
 
     >>> [entry.event for entry in rpg.history(pg)]
     ['GROUP_CREATED', 'ADDED', 'READY']
@@ -53,8 +54,9 @@ def history(
     elif group is not None:
         request.group = required_group_id(group)
     if since is not None:
-        unix_s = since.timestamp() if isinstance(since, datetime.datetime) else since
-        request.since_ms = int(1000 * min(arguments.seconds(unix_s, "since"), _LATEST_S))
+        request.since_ms = arguments.unix_ms(since, "since")
+    if queue is not None:
+        request.queue = arguments.sharing(queue=queue).queue
     if actor_id is not None:
         request.actor_id = _id_in_hex(actor_id, ray.ActorID, "actor_id", "6,32")
     process.connect()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from ray_pg_resize.bundle import counts_of, settings_of, unix_seconds
@@ -30,8 +30,21 @@ def bundles_named(indexes: Iterable[int]) -> str:
     return f"bundle{'s' * (len(listed) > 1)} {ranges(listed)}"
 
 
-def group_named(name: str, group_id: str, priority: int) -> str:
-    return f"group {repr(name) if name else group_id[:12]} (priority {priority})"
+def group_named(name: str, group_id: str, priority: int, queue: str | None = None) -> str:
+    in_queue = f"queue {queue!r}, " * bool(queue)
+    return f"group {repr(name) if name else group_id[:12]} ({in_queue}priority {priority})"
+
+
+def amounts_in_words(resources: Mapping[str, float]) -> str:
+    return "{" + ", ".join(f"{name!r}: {resources[name]:.14g}" for name in sorted(resources)) + "}"
+
+
+def queue_in_words(queue: records_pb2.Queue) -> str:
+    limit = f"limit {amounts_in_words(queue.limit)}, " * bool(queue.limit)
+    return (
+        f"guarantee {amounts_in_words(queue.guarantee)}, {limit}weight {queue.weight:g}, "
+        f"priority {queue.priority} and at most {queue.max_notice_s:g} s notice"
+    )
 
 
 def sharing_in_words(sharing: records_pb2.Sharing) -> str:
@@ -39,7 +52,8 @@ def sharing_in_words(sharing: records_pb2.Sharing) -> str:
     own = settings_of(sharing)
     floor = f" down to {own['min_bundles']}" if own["min_bundles"] else ""
     yields = f", preemptible{floor} with {own['notice_s']:g} s notice"
-    return f"priority {own['priority']}{yields * own['preemptible']}"
+    queue = f"queue {sharing.queue!r}, " * bool(sharing.queue)
+    return f"{queue}priority {own['priority']}{yields * own['preemptible']}"
 
 
 def until(time_ms: int) -> str:

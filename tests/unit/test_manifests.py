@@ -13,8 +13,8 @@ from ray.dashboard.consts import DASHBOARD_METRIC_PORT
 from ray.scripts.scripts import start
 
 from ray_pg_resize import protocol
+from ray_pg_resize.documents import Document
 from ray_pg_resize.serve.config_file import findings
-from ray_pg_resize.serve.config_reader import Document
 from tests.support import ROOT
 
 KUBERNETES = "1.32"

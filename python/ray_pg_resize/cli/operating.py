@@ -66,16 +66,22 @@ def _entry_data(entry: rpg.HistoryEntry) -> dict[str, Any]:
     "--since", type=Parsed(parsing.moment), help="An age such as 30m, or a date and time."
 )
 @click.option("--actor", metavar="ID", help="Only what ended this actor.")
+@click.option("--queue", help="Only what happened to this queue and its groups.")
 @on_cluster
 def history(
-    namespace: str | None, name: str | None, since: float | None, actor: str | None, format: str
+    namespace: str | None,
+    name: str | None,
+    since: float | None,
+    actor: str | None,
+    queue: str | None,
+    format: str,
 ) -> None:
     """Say what happened to bundles and their actors, when, and for whom."""
     connection.summaries(None)  # It says so if the service has been stopped.
     if name is not None:
-        entries = _history_of(name, namespace, since=since, actor_id=actor)
+        entries = _history_of(name, namespace, since=since, actor_id=actor, queue=queue)
     elif namespace is None:
-        entries = rpg.history(since=since, actor_id=actor)
+        entries = rpg.history(since=since, actor_id=actor, queue=queue)
     else:
         raise click.UsageError("--namespace is for finding a GROUP.")
     if format != "table":

@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 
-formats = click.option(
-    "--format", type=click.Choice(["table", "json", "yaml"], case_sensitive=False), default="table"
-)
+def formats_and(*more: str) -> Callable[[Command], Command]:
+    choice = click.Choice(["table", "json", "yaml", *more], case_sensitive=False)
+    return click.option("--format", type=choice, default="table")
+
+
+formats = formats_and()
 
 # The service's advice is for Python.
 _AS_TYPED = {
@@ -33,6 +36,7 @@ _AS_TYPED = {
     "with wait() or ready(), or create it empty": "which `show` and `explain` follow",
     "drain_timeout_s=math.inf": "--drain inf",
     "use resize()": "use `resize`",
+    "set_queues()": "`queues apply`",
 }
 
 
@@ -53,7 +57,7 @@ def needs_serve(command: Command) -> Command:
     return run
 
 
-def on_cluster(command: Command) -> Command:
+def on_cluster(command: Command, formats: Callable[[Command], Command] = formats) -> Command:
     """Adds the options that Ray's own commands have, connects, and makes errors one line."""
 
     @click.option(
@@ -138,6 +142,7 @@ def shares(command: Command) -> Command:
             help="Whether it gives way to higher priorities.",
         ),
         click.option("--priority", type=int, help="Higher ones get room first."),
+        click.option("--queue", help="The queue that it is in."),
     ):
         command = option(command)
     return command

@@ -41,7 +41,7 @@ def _live(answer: service_pb2.SurveyReply) -> dict[str, service_pb2.GroupSummary
     return {each.group.id: each for each in live}
 
 
-def data(answer: service_pb2.SurveyReply) -> dict[str, Any]:
+def data(answer: service_pb2.SurveyReply, queues: Mapping[str, Any]) -> dict[str, Any]:
     groups = _live(answer)
     return {
         "nodes": [
@@ -62,6 +62,7 @@ def data(answer: service_pb2.SurveyReply) -> dict[str, Any]:
             for node in answer.nodes
         ],
         "groups": list(map(render.group_data, groups.values())),
+        "queues": render.queues_data(queues),
         "queue": [
             {
                 "group_id": each.group_id,
@@ -118,7 +119,7 @@ def _title(summary: service_pb2.GroupSummary, marks: Marks) -> Text:
     return Text.assemble((letter, f"black on {colour}"), " ", name)
 
 
-def _queue(
+def _waiting(
     answer: service_pb2.SurveyReply,
     groups: Mapping[str, service_pb2.GroupSummary],
     marks: Marks,
@@ -126,7 +127,7 @@ def _queue(
 ) -> RenderableType:
     if not answer.queue:
         return Text("Nothing is waiting.")
-    table = _table("QUEUE", "PRIORITY", "BUNDLES", "NEED", "WAITED", "")
+    table = _table("WAITING", "PRIORITY", "BUNDLES", "NEED", "WAITED", "")
     for each in answer.queue[:most]:
         summary = groups[each.group_id]
         cells = (
@@ -141,9 +142,12 @@ def _queue(
 
 
 def picture(
-    answer: service_pb2.SurveyReply, marks: Marks, most: int | None = None
+    answer: service_pb2.SurveyReply,
+    queues: Mapping[str, Any],
+    marks: Marks,
+    most: int | None = None,
 ) -> RenderableType:
-    """With at most that many nodes, groups and waiting batches each."""
+    """With at most that many nodes, groups, queues and waiting batches each."""
     groups, legend = _live(answer), _table("GROUP", "BUNDLES", "SHARING")
     for summary in list(groups.values())[:most]:
         notes = state_counts(summary), sharing_in_words(summary.group.sharing)
@@ -154,10 +158,12 @@ def picture(
         free = f"{node.free.get(device, 0):g} of {node.total[device]:g} {device}"
         title = node.id[:8] + (" (drain-node)" if node.cordoned else " (draining)" * node.draining)
         nodes.add_row(Text(title), _devices(node, device, marks), Text(free))
+    listed = render.queue_listing(dict(list(queues.items())[:most]))
     return Group(
         _shortened(nodes, len(rows)),
         Text(f"{_KEY}\n", "dim"),
         _shortened(legend, len(groups)) if groups else Text("No resizable groups."),
         Text(),
-        _queue(answer, groups, marks, most),
+        *([listed, Text()] if queues else []),
+        _waiting(answer, groups, marks, most),
     )

@@ -57,15 +57,18 @@ def _unique(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def amount_of(name: str, value: object) -> float:
+    in_bytes = name.lower() in ("memory", "object_store_memory")
+    amount = _scaled(str(value), _BYTES if in_bytes else {"": 1})
+    if amount is None or not 0 <= amount < math.inf:
+        wanted = "a size such as 512MiB or 4GB" if in_bytes else "a number"
+        raise ValueError(f"{name!r} is {value!r}, but must be {wanted}, zero or more")
+    return amount
+
+
 def bundle(text: str) -> dict[str, float]:
-    resources = {}
-    for name, value in _unique(_pairs(text, "CPU=2,GPU=1,memory=4GiB")).items():
-        in_bytes = name.lower() in ("memory", "object_store_memory")
-        amount = _scaled(str(value), _BYTES if in_bytes else {"": 1})
-        if amount is None or not 0 <= amount < math.inf:
-            wanted = "a size such as 512MiB or 4GB" if in_bytes else "a number"
-            raise ValueError(f"{name!r} is {value!r}, but must be {wanted}, zero or more")
-        resources[name] = amount
+    given = _unique(_pairs(text, "CPU=2,GPU=1,memory=4GiB"))
+    resources = {name: amount_of(name, value) for name, value in given.items()}
     if not any(resources.values()):
         raise ValueError("it must reserve something, such as CPU=1")
     return resources

@@ -18,6 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ray_pg_resize.bundle import Bundle, counts_of, settings_of
+from ray_pg_resize.protocol import DEFAULT_QUEUE
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.text import printable, ranges, sharing_in_words, state_counts, waiting_work
 
@@ -78,6 +79,10 @@ def group_data(summary: service_pb2.GroupSummary) -> dict[str, Any]:
     }
 
 
+def queues_data(queues: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {name: settings_data(each) for name, each in queues.items()}
+
+
 def bundle_data(bundle: Bundle) -> dict[str, Any]:
     data = {**dataclasses.asdict(bundle), "state": bundle.state.value}
     data["drain_reason"] = bundle.drain_reason and bundle.drain_reason.value
@@ -100,9 +105,10 @@ def shape(resources: Mapping[str, float]) -> str:
     return printable(",".join(f"{name}={_amount(name, n)}" for name, n in resources.items()))
 
 
-def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
+def listing(summaries: Sequence[service_pb2.GroupSummary]) -> Table:
     headings = "ID", "NAME", "NAMESPACE", "STRATEGY", "BUNDLES", "RESOURCES", "PRIORITY", "OWNER"
-    table = Table(*headings, box=None, pad_edge=False)
+    in_queues = any(each.group.sharing.queue for each in summaries)
+    table = Table(*headings, *["QUEUE"] * in_queues, box=None, pad_edge=False)
     for summary in summaries:
         data = group_data(summary)
         # A job that names no namespace gets a long random one.
@@ -118,8 +124,29 @@ def listing(summaries: Iterable[service_pb2.GroupSummary]) -> Table:
             shape(data["resources"]) or "-",
             f"{data['priority']}{', preemptible' * data['preemptible']}",
             data["manager"] or f"job {data['job_id']}",
+            *[data.get("queue", DEFAULT_QUEUE)] * in_queues,
         )
         table.add_row(*(Text(printable(cell)) for cell in cells))
+    return table
+
+
+def queue_listing(queues: Mapping[str, Mapping[str, Any]]) -> Table:
+    columns = "guarantee", "limit", "share", "held", "borrowed", "waiting"
+    table = Table(
+        "QUEUE",
+        "RESOURCE",
+        *map(str.upper, columns),
+        "WEIGHT",
+        "PRIORITY",
+        box=None,
+        pad_edge=False,
+    )
+    for name, queue in queues.items():
+        for resource in queue["share"] or ["-"]:
+            amounts = (queue[column].get(resource) for column in columns)
+            cells = ("-" if n is None else _amount(resource, round(n, 2)) for n in amounts)
+            row = name, resource, *cells, f"{queue['weight']:g}", str(queue["priority"])
+            table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 
 
@@ -180,7 +207,7 @@ def heading(summary: service_pb2.GroupSummary) -> str:
     data = group_data(summary)
     waiting = waiting_work(summary.waiting)
     sharing = sharing_in_words(summary.group.sharing) * bool(
-        data["priority"] or data["preemptible"]
+        data["priority"] or data["preemptible"] or "queue" in data
     )
     parts = (
         data["name"],

@@ -140,12 +140,13 @@ def check(file: Path, allow_warnings: bool, format: str) -> None:
 
     A file named *.json is read as the REST API reads it.
     """
-    from ray_pg_resize.serve import config_file, config_reader
+    from ray_pg_resize import documents
+    from ray_pg_resize.serve import config_file
 
     if file.stat().st_size > config_file.MOST_BYTES:
         raise click.ClickException("The file is too large: the limit is 4 MiB.")
     kind = "JSON" if file.suffix.lower() == ".json" else "YAML"
-    read = config_reader.read_json if kind == "JSON" else config_reader.read_yaml
+    read = documents.read_json if kind == "JSON" else documents.read_yaml
     try:
         document = read(file.read_text("utf-8-sig"))
     except UnicodeDecodeError:

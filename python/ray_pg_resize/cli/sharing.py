@@ -89,9 +89,11 @@ def preview(group_id: str, format: str, **request: Any) -> None:
 def set_sharing(summary: service_pb2.GroupSummary, format: str, **settings: Any) -> None:
     """Change how a group shares the cluster, while it runs."""
     if all(value is None for value in settings.values()):
-        raise click.UsageError("Give --priority, --preemptible, --min-bundles or --notice.")
+        raise click.UsageError(
+            "Give --priority, --preemptible, --min-bundles, --notice or --queue."
+        )
     if summary.group.settings.manager:
-        if settings.pop("min_bundles") is not None or settings.pop("notice_s") is not None:
+        if any(settings.pop(name) is not None for name in ("min_bundles", "notice_s", "queue")):
             raise click.UsageError("A Serve deployment takes only --priority and --preemptible.")
         from ray_pg_resize.serve.discovery import deployments_in
 
@@ -161,20 +163,20 @@ def _survey() -> service_pb2.SurveyReply:
 @stops
 @on_cluster
 def top(namespace: str | None, timeout: float, format: str) -> None:
-    """Draw who holds each node's devices, and the queue. It stays live on a terminal."""
+    """Draw who holds each node's devices, the queues, and who waits. It stays live on a terminal."""
     if namespace is not None:
         raise click.UsageError("top shows the whole cluster, so it takes no --namespace.")
     connection.summaries(None)  # It says so if the service has been stopped.
     console, deadline = render.console(), time.monotonic() + timeout
     if format != "table":
-        return render.dump(overview.data(_survey()), format)
+        return render.dump(overview.data(_survey(), rpg.queues()), format)
     marks = overview.Marks()
     if not console.is_terminal:
-        return console.print(overview.picture(_survey(), marks))
+        return console.print(overview.picture(_survey(), rpg.queues(), marks))
     with contextlib.suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
         while True:
             most = max((console.height - 10) // 3, 1)
-            live.update(overview.picture(_survey(), marks, most), refresh=True)
+            live.update(overview.picture(_survey(), rpg.queues(), marks, most), refresh=True)
             if time.monotonic() >= deadline:
                 return
             time.sleep(0.5)

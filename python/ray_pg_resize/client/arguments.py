@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 import numbers
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Mapping
@@ -13,11 +15,13 @@ from typing import Any
 from ray_pg_resize._core import check_batch_bytes, check_sharing
 from ray_pg_resize.bundle import Bundle
 from ray_pg_resize.errors import InvalidBundleIndexError
+from ray_pg_resize.protocol import QUEUE_VARIABLE
 from ray_pg_resize.protos import records_pb2, service_pb2
 
 MOST_BUNDLES = 10_000
 # The core would refuse more, but only after all of it had been converted and sent.
 _MOST_KEYS, _MOST_NAME_BYTES, _MOST_NAMES_IN_A_BATCH = 64, 2048, 200_000
+_LATEST_S = 1e12
 _NODE_LABEL = "ray.io/node-id"
 _USUAL_NAMES = {
     **dict.fromkeys(("cpu", "cpus", "num_cpus"), "CPU"),
@@ -84,6 +88,11 @@ def flag(value: Any, what: str) -> bool:
     return value
 
 
+def usual_name(resource: str) -> str:
+    """Ray's own resource, if that is probably what was meant."""
+    return _USUAL_NAMES.get(resource.strip().lower(), resource)
+
+
 def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
     if not isinstance(resources, Mapping):
         raise TypeError(f"{what} must be a dict such as {{'CPU': 1}}, not {_shown(resources)}.")
@@ -106,8 +115,7 @@ def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
                 DeprecationWarning,
                 stacklevel=_users_stack_level(),
             )
-        usual = _USUAL_NAMES.get(name.strip().lower(), name)
-        if usual != name:
+        if (usual := usual_name(name)) != name:
             warnings.warn(
                 f"Resource {name!r} in {what} is a custom resource, because names are matched "
                 f"exactly. Did you mean {usual!r}?",
@@ -211,12 +219,22 @@ def sharing(**given: Any) -> records_pb2.Sharing:
         "preemptible": flag,
         "min_bundles": integer,
         "notice_s": seconds,
+        "queue": text,
     }
     values: dict[str, Any] = {name: readers[name](value, name) for name, value in given.items()}
     result = records_pb2.Sharing(**values)
     if why := check_sharing(result):
         raise ValueError(why)
     return result
+
+
+def queue_or_the_jobs(queue: str | None) -> str | None:
+    return os.environ.get(QUEUE_VARIABLE, "").strip() or None if queue is None else queue
+
+
+def unix_ms(value: Any, what: str) -> int:
+    unix_s = value.timestamp() if isinstance(value, datetime.datetime) else value
+    return int(1000 * min(seconds(unix_s, what), _LATEST_S))
 
 
 def count_of(count: Any, bundle: Any, selector: Any) -> service_pb2.ResizeRequest:

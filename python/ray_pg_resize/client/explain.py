@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ray.exceptions import RayError
@@ -13,9 +13,16 @@ from ray_pg_resize.bundle import resources_of, unix_seconds
 from ray_pg_resize.client.autoscaler import Autoscaler
 from ray_pg_resize.client.connection import Client
 from ray_pg_resize.compat.gcs import Gcs
-from ray_pg_resize.protocol import ids
+from ray_pg_resize.protocol import DEFAULT_QUEUE, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.text import bundles_named, group_named, ranges, until, waiting_work
+from ray_pg_resize.text import (
+    amounts_in_words,
+    bundles_named,
+    group_named,
+    ranges,
+    until,
+    waiting_work,
+)
 
 _Reason = service_pb2.Explanation
 _Holder = service_pb2.DrainHolder
@@ -30,6 +37,8 @@ _GROUNDS = {
     _RoomHolder.NOT_ENOUGH: "preempting all that may be would not make the whole batch fit",
     _RoomHolder.NOT_RESIZABLE: "they are never preempted",
     _RoomHolder.OWN: "that is this group",
+    _RoomHolder.WITHIN_SHARE: "its queue has nothing to spare beyond its share",
+    _RoomHolder.BEYOND_SHARE: "this group's queue would be above its share",
     _RoomHolder.LEAVING: "those bundles are on their way out already",
 }
 
@@ -51,6 +60,7 @@ def _autoscaler_note(reason: service_pb2.Explanation, autoscaler: Autoscaler) ->
         _Reason.PLACING,
         _Reason.TRANSFER,
         _Reason.CLEARING,
+        _Reason.QUEUE,
     ):
         return ""
     if autoscaler.adding:
@@ -60,17 +70,13 @@ def _autoscaler_note(reason: service_pb2.Explanation, autoscaler: Autoscaler) ->
     return " The autoscaler has not added a node for it yet."
 
 
-def _amounts(resources: Mapping[str, float]) -> str:
-    return "{" + ", ".join(f"{name!r}: {resources[name]:.14g}" for name in sorted(resources)) + "}"
-
-
 def _at_most(deadline_ms: int) -> str:
     return f", at most {until(deadline_ms)}" if unix_seconds(deadline_ms) else ""
 
 
 def in_words(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> str:
     subject = "Bundle {} {} waits" if len(reason.indexes) == 1 else "Bundles {} {} wait; for each"
-    subject = subject.format(ranges(reason.indexes), _amounts(resources_of(reason.spec)))
+    subject = subject.format(ranges(reason.indexes), amounts_in_words(resources_of(reason.spec)))
     wait = f" It waits at most {until(reason.deadline_ms)}." * bool(
         unix_seconds(reason.deadline_ms)
     )
@@ -80,11 +86,11 @@ def in_words(reason: service_pb2.Explanation, autoscaler: Autoscaler) -> str:
 def _room_holder_in_words(holder: service_pb2.RoomHolder, *, rests: bool) -> str:
     who = "tasks, actors or native groups"
     if holder.group_id:
-        who = group_named(holder.name, holder.group_id, holder.priority)
+        who = group_named(holder.name, holder.group_id, holder.priority, holder.queue)
     why = _GROUNDS[holder.ground]
     if rests and holder.ground == holder.NOT_ENOUGH:
         why = "its bundles cannot be handed over as they are, or are too few"
-    return f"  {_amounts(holder.resources)} is held by {who}: {why}{_at_most(holder.deadline_ms)}."
+    return f"  {amounts_in_words(holder.resources)} is held by {who}: {why}{_at_most(holder.deadline_ms)}."
 
 
 def _victims_in_words(victims: service_pb2.Victims) -> str:
@@ -162,6 +168,15 @@ def _waits_in_words(
     return lines
 
 
+def _queue_in_words(group: records_pb2.GroupRecord, client: Client) -> list[str]:
+    return [
+        f"Queue {each.settings.name!r} holds {amounts_in_words(each.held)}. Its guarantee is "
+        f"{amounts_in_words(each.guarantee)}, and its share {amounts_in_words(each.share)}."
+        for each in client.call(service_pb2.ListQueuesRequest()).queues
+        if each.settings.name == (group.sharing.queue or DEFAULT_QUEUE)
+    ]
+
+
 def _drain_of(indexes: Iterable[int]) -> str:
     listed = list(indexes)
     subject = (
@@ -223,6 +238,7 @@ def explain(
     if answer.explanations:
         group = client.call(service_pb2.GetGroupRequest(group_id=group_id)).update.group
         lines = _waits_in_words(answer, autoscaler(), group.HasField("sharing"))
+        lines += _queue_in_words(group, client)
     lines += _drains_in_words(answer, gcs)
     lines += _waiting_in_words(answer.waiting)
     return {"explanation": lines or ["No bundle is waiting."], **_data(answer)}

@@ -46,6 +46,7 @@ def _create_anchor(gcs: Gcs, group_id: str, name: str, *, detached: bool) -> Non
     )
 
 
+@remote.on_cluster
 def create(
     settings: records_pb2.GroupSettings,
     specs: list[records_pb2.BundleSpec],
@@ -97,6 +98,18 @@ def summaries(*, with_removed: bool = False) -> list[service_pb2.GroupSummary]:
         for each in groups
         if with_removed or each.group.state != records_pb2.GroupRecord.REMOVED
     ]
+
+
+@remote.on_cluster
+def queue_statuses(patience_s: float | None = None) -> service_pb2.QueuesReply:
+    """It starts the service only on a cluster that has had one."""
+    process.connect()
+    if not launch.has_ever_run():
+        return service_pb2.QueuesReply()
+    answer: service_pb2.QueuesReply = session.current().client.call(
+        service_pb2.ListQueuesRequest(), patience_s
+    )
+    return answer
 
 
 @remote.on_cluster

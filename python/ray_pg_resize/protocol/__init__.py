@@ -18,6 +18,8 @@ BROKER_ACTOR_NAME = "ray-pg-resize-broker"
 BROKER_KEY = b"broker"
 BROKER_PORT_VARIABLE = "RAY_PG_RESIZE_BROKER_PORT"
 INSTALL_VARIABLE = "RAY_PG_RESIZE_INSTALL"
+QUEUE_VARIABLE = "RAY_PG_RESIZE_QUEUE"
+DEFAULT_QUEUE = "default"
 
 #: In each of the broker's messages about a task whose bundle went.
 CUT_OFF = "while the task ran there"

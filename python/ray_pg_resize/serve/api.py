@@ -50,6 +50,7 @@ def _variables(**given: Any) -> dict[str, str]:
         "group": (settings.GROUP, arguments.text),
         "priority": (settings.PRIORITY, arguments.integer),
         "preemptible": (settings.PREEMPTIBLE, arguments.flag),
+        "queue": (settings.QUEUE, arguments.text),
     }
     variables = {
         readers[name][0]: str(readers[name][1](value, name))
@@ -67,6 +68,7 @@ def elastic(
     group: str | None = None,
     priority: int = 0,
     preemptible: bool = False,
+    queue: str | None = None,
 ) -> Callable[[serve.Deployment], serve.Deployment]:
     """Puts a deployment's replicas in a resizable group, one bundle for each replica or gang.
 
@@ -78,6 +80,8 @@ def elastic(
         group: Deployments that name the same group share it, in one application or several.
         priority: It takes room from preemptible groups and deployments of a lower one.
         preemptible: Whether a higher priority may take its replicas beyond ``min_replicas``.
+            Only such a deployment may have more than its queue's guarantee.
+        queue: The queue that it is in. By default, the one that ``RAY_PG_RESIZE_QUEUE`` names.
     """
     if misplaced:
         raise TypeError("Write @rserve.elastic(), with brackets and keyword arguments only.")
@@ -88,6 +92,7 @@ def elastic(
         group=group,
         priority=arguments.integer(priority, "priority") or None,
         preemptible=arguments.flag(preemptible, "preemptible") or None,
+        queue=arguments.queue_or_the_jobs(queue),
     )
 
     def decorate(deployment: serve.Deployment) -> serve.Deployment:

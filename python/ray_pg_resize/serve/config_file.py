@@ -10,8 +10,8 @@ from ray.serve.config import GangSchedulingConfig
 from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
 
 from ray_pg_resize.compat.serve import CALLBACK_VARIABLE, ReplicaOptions
+from ray_pg_resize.documents import Document, Place, written_size
 from ray_pg_resize.serve import config_keys, plan, settings
-from ray_pg_resize.serve.config_reader import Document, Place, written_size
 from ray_pg_resize.serve.settings import Settings
 
 MOST_BYTES = 4 << 20
@@ -180,6 +180,7 @@ def _callback(config: dict[str, Any]) -> Finding:
 
 def _described(own: Settings) -> str:
     group = f", in group {own.group!r}" if own.group else ""
+    group += f", in queue {own.queue!r}" if own.queue else ""
     return (
         f"Elastic: {own.strategy}, headroom {own.headroom}, priority {own.priority}"
         f"{', preemptible' * own.preemptible}{group}."

@@ -15,8 +15,8 @@ from ray.runtime_env import RuntimeEnv, RuntimeEnvConfig
 from ray.serve.config import AutoscalingPolicy
 from ray.serve.schema import ServeDeploySchema
 
+from ray_pg_resize.documents import Place
 from ray_pg_resize.serve import settings
-from ray_pg_resize.serve.config_reader import Place
 
 #: Declared as plain dicts, so their annotations do not say what parses them later.
 _PARSED_BY: dict[str, type] = {"autoscaling_policy": AutoscalingPolicy, "runtime_env": RuntimeEnv}

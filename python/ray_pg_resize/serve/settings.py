@@ -14,9 +14,9 @@ from ray_pg_resize.compat import ANY_RAY_VARIABLE
 from ray_pg_resize.protocol import BROKER_PORT_VARIABLE, INSTALL_VARIABLE, PORT_VARIABLE
 
 _PREFIX = "RAY_PG_RESIZE_"
-NAMES = STRATEGY, HEADROOM, GROUP, PRIORITY, PREEMPTIBLE, ELASTIC = tuple(
+NAMES = STRATEGY, HEADROOM, GROUP, PRIORITY, PREEMPTIBLE, QUEUE, ELASTIC = tuple(
     _PREFIX + name
-    for name in ("STRATEGY", "HEADROOM", "GROUP", "PRIORITY", "PREEMPTIBLE", "ELASTIC")
+    for name in ("STRATEGY", "HEADROOM", "GROUP", "PRIORITY", "PREEMPTIBLE", "QUEUE", "ELASTIC")
 )
 _NOT_SERVES = PORT_VARIABLE, BROKER_PORT_VARIABLE, INSTALL_VARIABLE, ANY_RAY_VARIABLE
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
@@ -35,6 +35,7 @@ class Settings:
     group: str | None = None
     priority: int = 0
     preemptible: bool = False
+    queue: str | None = None
 
     def most_per_node(self, max_replicas_per_node: int | None) -> int:
         """The limit that its group needs, or zero."""
@@ -44,7 +45,8 @@ class Settings:
         """With all that a group cannot change, because old and new overlap during an update."""
         owner = self.group or f"{quote(app, safe='')}/{quote(deployment, safe='')}"
         most = self.most_per_node(max_replicas_per_node)
-        return f"serve/{owner}/{self.strategy}" + f"/{most}-per-node" * bool(most)
+        queue = f"/in-{quote(self.queue, safe='')}" if self.queue else ""
+        return f"serve/{owner}/{self.strategy}" + f"/{most}-per-node" * bool(most) + queue
 
 
 def _name(variable: object) -> str:
@@ -112,7 +114,10 @@ def read(variables: Variables) -> Settings | None:
     for variable, value in variables.items():
         if not is_setting(variable):
             continue
-        name, text = _name(variable), _text(value).strip().lower()
+        name, text = _name(variable), _text(value).strip()
+        if name == QUEUE and not text:
+            continue  # It is how a job leaves its queue unset.
+        text = text if name == QUEUE else text.lower()
         if name not in NAMES:
             meant = meant_by(name)
             advice = f"Did you mean {meant}?" if meant else f"Use {', '.join(NAMES)}."
@@ -133,6 +138,7 @@ def read(variables: Variables) -> Settings | None:
         group,
         _whole(given, PRIORITY, -_MOST_PRIORITY, _MOST_PRIORITY),
         _flag(given, PREEMPTIBLE, "false"),
+        arguments.sharing(queue=given[QUEUE]).queue if QUEUE in given else None,
     )
 
 

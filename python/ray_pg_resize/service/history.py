@@ -6,6 +6,7 @@ import heapq
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from ray_pg_resize.protocol import DEFAULT_QUEUE
 from ray_pg_resize.protos import records_pb2, service_pb2
 
 Decision = records_pb2.Decision
@@ -33,6 +34,10 @@ def _is_routine(decision: Decision) -> bool:
     return not decision.actor_ids and (asked_for or decision.event in _ROUTINE)
 
 
+def _queue_of(decision: Decision) -> str:
+    return decision.group.queue or DEFAULT_QUEUE * bool(decision.group.group_id)
+
+
 class History:
     def __init__(self) -> None:
         # So that a group which is resized all day pushes no preemption or ended actor out.
@@ -56,6 +61,8 @@ class History:
             by_id = len(group) >= _SHORTEST_ID and not named
             start = group.lower()
             found = [e for e in found if e.group.group_id.startswith(start)] if by_id else named
+        if queue := request.queue:
+            found = [each for each in found if _queue_of(each) == queue]
         if start := request.actor_id:
             found = [e for e in found if any(each.startswith(start) for each in e.actor_ids)]
         return found

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
-from ray_pg_resize.bundle import BundleState, counts_of
+from ray_pg_resize.bundle import BundleState, counts_of, queues_data
 from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
 from ray_pg_resize.protos import records_pb2, service_pb2
 from ray_pg_resize.service.host import Host
@@ -24,6 +24,10 @@ _LOSSES = Decision.PREEMPTED, Decision.MOVED, Decision.LOST
 _OTHER = "(other)"
 
 
+def _label(name: str) -> str:
+    return quote(name, safe="/:@ ")[:100] or "(unnamed)"
+
+
 class Labels:
     """Gives only so many names a label of their own at a time, and the rest one between them."""
 
@@ -32,7 +36,7 @@ class Labels:
         self._used_at: dict[str, float] = {}
 
     def of(self, name: str) -> str:
-        label = quote(name, safe="/:@ ")[:100] or "(unnamed)"
+        label = _label(name)
         if label not in self._used_at and len(self._used_at) >= self._most:
             return _OTHER
         self._used_at[label] = time.monotonic()
@@ -89,6 +93,34 @@ class GroupMetrics:
             self._waited.set(seconds, {"Group": group})
 
 
+class QueueMetrics:
+    def __init__(self) -> None:
+        self._queues = Labels(100, kept_s=60)
+        described = {
+            "guarantee": "What it is guaranteed.",
+            "limit": "The most that it may hold.",
+            "share": "What it may reclaim up to.",
+            "held": "In placed bundles.",
+            "borrowed": "Held beyond its guarantee.",
+            "waiting": "In waiting bundles.",
+        }
+        self._gauges = {
+            name: Gauge(f"pg_resize_queue_{name}", text, ("Queue", "Resource"))
+            for name, text in described.items()
+        }
+
+    def update(self, answer: service_pb2.QueuesReply) -> None:
+        sums: dict[tuple[str, str, str], float] = collections.defaultdict(float)
+        for queue, data in queues_data(answer).items():
+            label = self._queues.of(queue)
+            for name in self._gauges:
+                for resource, amount in data[name].items():
+                    sums[name, label, _label(resource)] += amount
+        self._queues.in_use()
+        for (name, queue, resource), amount in sums.items():
+            self._gauges[name].set(amount, {"Queue": queue, "Resource": resource})
+
+
 class Metrics:
     def __init__(self, host: Host, gcs: AsyncGcs) -> None:
         self._host, self._gcs = host, gcs
@@ -96,6 +128,7 @@ class Metrics:
         self.resizes = 0
         self._record_count: int | None = None
         self._by_group, self._priorities = GroupMetrics(), Labels(50, kept_s=float("inf"))
+        self._by_queue = QueueMetrics()
         self._bundles = Gauge("pg_resize_bundles", "Bundles, by state.", ("State",))
         self._groups = Gauge("pg_resize_groups", "Resizable placement groups.")
         self._records = Gauge("pg_resize_gcs_records", "Native groups that the GCS remembers.")
@@ -147,6 +180,9 @@ class Metrics:
                 if summary.group.state != records_pb2.GroupRecord.REMOVED
             ]
             self._by_group.update(live)
+            self._by_queue.update(
+                (await self._host.request(service_pb2.ListQueuesRequest())).queues
+            )
             self._groups.set(len(live))
             counts = [counts_of(summary.bundles_by_state) for summary in live]
             for state in set(BundleState) - {BundleState.REMOVED}:

@@ -15,6 +15,7 @@ from ray_pg_resize.service.host import Host
 from ray_pg_resize.service.keeper import BrokerKeeper
 from ray_pg_resize.service.metrics import Metrics
 from ray_pg_resize.service.streams import Streams
+from ray_pg_resize.service.usage import Accountant
 
 
 class Server:
@@ -26,8 +27,9 @@ class Server:
         keeper: BrokerKeeper,
         history: History,
         metrics: Metrics,
+        accountant: Accountant,
     ) -> None:
-        self._history, self._metrics = history, metrics
+        self._history, self._metrics, self._accountant = history, metrics, accountant
         self._keeper = keeper
         self._host = host
         self._gcs = gcs
@@ -56,6 +58,8 @@ class Server:
             return service_pb2.StartBrokerReply()
         if isinstance(request, service_pb2.GetHistoryRequest):
             return service_pb2.GetHistoryReply(decisions=self._history.matching(request))
+        if isinstance(request, service_pb2.GetUsageRequest):
+            return service_pb2.GetUsageReply(rows=await self._accountant.since(request.since_ms))
         if isinstance(request, service_pb2.CreateGroupRequest):
             try:
                 await self._look_up_anchor(request)

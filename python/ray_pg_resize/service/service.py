@@ -24,6 +24,7 @@ from ray_pg_resize.service.metrics import Metrics
 from ray_pg_resize.service.records import UnreadableStoreError
 from ray_pg_resize.service.server import Server
 from ray_pg_resize.service.streams import Streams
+from ray_pg_resize.service.usage import Accountant
 from ray_pg_resize.service.waiters import Waiters
 
 logger = logging.getLogger(__name__)
@@ -76,13 +77,17 @@ class Service:
             raise CannotStartError(
                 f"it cannot read its records in the GCS, and has left them untouched: {error}"
             ) from None
-        server = Server(host, self._gcs, streams, self._keeper, self._journal.history, metrics)
+        accountant = Accountant(host, self._journal, self._kv)
+        server = Server(
+            host, self._gcs, streams, self._keeper, self._journal.history, metrics, accountant
+        )
         self._grpc_server.add_generic_rpc_handlers([server.handler()])
         await self._grpc_server.start()
         await self._note_last_exit()
         await self._announce()
         host.spawn(self._stay_the_only_one())
         host.spawn(self._keeper.keep())
+        host.spawn(accountant.keep_storing())
         host.spawn(metrics.keep_current())
         host.spawn(metrics.keep_counting_records())
         host.spawn(self._tell_of_decisions(metrics))

@@ -101,6 +101,40 @@ class Rig {
     Require(group().Count(BundleState::kDraining) == 0, "a hopeless batch has a victim");
   }
 
+  // Each has ten bundles. With `queues`, each is in one of its own, and so is the first group.
+  void AddTeams(int count, bool queues) {
+    SetQueues set;
+    for (int i = 0; i <= count; ++i)
+      set.queues.push_back(
+          {std::to_string(i), {{"slot", 10}}, {{"slot", 100}}, 1.0 + i % 3, i % 2, 300});
+    if (queues) Run(Request{1, set});
+    const auto sharing = [&](int i) {
+      return Sharing{{}, true, {},
+                     {}, {},   queues ? std::optional(std::to_string(i)) : std::nullopt};
+    };
+    Run(Request{1, Configure{id_, "join", "", 0, sharing(count)}});
+    for (int i = 0; i < count; ++i) {
+      const std::string id = MakeGroupId(NodeId(i).substr(0, 11) + "e", kJob, false);
+      CreateGroup create{id, {}, {10, {{{{{"slot", 1}}, {}}}}}, {}, sharing(i)};
+      create.settings.job_id = kJob;
+      node_of_[id] = NodeId(0);
+      snapshot_.reserved.push_back(id);
+      Run(Request{1, create});
+      for (int n = 0; n < 10; ++n) snapshot_.reserved.push_back(CarrierId(id, n));
+      Require(core_.groups().at(id).Count(BundleState::kReady) == 10, "a team waits");
+    }
+    LookAgain();
+  }
+
+  // Another queue waits, so each resize changes the shares, and the order.
+  void AddAWaitingBatch() {
+    polls_ = true;
+    now_ms_ += kAnswerTimeoutMs;
+    const std::string id = MakeGroupId(NodeId(0).substr(0, 11) + "e", kJob, false);
+    Run(Request{1, AddBundles{id, "wait", "", 0, {{{{{{"slot", 1}, {"CPU", 1000}}, {}}}}}}});
+    LookAgain();
+  }
+
   void LookAgain() {
     now_ms_ += 2000;
     Run(Tick{});
@@ -170,6 +204,17 @@ std::pair<double, double> BesideHopelessUs(int batches) {
   return {MicrosecondsEach(200, [&] { rig.AddAndRemove(selector); }), snapshot_us};
 }
 
+// An add and a removal among 10,000 bundles, and the same while another team waits.
+std::pair<double, double> AmongTeamsUs(bool queues) {
+  Rig rig(10);
+  rig.AddTeams(1000, queues);
+  const Labels selector{{kNodeIdLabel, NodeId(0)}};
+  const auto measure = [&] { return MicrosecondsEach(300, [&] { rig.AddAndRemove(selector); }); };
+  const double quiet_us = measure();
+  rig.AddAWaitingBatch();
+  return {quiet_us, measure()};
+}
+
 // Ten preemptible groups of three priorities fill the nodes, but for one CPU on every tenth. A gang
 // of two-CPU bundles wants an eighth of the cluster. Listing the holdings is part of the time.
 double LeastHarmUs(int nodes) {
@@ -204,7 +249,7 @@ double LeastHarmUs(int nodes) {
   return MicrosecondsEach(std::max(1000 / nodes, 2), [&] {
     Holdings holdings(cluster);
     for (int g = 0; g < kBundlesPerNode; ++g)
-      AddHoldings(holdings, groups[g], cluster, batches, usage, 0);
+      AddHoldings(holdings, groups[g], none, cluster, batches, usage, 0);
     size_t work = 0;
     const auto nomination = FindLeastHarm(cluster, holdings, {groups.back(), demand, {}}, work);
     Require(nomination && nomination->losses.size() >= count, "no victims");
@@ -279,6 +324,9 @@ int main() {
   const auto alone = rpg::BesideHopelessUs(0), crowded = rpg::BesideHopelessUs(1000);
   rpg::PrintPair("add_beside_hopeless_us", "none", alone.first, "1000", crowded.first);
   rpg::PrintPair("snapshot_beside_hopeless_us", "none", alone.second, "1000", crowded.second);
+  const auto without = rpg::AmongTeamsUs(false), with = rpg::AmongTeamsUs(true);
+  rpg::PrintPair("add_among_queues_us", "none", without.first, "1000", with.first);
+  rpg::PrintPair("add_among_waiting_queues_us", "none", without.second, "1000", with.second);
   std::printf("  \"plan_us_by_nodes\": {\n");
   for (int i = 0; i < 4; ++i) {
     const auto strategy = static_cast<rpg::Strategy>(i);

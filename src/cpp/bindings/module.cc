@@ -72,6 +72,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("check_batch_bytes", &CheckBatchBytes);
   module.def("check_sharing",
              [](py::handle sharing) { return CheckSharing(Convert<Sharing>::From(sharing)); });
+  module.def("check_queues", [](py::handle queues) {
+    return CheckQueues(Convert<std::vector<Queue>>::From(queues));
+  });
   module.def("check_group", [](py::handle settings, py::handle bundles) {
     const auto checked = Convert<GroupSettings>::From(settings);
     const auto why = CheckSettings(checked);

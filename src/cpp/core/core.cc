@@ -56,6 +56,7 @@ void Core::On(const ClusterSnapshot& snapshot) {
   strays_.On(snapshot);
   cycle_.OnSnapshot();
   node_drains_.OnSnapshot();
+  meter_.OnSnapshot();
   if (snapshot.full) lifecycle_.CheckManagers();
   reads_.MarkAllDirty();
   lifecycle_.ForgetOldGroups([this](const std::string& id) { return reads_.Holds(id); });
@@ -77,7 +78,8 @@ void Core::Settle() {
     lifecycle_.EndDrains();
     again = !context_.changed_victims.empty();
     cycle_.Run();
-    again |= !context_.changed_victims.empty() || natives_.HasEvents();
+    again |= !context_.changed_victims.empty() || natives_.HasEvents() ||
+             lifecycle_.NextWake() <= context_.now_ms;
     // Nothing goes to Ray while this step may yet change its mind.
     if (!again) natives_.Advance();
   } while (natives_.HasEvents() || again);

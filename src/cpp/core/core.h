@@ -33,6 +33,7 @@ class Core {
   int64_t NextWake() const;
 
   const Groups& groups() const { return groups_; }
+  const Resources& capacity() const { return queues_.capacity(); }
 
  private:
   // Each passes an input to the parts that it concerns.
@@ -53,20 +54,22 @@ class Core {
 
   // Each part uses only parts that are listed before it. docs/architecture.md has a map.
   Context context_;
+  Queues queues_;
   Groups groups_;
   Cordons cordons_;
   Homes homes_;
   Receipts receipts_{context_};
-  Journal journal_{context_, groups_, receipts_, cordons_};
+  Journal journal_{context_, groups_, receipts_, cordons_, queues_};
   ClusterCache cluster_{context_};
   ClusterPoller poller_{context_, cluster_};
   NativeGroups natives_;
   StrayCleaner strays_{context_, natives_};
   Batches batches_{context_};
-  const SchedulerPart shared_{context_, groups_, cluster_, natives_, batches_};
+  const SchedulerPart shared_{context_, groups_, cluster_, natives_, batches_, queues_};
   Placer placer_{shared_, homes_};
   Usage usage_{context_, groups_, homes_, cluster_};
-  Lifecycle lifecycle_{context_, groups_, journal_, natives_, placer_, usage_};
+  Meter meter_{context_, groups_, usage_};
+  Lifecycle lifecycle_{context_, groups_, queues_, journal_, natives_, placer_, usage_};
   Candidates candidates_{shared_, placer_.reservations(), usage_};
   Yields yields_{context_, placer_, usage_, lifecycle_};
   Preemptions preemptions_{shared_, placer_, candidates_, yields_};
@@ -76,9 +79,11 @@ class Core {
   UnknownGroups unknown_{context_};
   ReadHandler reads_{context_, groups_,  homes_, cluster_,     poller_,
                      natives_, batches_, usage_, preemptions_, unknown_};
-  ResizeHandler resizes_{context_, groups_, receipts_,  journal_,    cluster_, poller_,   natives_,
-                         placer_,  usage_,  lifecycle_, candidates_, yields_,  backfill_, reads_};
-  Router router_{context_, groups_, usage_, reads_, resizes_, node_drains_};
+  ResizeHandler resizes_{context_,   groups_,     queues_,  receipts_, journal_,
+                         cluster_,   poller_,     natives_, placer_,   usage_,
+                         lifecycle_, candidates_, yields_,  backfill_, reads_};
+  QueueHandler queue_handler_{shared_, journal_, placer_.admission(), lifecycle_, meter_};
+  Router router_{context_, groups_, usage_, reads_, resizes_, node_drains_, queue_handler_};
 };
 
 }  // namespace rpg

@@ -105,8 +105,14 @@ inline int64_t MinBundlesOf(const GroupRecord& group) {
 }
 inline double NoticeOf(const GroupRecord& group) { return SharingOf(group).notice_s.value_or(30); }
 
+inline constexpr char kDefaultQueue[] = "default";
+inline std::string QueueOf(const GroupRecord& group) {
+  return SharingOf(group).queue.value_or(kDefaultQueue);
+}
+
 inline Party PartyOf(const GroupRecord& group) {
-  return {group.id, group.settings.name, PriorityOf(group), group.settings.job_id};
+  return {group.id, group.settings.name, PriorityOf(group), group.settings.job_id,
+          SharingOf(group).queue.value_or("")};
 }
 
 // The `batch` of a bundle that has been displaced.
@@ -115,6 +121,12 @@ constexpr uint32_t kMovedBatch = 0xFFFFFFFF;
 inline auto Key(const Part& part) { return std::tie(part.resources, part.label_selector); }
 inline bool operator<(const Part& a, const Part& b) { return Key(a) < Key(b); }
 inline bool operator==(const Part& a, const Part& b) { return Key(a) == Key(b); }
+
+inline auto Key(const Queue& queue) {
+  return std::tie(queue.name, queue.guarantee, queue.limit, queue.weight, queue.priority,
+                  queue.max_notice_s);
+}
+inline bool operator==(const Queue& a, const Queue& b) { return Key(a) == Key(b); }
 
 inline auto Key(const BundleSpec& spec) { return std::tie(spec.parts, spec.strategy); }
 inline bool operator<(const BundleSpec& a, const BundleSpec& b) { return Key(a) < Key(b); }

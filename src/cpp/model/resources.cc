@@ -25,9 +25,13 @@ Resources Resources::Requested(const Amounts& amounts) {
 Resources Resources::Reported(const Amounts& amounts) {
   Resources result;
   for (const auto& [name, amount] : amounts) {
-    if (auto units = static_cast<Units>(std::round(ToUnits(amount)))) result.units_[name] = units;
+    if (const Units units = UnitsIn(amount)) result.units_[name] = units;
   }
   return result;
+}
+
+Resources::Units Resources::UnitsIn(double reported) {
+  return static_cast<Units>(std::round(ToUnits(reported)));
 }
 
 Resources Resources::Of(const std::string& name, Units units) {

@@ -25,6 +25,7 @@ class Resources {
   static Resources Requested(const Amounts& amounts);
   // What Ray meant by a figure that it reported.
   static Resources Reported(const Amounts& amounts);
+  static Units UnitsIn(double reported);
 
   static Resources Of(const std::string& name, Units units);
 

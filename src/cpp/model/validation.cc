@@ -61,7 +61,61 @@ std::string CheckPart(const Part& part) {
   return "";
 }
 
+std::string CheckQueueName(const std::string& name) {
+  const auto is_control = [](unsigned char c) { return c < ' ' || c == 0x7F; };
+  if (!name.empty() && name.size() <= 100 && name.front() != ' ' && name.back() != ' ' &&
+      std::none_of(name.begin(), name.end(), is_control)) {
+    return "";
+  }
+  return "Invalid queue " + Quoted(name) +
+         ": a name has 1 to 100 bytes, with no control character and no space at either end.";
+}
+
+std::string CheckQueue(const Queue& queue) {
+  for (const auto& [key, amounts] :
+       {std::pair("guarantee", &queue.guarantee), {"limit", &queue.limit}}) {
+    for (const auto& [name, amount] : *amounts) {
+      std::string why = CheckResource(name, amount);
+      if (name == "object_store_memory") why = "no bundle can reserve 'object_store_memory'";
+      if (!why.empty()) return "in its " + std::string(key) + ", " + why;
+    }
+  }
+  for (const auto& [name, most] : queue.limit) {
+    if (const auto least = queue.guarantee.find(name);
+        least != queue.guarantee.end() && least->second > most) {
+      return "its guarantee of " + Quoted(name) + " is " + Number(least->second) +
+             ", which is above its limit of " + Number(most);
+    }
+  }
+  if (!(queue.weight >= 1e-6 && queue.weight <= 1e6))
+    return "its weight is " + Number(queue.weight) + ", but must be 0.000001 to 1000000";
+  if (queue.priority < -kMostPriority || queue.priority > kMostPriority) {
+    return "its priority is " + std::to_string(queue.priority) +
+           ", but must be -1000000 to 1000000";
+  }
+  if (!(queue.max_notice_s >= 0))
+    return "its max_notice_s is " + Number(queue.max_notice_s) + ", but must be zero or more";
+  return "";
+}
+
 }  // namespace
+
+std::string CheckQueues(const std::vector<Queue>& queues) {
+  if (queues.size() > kMostQueues) return "Too many queues: the limit is 5000.";
+  std::set<std::string> names, resources;
+  for (const Queue& queue : queues) {
+    if (auto why = CheckQueueName(queue.name); !why.empty()) return why;
+    const std::string why =
+        names.insert(queue.name).second ? CheckQueue(queue) : "it is named twice";
+    if (!why.empty()) return "Invalid queue " + Quoted(queue.name) + ": " + why + ".";
+    for (const Amounts* amounts : {&queue.guarantee, &queue.limit}) {
+      for (const auto& [name, amount] : *amounts) resources.insert(name);
+    }
+  }
+  return resources.size() > kMostQueueResources
+             ? "Too many resources: the queues may name at most 16 between them."
+             : "";
+}
 
 std::string CheckSettings(const GroupSettings& settings) {
   if (!IsStrategy(settings.strategy)) {
@@ -111,7 +165,7 @@ std::string CheckSharing(const Sharing& sharing) {
                   !std::is_sorted(offered->indexes.begin(), offered->indexes.end()))) {
     return "Invalid offered: it must have at most 10000 indexes, in rising order.";
   }
-  return "";
+  return sharing.queue ? CheckQueueName(*sharing.queue) : "";
 }
 
 std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings) {

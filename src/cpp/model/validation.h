@@ -18,7 +18,10 @@ constexpr size_t kMostBundleBytes = 256 << 10, kMostBatchBytes = 8 << 20;
 constexpr size_t kMostGroupBytes = 4 << 20, kMostClusterBytes = 16 << 20;
 constexpr uint32_t kMostIndexes = 0x7FFFFFFF;
 constexpr int64_t kMostPriority = 1000000;  // Either side of zero.
+// The shares are worked out for each queue and resource.
+constexpr size_t kMostQueues = 5000, kMostQueueResources = 16;
 
+std::string CheckQueues(const std::vector<Queue>& queues);
 std::string CheckSettings(const GroupSettings& settings);
 std::string CheckSharing(const Sharing& sharing);
 std::string CheckBundle(const BundleSpec& spec, const GroupSettings& settings);

@@ -97,6 +97,26 @@ void AfterWaitingForTheNodeThatDies(Stage& stage) {
     stage.world.Fail("an actor was restarted beside a sibling, and so must restart again");
 }
 
+// It waits as its own carrier, which knows nothing of later siblings. So Ray may restart its actor
+// beside one.
+void AfterLandingBesideASibling(Stage& stage) {
+  stage.gcs.QueueTasks(Resources::Requested({{"GPU", 64}}), kBacklogMs);
+  const std::string id = Ask(stage, 1, Strategy::kStrictSpread);
+  StartActors(stage, id, {0}, /*restarts=*/true);
+  const std::string first = AddGpus(stage, 2);
+  Pause(stage);
+  Grow(stage, id, 2);
+  Offer(stage, 2, Strategy::kPack);
+  stage.gcs.KillNode(first);
+  Pause(stage);
+  Offer(stage, 1, Strategy::kPack);
+  Expect(stage, id, "a displaced bundle was not placed again");
+  if (stage.world.notes.count("restart cut off") != 0)
+    stage.world.Fail("a carrier was removed while its actor waited there to restart");
+  // It was provoked here, and so counts against no ceiling.
+  stage.world.notes.erase("used carrier broke the strategy");
+}
+
 // The tasks, or a younger group's first bundle, come only after the bundles have begun to wait.
 void AgainstLaterRivals(Stage& stage) {
   const std::string id = Ask(stage, 0);
@@ -251,13 +271,14 @@ void Contest(Stage& stage) {
   stage.AddClient();
   stage.host.Start();
   Pause(stage);
+  if (stage.queues) return QueueContest(stage);
   if (const int64_t kind = stage.world.random.Between(0, 2); kind > 0)
     return kind == 1 ? PriorityContest(stage) : VictimContest(stage);
   stage.world.random.Pick<void (*)(Stage&)>(
       {AgainstTasks, AgainstTasks, AfterLosingANode, AgainstAYoungerOne, TwoThatGather,
        BesideACrowd, AfterARestart, ForATightFit, BesideATransfer, ForTheRightNodes,
        BesideItsSiblings, AfterWaitingForTheNodeThatDies, AgainstLaterRivals,
-       OnANodeThatWasPassedOver})(stage);
+       OnANodeThatWasPassedOver, AfterLandingBesideASibling})(stage);
   if (stage.world.notes["probe"] > 10) stage.world.Fail("probes came and went without need");
 }
 

@@ -6,9 +6,10 @@
 namespace rpg::sim {
 
 void Contest(Stage& stage);
-// Those between priorities, and about what becomes of victims, on the stage that the former has
-// set.
+// Those between priorities, about what becomes of victims, and between queues, on the stage that
+// the former has set.
 void PriorityContest(Stage& stage);
 void VictimContest(Stage& stage);
+void QueueContest(Stage& stage);
 
 }  // namespace rpg::sim

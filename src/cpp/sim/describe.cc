@@ -20,7 +20,8 @@ struct Describer {
         "CreateGroup", "AddBundles",      "RemoveBundles", "Resize",      "RemoveGroup",
         "GetGroup",    "ListGroups",      "WaitReady",     "UseBundle",   "ClaimBundle",
         "Explain",     "TransferBundles", "FindBundle",    "MoveBundles", "Configure",
-        "Preview",     "Survey",          "DrainNode",     "ResumeNode"};
+        "Preview",     "Survey",          "DrainNode",     "ResumeNode",  "SetQueues",
+        "ListQueues",  "TakeUsage"};
     return Op(kNames[request.body.index()], request.call);
   }
   std::string operator()(const Abandon& abandon) { return Op("abandon", abandon.call); }
@@ -61,10 +62,15 @@ struct Describer {
   std::string operator()(const Store& store) {
     constexpr const char* kStates[] = {"PENDING", "READY", "RESCHEDULING", "DRAINING", "REMOVED"};
     std::string text = store.entry.snapshot ? "store snapshot" : "store";
+    for (const Queue& queue : store.entry.queues.value_or(QueueList{}).queues) {
+      text += " " + queue.name + " " + Describe(queue.guarantee) + " to " + Describe(queue.limit) +
+              " w" + Number(queue.weight) + " p" + std::to_string(queue.priority) + ";";
+    }
     for (const Change& change : store.entry.changes) {
       text += " " + change.group.id + " " + Describe(change.group.settings.strategy) + " v" +
               std::to_string(change.group.version) + " p" +
               std::to_string(PriorityOf(change.group));
+      if (const auto& queue = SharingOf(change.group).queue) text += " in " + *queue;
       for (const BundleRecord& record : change.bundles) {
         text += ", " + std::to_string(record.index) + " " +
                 kStates[static_cast<int>(record.state)] + (record.used ? " used" : "") +

@@ -67,6 +67,7 @@ void Host::Step(const Input& input, std::shared_ptr<const Request> cause) {
   // A resize may be put off to a later step, so only its answer shows when it was made.
   const auto is_resize = [](const Request& each) {
     return std::holds_alternative<Resize>(each.body) ||
+           std::holds_alternative<Configure>(each.body) ||
            std::holds_alternative<TransferBundles>(each.body);
   };
   if (cause && is_resize(*cause)) cause = nullptr;
@@ -77,7 +78,8 @@ void Host::Step(const Input& input, std::shared_ptr<const Request> cause) {
     if (is_resize(*request)) cause = request;
     if (request == cause && reply->refusal != Refusal::kNone) cause = nullptr;
   }
-  for (Effect& effect : effects) outbox_.push_back({std::move(effect), cause, world_.now()});
+  for (Effect& effect : effects)
+    outbox_.push_back({std::move(effect), cause, world_.now(), core_->capacity()});
   SetAlarm();
   Drain();
 }
@@ -119,6 +121,7 @@ void Host::FinishStore() {
     if (!change.shapes.empty()) world_.Note("shape shared");
     RestoreShapes(change.bundles, change.shapes);
   }
+  ledger_.capacity = queued.capacity;
   ledger_.OnStore(whole, queued.cause.get(), queued.step_ms);
   if (entry.snapshot) {
     world_.Note("snapshot stored");

@@ -54,6 +54,7 @@ class Host {
     Effect effect;
     std::shared_ptr<const Request> cause;
     int64_t step_ms;
+    Resources capacity;
   };
 
   void Step(const Input& input, std::shared_ptr<const Request> cause);

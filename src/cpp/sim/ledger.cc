@@ -92,6 +92,10 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
     cordons_.clear();
     for (const Cordon& cordon : entry.cordons->cordons) cordons_[cordon.node_id] = cordon;
   }
+  if (entry.queues && !(entry.queues->queues == queues_)) {
+    queues_ = entry.queues->queues;
+    unsettled_ms_ = step_ms;
+  }
   for (const Change& change : entry.changes) {
     const std::string& id = change.group.id;
     const int64_t size = SizeOf(tables_[id]);
@@ -102,7 +106,10 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
     if (!asked && SizeOf(tables_[id]) != size) world_.Fail(id + " changed its size unasked");
   }
   CheckDecisions(entry);
-  for (const auto& [id, victim] : std::exchange(ousted_, {})) CheckOusting(tables_.at(id), victim);
+  for (const auto& [id, victim] : ousted_) CheckOusting(tables_.at(id), victim);
+  ousted_.clear();
+  for (const auto& [id, record] : std::exchange(admitted_, {}))
+    CheckAdmission(tables_.at(id), record);
   for (const auto& [id, heir] : std::exchange(arrivals_, {})) CheckArrival(id, heir, step_ms);
   for (const Change& change : entry.changes) {
     if (!change.bundles.empty()) CheckStrategy(tables_.at(change.group.id));
@@ -118,6 +125,10 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
   if (change.group.version < table.group.version) return world_.Fail(id + " went back in time");
   table.removal_asked |= table.group.state == GroupState::kPending && !table.cancelled.empty() &&
                          (change.group.state == GroupState::kRemoved || change.group.closing);
+  if (table.group.version != 0 && (QueueOf(table.group) != QueueOf(change.group) ||
+                                   IsPreemptible(table.group) != IsPreemptible(change.group))) {
+    unsettled_ms_ = mandate.step_ms;
+  }
   table.group = change.group;
   table.removal_asked |= !gcs_.Registered(id);
   if ((table.group.state == GroupState::kRemoved || table.group.closing) && !table.removal_asked) {
@@ -165,7 +176,12 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
     if (record->node_ids != row.record.node_ids) CheckNodes(CarrierOf(id, *record), *record);
     if (row.record.state == BundleState::kPending && record->state == BundleState::kReady) {
       finished.insert(row.record.batch);
+      const bool is_new = table.replacements.count(record->index) == 0
+                              ? !record->transfer || !row.record.nominated_nodes.empty()
+                              : record->replaces && !IsMove(*record);
+      if (is_new && !queues_.empty()) admitted_.emplace_back(id, *record);
     }
+    if (row.record.yields && !record->yields) unsettled_ms_ = mandate.step_ms;
     Tally(table, row.record, -1);
     Tally(table, row.record = *record, 1);
   }
@@ -248,6 +264,7 @@ void Ledger::CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandat
     return world_.Fail("the bundle of " + carrier_id + " was removed, but nobody asked");
   }
   HastenOnCordonedNode(row, record, mandate.step_ms);
+  HastenForQueues(table, row, record, mandate.step_ms);
   if (record.state != BundleState::kRemoved || mandate.step_ms >= row.deadline_ms) return;
   const Gcs::Native* carrier = gcs_.Find(carrier_id);
   if (carrier != nullptr && carrier->lost) return;

@@ -46,8 +46,13 @@ class Ledger {
 
   const std::map<std::string, Table>& tables() const { return tables_; }
   const std::map<std::string, Cordon>& cordons() const { return cordons_; }
+  const std::vector<Queue>& queues() const { return queues_; }
   // The row of a carrier's bundle, unless it is removed, never was, or has another id by now.
   const Row* LiveRow(const std::string& carrier_id) const;
+
+  // As the core had measured it, in the step whose entry is stored next. A run settles only if that
+  // comes to be right.
+  Resources capacity;
 
  private:
   // What a request may do to a table, and what it did.
@@ -77,6 +82,12 @@ class Ledger {
   void CheckOusting(const Table& table, const BundleRecord& victim);
   bool MayComeBack(const Table& table, const BundleRecord& before, const BundleRecord& record);
   void HastenOnCordonedNode(Row& row, const BundleRecord& record, int64_t step_ms);
+  // These are in queue_rules.cc.
+  double NoticeFor(const Table& table, const BundleRecord& record) const;
+  void HastenForQueues(const Table& table, Row& row, const BundleRecord& record, int64_t step_ms);
+  void CheckAdmission(const Table& table, const BundleRecord& record);
+  std::string WhyNotReclaimable(const Table& table, const BundleRecord& victim) const;
+  bool GuardsMoreThanItsGuarantee(const Table& table, const BundleRecord& victim) const;
   // These are in history.cc.
   void ExpectDecision(const std::string& group_id, const BundleRecord& before,
                       const BundleRecord& record, int64_t step_ms);
@@ -103,6 +114,10 @@ class Ledger {
   // Those that cannot restart, and so ended with a bundle whose id has passed to a successor.
   std::set<std::string> left_behind_;
   std::map<std::string, Cordon> cordons_;
+  std::vector<Queue> queues_;
+  // When a queue last came to have more than was admitted: by a change of settings, or because a
+  // victim was spared.
+  int64_t unsettled_ms_ = 0;
   // The group and index that each transferred carrier went to last.
   std::map<std::string, std::pair<std::string, uint32_t>> heirs_;
   // Within one entry: the bundles that have stopped waiting for a transfer.
@@ -111,6 +126,8 @@ class Ledger {
   std::set<std::tuple<Event, std::string, uint32_t>> expected_;
   // And those that have been moved or preempted.
   std::vector<std::pair<std::string, BundleRecord>> ousted_;
+  // And those that are READY for the first time, other than in a move or a transfer.
+  std::vector<std::pair<std::string, BundleRecord>> admitted_;
 };
 
 }  // namespace rpg::sim

@@ -1,4 +1,4 @@
-// simulate [--seeds N] [--first S] [--large | --contests] [--trace] [--keep-going]
+// simulate [--seeds N] [--first S] [--large | --contests] [--queues] [--trace] [--keep-going]
 #include <unistd.h>
 
 #include <chrono>
@@ -34,6 +34,8 @@ int main(int argc, char** argv) {
       options.large = true;
     } else if (flag == "--contests") {
       options.contests = true;
+    } else if (flag == "--queues") {
+      options.queues = true;
     } else if (flag == "--trace") {
       options.trace = true;
     } else if (flag == "--keep-going") {
@@ -41,7 +43,7 @@ int main(int argc, char** argv) {
     } else if ((flag != "--seeds" && flag != "--first") || ++i == argc ||
                !ParseNumber(argv[i], flag == "--seeds" ? seeds : first)) {
       std::fputs(
-          "usage: simulate [--seeds N] [--first S] [--large | --contests] [--trace] "
+          "usage: simulate [--seeds N] [--first S] [--large | --contests] [--queues] [--trace] "
           "[--keep-going]\n",
           stderr);
       return 2;

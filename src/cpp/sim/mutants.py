@@ -162,7 +162,7 @@ MUTANTS = {
     ),
     "forget-heirs-on-restart": (
         "core/placement/carriers.cc",
-        "(!record.released || is_succeeded)",
+        "!record.released || is_succeeded",
         "false",
     ),
     "call-an-evicted-bundle-idle": (
@@ -428,6 +428,131 @@ MUTANTS = {
 }
 
 
+# The same, for the runs in which queues are set.
+QUEUE_MUTANTS = {
+    "count-others-work-as-capacity": (
+        "core/placement/admission.cc",
+        "NamedPartOf(node.room_soon)",
+        "NamedPartOf(node.total)",
+    ),
+    "count-a-draining-node-as-capacity": (
+        "core/placement/admission.cc",
+        "if (node.draining) continue;",
+        "",
+    ),
+    "share-out-beyond-a-limit": (
+        "core/policy/shares.cc",
+        "demand = std::min(demand, account.LimitOf(resource).value_or(demand));",
+        "",
+    ),
+    "share-a-shortage-evenly": (
+        "core/policy/shares.cc",
+        "static_cast<long double>(guarantee)",
+        "1",
+    ),
+    "ignore-weights": ("core/policy/shares.cc", "account.settings.weight", "1"),
+    "ignore-the-queues-priorities": (
+        "core/policy/shares.cc",
+        "a.account->settings.priority > b.account->settings.priority",
+        "false",
+    ),
+    "give-free-room-by-age": (
+        "core/placement/admission.cc",
+        "/*alone=*/by_queue.size() == 1",
+        "true",
+    ),
+    "lend-nothing": (
+        "core/policy/entitlement.cc",
+        "IsPreemptible(group.record()) ? nullptr : &account->fixed",
+        "&account->fixed",
+    ),
+    "reclaim-beyond-the-share": (
+        "core/policy/entitlement.cc",
+        "total.Get(name) > account.share.Get(name)",
+        "false",
+    ),
+    "reclaim-from-a-guarantee": (
+        "core/policy/entitlement.cc",
+        "return has > entitled;",
+        "return true;",
+    ),
+    "reclaim-from-a-share": ("core/policy/entitlement.cc", "has > share &&", "has > 0 ||"),
+    "keep-a-fraction-of-a-share": (
+        "core/policy/entitlement.cc",
+        "share - share % Resources::kOne",
+        "share",
+    ),
+    "reclaim-from-any-queue-first": (
+        "core/sharing/reclaim.cc",
+        "level.excess = ExcessOf",
+        "ExcessOf",
+    ),
+    "ignore-max-notice": (
+        "core/policy/policy.cc",
+        "account ? account->settings.max_notice_s : INFINITY",
+        "double{INFINITY}",
+    ),
+    "let-a-victim-opt-out": (
+        "core/sharing/preemption_checks.cc",
+        "sound |= account != nullptr && !marked;",
+        "",
+    ),
+    "keep-victims-through-new-queues": (
+        "core/sharing/preemption_checks.cc",
+        "(marked || queues_changed)",
+        "marked",
+    ),
+    "wait-for-an-endless-drain": (
+        "core/sharing/yields.cc",
+        "lifecycle_.Hasten(group, bundle, Policy::NoticeFor(group, bundle), &taker);",
+        "",
+    ),
+    "let-priority-count-between-queues": (
+        "core/sharing/reclaim.cc",
+        "return preemptor_.entitlement.Reclaims();",
+        "return !Policy::Outranks(holder, taker);",
+    ),
+    "keep-min-bundles-beyond-the-guarantee": (
+        "core/sharing/statement.cc",
+        "option.usable = level.below_minimum = true;",
+        ";",
+    ),
+    "ignore-min-bundles-within-the-guarantee": (
+        "core/policy/entitlement.cc",
+        "guarded.Get(name) > of.entitled.Get(name)",
+        "true",
+    ),
+    "borrow-without-being-preemptible": (
+        "core/policy/entitlement.cc",
+        "beyond = fixed != nullptr &&",
+        "beyond = false &&",
+    ),
+    "ignore-a-limit": ("core/policy/entitlement.cc", "over = limit &&", "over = false &&"),
+    "preempt-at-a-limit-without-making-way": (
+        "core/sharing/least_harm.cc",
+        "preemptor.entitlement.shortfall.empty()",
+        "true",
+    ),
+    "keep-no-guarantee-for-a-gang": (
+        "core/placement/admission.cc",
+        "bar = {Bar::kKept, keeper->bar_in_order.resource};",
+        "",
+    ),
+    "transfer-round-a-limit": (
+        "core/requests/resize_handler.cc",
+        "CheckTransferToQueue(*group, *to, SumOf(bundles))",
+        "std::string()",
+    ),
+    "configure-round-a-limit": (
+        "core/requests/resize_handler.cc",
+        "why = CheckChangeOfQueue(queues_, *group, request.sharing);",
+        "",
+    ),
+    "forget-queues-on-restart": ("core/state/journal.cc", "group.OpenAccount(queues_);", ""),
+}
+MUTANTS |= QUEUE_MUTANTS
+
+
 def compile_file(root, source):
     cache = ["ccache"] if shutil.which("ccache") else []
     command = [
@@ -448,9 +573,9 @@ def link(root, program):
     subprocess.run(["g++", *root.glob("**/*.o"), "-o", root / program], check=True)
 
 
-def simulate(program, first, seeds):
+def simulate(program, first, seeds, queues):
     """Returns the first failure, as "seed N failed ...", or None."""
-    command = [program, "--first", str(first), "--seeds", str(seeds)]
+    command = [program, "--first", str(first), "--seeds", str(seeds), *["--queues"] * queues]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     return run.stdout.splitlines()[0] if run.returncode else None
 
@@ -466,8 +591,8 @@ def try_mutant(root, name, seeds):
     link(root, "mutant")
     path.write_text(text)
     compiled.write_bytes(sound)
-    failure = simulate(root / "mutant", 1, seeds)
-    if failure and simulate(root / "sound", failure.split()[1], 1):
+    failure = simulate(root / "mutant", 1, seeds, name in QUEUE_MUTANTS)
+    if failure and simulate(root / "sound", failure.split()[1], 1, name in QUEUE_MUTANTS):
         sys.exit(f"The unchanged code fails too, so this proves nothing: {failure}")
     return failure
 

@@ -3,12 +3,12 @@
 #include <cmath>
 
 #include "core/step/context.h"
-#include "sim/ledger.h"
+#include "sim/queue_books.h"
 
 namespace rpg::sim {
 
 bool Ledger::MayEndUnasked(Table& table, Row& row, const BundleRecord& record, int64_t step_ms) {
-  double drain_s = NoticeOf(table.group);
+  double drain_s = NoticeFor(table, record);
   if (IsOusted(record)) {
     const auto replaced = table.replaced.find(record.index);
     if (replaced == table.replaced.end()) return false;
@@ -78,11 +78,20 @@ void Ledger::CheckOusting(const Table& table, const BundleRecord& victim) {
     const BundleRecord& member =
         tables_.at(victim.yields->group_id).rows.at(victim.yields->index).record;
     if (IsMove(member) && TakesWork(member.state)) return fail(" gave way to a move");
-    const int64_t lead =
-        PriorityOf(tables_.at(victim.yields->group_id).group) - PriorityOf(table.group);
-    if (moved ? !IsPreemptible(table.group) : !MayBePreempted(table.group, victim.index))
+    const GroupRecord& taker = tables_.at(victim.yields->group_id).group;
+    if (moved ? !IsPreemptible(table.group)
+              : !MayBePreempted(table.group, victim.index) &&
+                    !GuardsMoreThanItsGuarantee(table, victim)) {
       return fail(" was taken from a group that did not opt in");
-    if (lead < (moved ? 0 : 1)) return fail(" gave way to too low a priority");
+    }
+    if (QueueOf(taker) == QueueOf(table.group) || !QueueBooks(*this, {}).Name(*victim.spec)) {
+      if (PriorityOf(taker) - PriorityOf(table.group) < (moved ? 0 : 1))
+        return fail(" gave way to too low a priority");
+    } else if (!moved) {
+      world_.Note("bundle reclaimed");
+      if (const std::string why = WhyNotReclaimable(table, victim); !why.empty())
+        return fail(why.c_str());
+    }
   }
   if (moved) {
     const BundleRecord& replacement = table.rows.at(index).record;
@@ -96,7 +105,8 @@ void Ledger::CheckOusting(const Table& table, const BundleRecord& victim) {
     if (by_hand || replacement.state != BundleState::kPending) return;
   }
   const auto ready = [](const Row& row) { return row.record.state == BundleState::kReady; };
-  if (std::count_if(table.rows.begin(), table.rows.end(), ready) < MinBundlesOf(table.group)) {
+  if (std::count_if(table.rows.begin(), table.rows.end(), ready) < MinBundlesOf(table.group) &&
+      !GuardsMoreThanItsGuarantee(table, victim)) {
     fail(" took its group below min_bundles");
   }
 }

@@ -5,6 +5,7 @@
 #include "model/ids.h"
 #include "model/shapes.h"
 #include "sim/fit.h"
+#include "sim/settled_queues.h"
 
 namespace rpg::sim {
 namespace {
@@ -14,7 +15,7 @@ using Table = Ledger::Table;
 using Demands = std::multiset<std::vector<Amounts>>;
 
 // What waits in Ray's queue, over all groups.
-struct Queue {
+struct RayLine {
   std::map<std::string, Demands> probes;
   size_t in_line = 0, displaced = 0, beacons = 0, gatherers = 0;
   // How many parts of each size beacons show, and how many they should at least.
@@ -73,12 +74,27 @@ bool IsOpen(const Stage& stage, const Gcs::Raylet& raylet) {
          stage.ledger.cordons().count(raylet.labels.at(kNodeIdLabel)) == 0;
 }
 
+// What is free on the open nodes, and what carriers hold there.
+Resources CapacityOf(const Stage& stage) {
+  Resources capacity;
+  for (const auto& [node_id, raylet] : stage.gcs.raylets()) {
+    if (stage.queues && IsOpen(stage, raylet)) capacity.Add(raylet.free);
+  }
+  for (const auto& [id, native] : stage.gcs.natives()) {
+    if (!stage.queues || !stage.gcs.Placed(id) || stage.ledger.LiveRow(id) == nullptr) continue;
+    for (size_t i = 0; i < native.node_ids.size(); ++i) {
+      if (IsOpen(stage, stage.gcs.raylets().at(native.node_ids[i])))
+        capacity.Add(Resources::Requested(native.spec.parts[i].resources));
+    }
+  }
+  return capacity;
+}
+
 // Whether preempting one bundle would make room for this one.
-bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
+bool HasAVictim(const Stage& stage, const QueueBooks& books, const Table& table, const Part& part) {
   const Resources need = Resources::Requested(part.resources);
   const Selector selector(part.label_selector);
   for (const auto& [id, other] : stage.ledger.tables()) {
-    if (PriorityOf(other.group) >= PriorityOf(table.group)) continue;
     const auto ready = [](auto& row) { return row.record.state == BundleState::kReady; };
     if (std::count_if(other.rows.begin(), other.rows.end(), ready) <= MinBundlesOf(other.group))
       continue;
@@ -86,6 +102,11 @@ bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
       if (!ready(row) || row.record.spec->parts.size() > 1 ||
           !MayBePreempted(other.group, row.record.index))
         continue;
+      if (QueueOf(other.group) != QueueOf(table.group) && books.Name(*row.record.spec)
+              ? !MustReclaim(books, table.group, {{part}}, other.group, *row.record.spec)
+              : PriorityOf(other.group) >= PriorityOf(table.group)) {
+        continue;
+      }
       const Gcs::Raylet& raylet = stage.gcs.raylets().at(row.record.node_ids[0]);
       Resources room = raylet.free;
       room.Add(Resources::Requested(row.record.spec->parts[0].resources));
@@ -96,7 +117,7 @@ bool HasAVictim(const Stage& stage, const Table& table, const Part& part) {
   return false;
 }
 
-void NoteWhoWaits(const Stage& stage, const Table& table, Queue& queue) {
+void NoteWhoWaits(const Stage& stage, const Table& table, RayLine& line) {
   const int64_t priority = PriorityOf(table.group);
   std::map<uint32_t, int> sizes;
   for (const auto& [record, deadline_ms] : table.rows) {
@@ -107,11 +128,11 @@ void NoteWhoWaits(const Stage& stage, const Table& table, Queue& queue) {
     if (record.state == BundleState::kRemoved || !record.node_ids.empty()) continue;
     if (IsAt(record, TransferStage::kArriving)) continue;
     if (record.succeeds && stage.gcs.Placed(CarrierOf(table.group.id, record))) continue;
-    queue.highest = std::max(queue.highest, priority);
+    line.highest = std::max(line.highest, priority);
     const bool plain = record.spec->parts == std::vector<Part>{{{{"CPU", 1}}, {}}};
     if (plain && sizes[record.batch] == 1 && !IsConstrained(table.group.settings) &&
         IsOpen(stage, stage.gcs.raylets().at(stage.head_id))) {
-      queue.highest_for_cpus = std::max(queue.highest_for_cpus, priority);
+      line.highest_for_cpus = std::max(line.highest_for_cpus, priority);
     }
   }
 }
@@ -138,13 +159,15 @@ bool MayStayOutOfLine(const Stage& stage, const Table& table, const NativeSpec& 
           std::count_if(table.rows.begin(), table.rows.end(), is_live) > 1);
 }
 
-std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue) {
+std::string CheckPlacement(const Stage& stage, const QueueBooks& books, const Table& table,
+                           RayLine& line) {
   const GroupSettings& settings = table.group.settings;
   const bool as_one =
       settings.strategy == Strategy::kStrictPack || !settings.topology_label.empty();
   std::multiset<std::string> nodes;
   std::map<int64_t, std::vector<const BundleSpec*>> batches;
   std::map<int64_t, size_t> sizes, standing;
+  std::map<int64_t, const BundleRecord*> firsts;
   for (const auto& [record, deadline_ms] : table.rows) {
     if (record.state == BundleState::kRemoved) continue;
     if (!record.nominated_nodes.empty() || (record.yields && !record.yields->group_id.empty()) ||
@@ -191,13 +214,14 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
     const int64_t key = alone ? -1 - int64_t{record.index} : record.batch;
     auto& batch = batches[key];
     ++sizes[key];
+    firsts.try_emplace(key, &record);
     if (!placed) batch.push_back(record.spec.get());
     if (!placed && stage.gcs.Registered(id)) {
       ++standing[key];
       // An heir that has given its carrier back waits with its batch, like any other bundle.
       const bool ahead = record.batch == kMovedBatch ||
                          (record.transfer && !IsAt(record, TransferStage::kArrived));
-      ++(ahead ? queue.displaced : queue.in_line);
+      ++(ahead ? line.displaced : line.in_line);
     }
   }
   if (table.group.state == GroupState::kPending && batches.empty()) return "it is still PENDING";
@@ -207,7 +231,7 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
     if (IsOpen(stage, raylet)) offers.push_back({&raylet.labels, &raylet.free});
   }
   const Selector open = OpenTo(stage, settings, nodes);
-  Demands& probes = queue.probes[table.group.id];
+  Demands& probes = line.probes[table.group.id];
   const bool may_clash = MostPerNode(settings) > 0 || (as_one && nodes.empty());
   for (const auto& [key, batch] : batches) {
     if (batch.empty()) return "a batch has all its carriers, but is not READY";
@@ -222,10 +246,14 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
     }
     const auto spec = AsNative(batch, settings, allowed);
     if (!spec) continue;
-    const bool outranked = PriorityOf(table.group) < queue.highest;
+    const BundleRecord& first = *firsts.at(key);
+    const Quota quota = QuotaFor(books, table.group, first, batch);
+    const bool outranked = PriorityOf(table.group) < line.highest || quota.may_be_outranked;
     const bool in_rays_queue =
         standing[key] > 0 || (sizes[key] > 1 && probes.count(AmountsOf(*spec)) != 0);
-    if (PriorityOf(table.group) < queue.highest_for_cpus && in_rays_queue &&
+    if (quota.barred && standing[key] > 0)
+      return "batch " + std::to_string(key) + " could take more than its queue may have";
+    if (PriorityOf(table.group) < line.highest_for_cpus && in_rays_queue && books.named().empty() &&
         spec->parts[0].resources.count("CPU")) {
       return "batch " + std::to_string(key) + " waits in Ray beside a higher priority";
     }
@@ -233,31 +261,31 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
                              !(IsMove(table.rows[key].record) || table.rows[key].record.succeeds);
     const bool rests = table.group.rest && table.group.rest->until_ms > stage.world.now();
     if (spec->parts.size() == 1 && settings.topology_label.empty() && !rests && may_preempt &&
-        HasAVictim(stage, table, spec->parts[0])) {
+        !quota.may_be_barred && HasAVictim(stage, books, table, spec->parts[0])) {
       return "batch " + std::to_string(key) + " could preempt, but waits";
     }
     // The planner can miss a tight fit of mixed shapes, which then takes a place in line.
     const auto differs = [&](const Part& part) { return !(part == spec->parts[0]); };
     const bool needs_a_place = standing[key] == 0 && probes.count(AmountsOf(*spec)) == 0 &&
                                std::any_of(spec->parts.begin(), spec->parts.end(), differs);
-    if (Fit(*spec, offers)) {
+    if (!quota.may_be_barred && Fit(*spec, offers)) {
       if (!needs_a_place) return "batch " + std::to_string(key) + " fits, but waits";
-      queue.tight_fit_left_out |= !outranked;
+      line.tight_fit_left_out |= !outranked;
     }
     if (standing[key] > 0) {
-      queue.gatherers += sizes[key] > 1;
+      line.gatherers += sizes[key] > 1;
     } else if (auto probe = probes.find(AmountsOf(*spec));
                sizes[key] > 1 && probe != probes.end()) {
-      queue.asked.insert(probes.extract(probe));
+      line.asked.insert(probes.extract(probe));
     } else {
       if (!may_clash && !outranked && key >= 0 && key != kMovedBatch &&
           !table.rows[key].record.transfer &&
           !(sizes[key] == 1 && !IsMove(table.rows[key].record) &&
             MayStayOutOfLine(stage, table, *spec))) {
-        queue.left_out.push_back(AmountsOf(*spec));
+        line.left_out.push_back(AmountsOf(*spec));
       }
-      if (IsConstrained(settings)) continue;
-      for (const Part& part : spec->parts) ++queue.out_of_line[part.resources];
+      if (IsConstrained(settings) || quota.is_short) continue;
+      for (const Part& part : spec->parts) ++line.out_of_line[part.resources];
     }
   }
   if (table.group.closing && table.group.state != GroupState::kRemoved)
@@ -265,20 +293,20 @@ std::string CheckPlacement(const Stage& stage, const Table& table, Queue& queue)
   return probes.empty() ? "" : "it has a probe for no batch";
 }
 
-std::string CheckQueue(const Queue& queue, const Tuning& tuning) {
+std::string CheckLine(const RayLine& line, const Tuning& tuning) {
   const size_t length = tuning.line_length;
-  if (queue.gatherers > 1) return "two batches gather";
-  if (queue.in_line + queue.displaced > length * 9 / 2 || queue.beacons > 50)
+  if (line.gatherers > 1) return "two batches gather";
+  if (line.in_line + line.displaced > length * 9 / 2 || line.beacons > 50)
     return "too many wait in Ray";
-  if (queue.tight_fit_left_out && queue.in_line < length) return "a batch fits, but waits";
-  for (const auto& demand : queue.left_out) {
-    if (queue.in_line < length && queue.asked.count(demand) < tuning.equal_probes) {
+  if (line.tight_fit_left_out && line.in_line < length) return "a batch fits, but waits";
+  for (const auto& demand : line.left_out) {
+    if (line.in_line < length && line.asked.count(demand) < tuning.equal_probes) {
       return "a batch has no place in a line that is not full";
     }
   }
-  for (const auto& [amounts, count] : queue.out_of_line) {
-    const auto shown = queue.shown.find(amounts);
-    if (queue.beacons < 50 && (shown == queue.shown.end() || shown->second < count)) {
+  for (const auto& [amounts, count] : line.out_of_line) {
+    const auto shown = line.shown.find(amounts);
+    if (line.beacons < 50 && (shown == line.shown.end() || shown->second < count)) {
       return "the autoscaler cannot see all that waits";
     }
   }
@@ -335,7 +363,7 @@ bool MayWait(const Table& table, const WaitReady& wait) {
   return ready < wait.min_ready && (!wait.named || ready + waiting >= wait.min_ready);
 }
 
-std::string CheckLeftovers(const Stage& stage, Queue& queue) {
+std::string CheckLeftovers(const Stage& stage, RayLine& line) {
   const auto& tables = stage.ledger.tables();
   for (const auto& [id, native] : stage.gcs.natives()) {
     const IdKind kind = KindOf(id);
@@ -356,11 +384,11 @@ std::string CheckLeftovers(const Stage& stage, Queue& queue) {
     if (kind != IdKind::kProbe) continue;
     if (native.phase != Gcs::Phase::kWaiting) return "the probe " + id + " holds room";
     if (native.spec.topology_label == kNowhereLabel) {
-      ++queue.beacons;
-      for (const Part& part : native.spec.parts) ++queue.shown[part.resources];
+      ++line.beacons;
+      for (const Part& part : native.spec.parts) ++line.shown[part.resources];
     } else {
-      ++queue.in_line;
-      queue.probes[table->first].insert(AmountsOf(native.spec));
+      ++line.in_line;
+      line.probes[table->first].insert(AmountsOf(native.spec));
     }
   }
   for (const auto& [node_id, raylet] : stage.gcs.raylets()) {
@@ -403,18 +431,24 @@ std::string Unsettled(const Stage& stage) {
       return "call " + std::to_string(number) + " is not answered";
     }
   }
-  Queue queue;
-  if (auto why = CheckLeftovers(stage, queue); !why.empty()) return why;
-  for (const auto& [id, table] : tables) NoteWhoWaits(stage, table, queue);
+  RayLine line;
+  if (auto why = CheckLeftovers(stage, line); !why.empty()) return why;
+  const Resources capacity = CapacityOf(stage);
+  const QueueBooks books(stage.ledger, capacity);
+  for (const auto& name : books.named()) {
+    if (stage.host.core()->capacity().Get(name) != capacity.Get(name))
+      return "the core is wrong about the capacity";
+  }
+  for (const auto& [id, table] : tables) NoteWhoWaits(stage, table, line);
   for (const auto& [id, table] : tables) {
-    std::string why = CheckPlacement(stage, table, queue);
+    std::string why = CheckPlacement(stage, books, table, line);
     if (why.empty()) why = CheckCopies(stage, table);
     if (table.group.state != GroupState::kRemoved && !stage.gcs.Registered(id)) {
       why = "it outlives its anchor";
     }
     if (!why.empty()) return "group " + id + ": " + why;
   }
-  return CheckQueue(queue, stage.host.tuning);
+  return CheckLine(line, stage.host.tuning);
 }
 
 }  // namespace rpg::sim

@@ -11,6 +11,7 @@ struct Options {
   bool large = false;     // 1,000 nodes and 10,000 bundles.
   bool trace = false;     // Prints every input and effect.
   bool contests = false;  // Only those, where otherwise one seed in ten is one.
+  bool queues = false;    // Queues are set.
 };
 
 struct Result {

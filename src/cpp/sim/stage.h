@@ -28,6 +28,7 @@ struct Stage {
   const bool large;
   bool shares = false;   // Whether groups have priorities.
   bool cordons = false;  // Whether nodes are emptied for maintenance.
+  bool queues = false;   // Whether groups are in queues.
   World world;
   Gcs gcs{world};
   Work work;

@@ -42,12 +42,15 @@ std::vector<BundleSpec> AnyBatch(Stage& stage, const GroupSettings& settings) {
   return batch;
 }
 
-Sharing AnySharing(Random& random) {
+Sharing AnySharing(Stage& stage) {
+  Random& random = stage.world.random;
   Sharing sharing;
   if (random.Chance(0.7)) sharing.priority = random.Between(-1, 2);
   if (random.Chance(0.8)) sharing.preemptible = random.Chance(0.85);
   if (random.Chance(0.3)) sharing.min_bundles = random.Between(0, 3);
   if (random.Chance(0.9)) sharing.notice_s = random.Pick<double>({0, 0.25, 3, 10});
+  if (stage.queues && random.Chance(0.8))
+    sharing.queue = random.Pick<const char*>({"a", "a", "b", "b", "c", kDefaultQueue});
   return sharing;
 }
 
@@ -67,7 +70,7 @@ void CreateAnyGroup(Stage& stage) {
   // Room is short sooner if some groups are large.
   if (!IsStrict(settings.strategy) && settings.most_per_node == 0 && random.Chance(0.4))
     bundles.assign(random.Between(2, 6), {{{{{"CPU", 1}}, {}}}});
-  Create(stage, settings, std::move(bundles), AnySharing(random));
+  Create(stage, settings, std::move(bundles), AnySharing(stage));
 }
 
 // Mostly one of the latest, and now and then one that is removed or does not exist.
@@ -101,7 +104,8 @@ void ActOn(Stage& stage, Client& client, const View& view) {
         id, AddBundles{id, "", "", 0, AnyBatch(stage, view.group().settings)}, {}, manager});
     client.Call(Survey{});
   } else if (dice < -17) {
-    Sharing sharing = AnySharing(random);
+    Sharing sharing = AnySharing(stage);
+    if (sharing.queue && random.Chance(0.7)) sharing.queue.reset();
     if (!manager.empty() && random.Chance(0.8)) {
       sharing.offered.emplace();
       for (uint32_t each : view.Indexes(true)) {
@@ -170,13 +174,38 @@ void CreateGroups(Stage& stage) {
   const BundleSpec spec{{{{{"CPU", 1}}, {}}}};
   settings.strategy = stage.world.random.Pick<Strategy>({Strategy::kPack, Strategy::kSpread});
   Create(stage, settings, std::vector<BundleSpec>(9200, spec),
-         stage.shares ? std::optional(AnySharing(stage.world.random)) : std::nullopt);
+         stage.shares ? std::optional(AnySharing(stage)) : std::nullopt);
   settings.strategy = Strategy::kStrictSpread;
   Create(stage, settings, std::vector<BundleSpec>(800, spec));
 }
 
+void SetAnyQueues(Stage& stage) {
+  Random& random = stage.world.random;
+  const double scale = stage.large ? 1000 : 1;
+  const auto resources =
+      random.Pick<std::vector<const char*>>({{"CPU"}, {"CPU"}, {"CPU"}, {"CPU", "GPU"}, {"GPU"}});
+  SetQueues request{{}, random.Chance(0.1)};
+  for (const char* name : {"a", "b", "c", kDefaultQueue}) {
+    if (random.Chance(name == kDefaultQueue ? 0.7 : 0.05)) continue;
+    Queue& queue = request.queues.emplace_back(Queue{name,
+                                                     {},
+                                                     {},
+                                                     random.Pick<double>({1, 1, 2, 3}),
+                                                     random.Chance(0.2),
+                                                     random.Pick<double>({0, 1, 5, 20})});
+    for (const char* resource : resources) {
+      const double guarantee = scale * random.Between(0, 5);
+      if (random.Chance(0.8)) queue.guarantee[resource] = guarantee;
+      if (random.Chance(0.3)) queue.limit[resource] = guarantee + scale * random.Between(0, 4);
+    }
+  }
+  stage.PickClient().Call(request);
+}
+
 void Act(Stage& stage) {
   Random& random = stage.world.random;
+  if (stage.queues && random.Chance(0.03))
+    return random.Chance(0.7) ? SetAnyQueues(stage) : stage.PickClient().Call(ListQueues{});
   if (random.Chance(0.03)) return CreateAnyGroup(stage);
   Client& client = stage.PickClient();
   if (stage.cordons && random.Chance(0.1)) return Maintain(stage, client);

@@ -10,6 +10,7 @@ void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec>
             std::optional<Sharing> sharing = {});
 // Creates a few groups. On a large stage, they have 10,000 bundles between them.
 void CreateGroups(Stage& stage);
+void SetAnyQueues(Stage& stage);
 // One client makes one call.
 void Act(Stage& stage);
 

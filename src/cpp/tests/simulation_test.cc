@@ -59,6 +59,19 @@ TEST(Simulation, GivesTheRoomToTheRightBatchInEveryContest) {
     ASSERT_EQ(Simulate(seed, contests).failure, "") << "Replay: " << ReplayCommand(seed, contests);
 }
 
+TEST(Simulation, KeepsTheRulesOfQueues) {
+  std::map<std::string, uint64_t> notes;
+  const Options queues{false, false, false, true};
+  for (uint64_t seed = 1; seed <= kSeeds / 4; ++seed) {
+    const Result result = Simulate(seed, queues);
+    ASSERT_EQ(result.failure, "") << "Replay: " << ReplayCommand(seed, queues);
+    for (const auto& [what, count] : result.notes) notes[what] += count;
+  }
+  for (const char* rare : {"bundle reclaimed", "queue at its limit", "minimum beyond the guarantee",
+                           "drain cut short for a queue"})
+    EXPECT_GT(notes[rare], 0u) << rare;
+}
+
 TEST(Simulation, ReplaysASeedExactly) {
   const auto trace = [] {
     testing::internal::CaptureStdout();

@@ -6,8 +6,11 @@ import contextlib
 import logging
 from typing import Any, NamedTuple
 
+from ray_pg_resize.client import groups
 from ray_pg_resize.compat import serve
 from ray_pg_resize.compat.serve_applications import Application, Infos, Verdict
+from ray_pg_resize.errors import ResizeError
+from ray_pg_resize.protocol import DEFAULT_QUEUE
 from ray_pg_resize.serve import plan, settings
 from ray_pg_resize.serve.settings import Settings
 
@@ -15,6 +18,7 @@ logger = logging.getLogger("ray.serve")
 
 #: Starts each warning in a deployment's status.
 MARK = "ray-pg-resize warning: "
+_SERVICE_PATIENCE_S = 3
 
 
 class _Judged(NamedTuple):
@@ -32,6 +36,15 @@ def _settings(info: Any) -> Settings:
     with contextlib.suppress(ValueError):
         return (info and settings.read(_variables(info))) or Settings()
     return Settings()
+
+
+def _is_unknown(queue: str | None) -> bool:
+    """This holds up the controller, but only at a deploy that names another queue than before."""
+    try:
+        known = groups.queue_statuses(_SERVICE_PATIENCE_S).queues
+    except ResizeError:
+        return False  # Its group is created once the service is back, if the queue exists.
+    return queue not in (DEFAULT_QUEUE, *(each.settings.name for each in known))
 
 
 def _refused(why: object) -> str:
@@ -103,6 +116,14 @@ class Admission:
                 found = plan.plan_for(application.name, name, serve.replica_options_of(info))
             except ValueError as error:
                 judged.verdict.refusals[name] = _refused(error)
+                continue
+            before = _settings(deployed.get((application.name, name))).queue
+            if (
+                found
+                and (queue := found.settings.queue) not in (None, before)
+                and _is_unknown(queue)
+            ):
+                judged.verdict.refusals[name] = _refused(f"There is no queue {queue!r}.")
                 continue
             if found and found.settings.group:
                 judged.sharing[name] = found.settings

@@ -97,7 +97,8 @@ class Deployments:
         return demands
 
     def describe(self, id: Any) -> dict[str, Any]:
+        own = dataclasses.asdict(self.settings(id))
         return {
-            "settings": dataclasses.asdict(self.settings(id)),
+            "settings": {name: value for name, value in own.items() if value or name != "queue"},
             "overridden": sorted(self.overrides.of(serve.app_and_name_of(id))),
         }

@@ -114,7 +114,9 @@ class ControllerGroups:
     def _adopt(self, group: CachedGroup, record: records_pb2.GroupRecord) -> Pool:
         own = record.settings
         strategy = records_pb2.Strategy.Name(own.strategy)
-        pool = self.pools.setdefault(own.name, Pool(own.name, strategy, own.most_per_node))
+        pool = self.pools.setdefault(
+            own.name, Pool(own.name, strategy, own.most_per_node, record.sharing.queue or None)
+        )
         pool.group, pool.offered = group, set(record.sharing.offered.indexes)
         sharing = record.sharing if record.HasField("sharing") else None
         self._keepers[pool.name] = Keeper(pool, self.lock, group, sharing)
@@ -146,7 +148,8 @@ class ControllerGroups:
             manager_actor_id=self._controller_id,
             most_per_node=pool.most_per_node,
         )
-        group = session.current().group(groups.create(settings, [], detached=True))
+        sharing = records_pb2.Sharing(queue=pool.queue) if pool.queue else None
+        group = session.current().group(groups.create(settings, [], detached=True, sharing=sharing))
         with self.lock:
             self._keepers[pool.name] = Keeper(pool, self.lock, group, None)
             pool.group = group

@@ -67,7 +67,15 @@ class Keeper:
             preemptible=demand.movable,
             notice_s=demand.notice_s,
             offered=records_pb2.Offered(indexes=offered),
+            queue=self._pool.queue,
         )
+        try:
+            self._configure(sharing)
+        except ValueError:  # It has borrowed, so it stays preemptible until it has shrunk.
+            sharing.preemptible = True
+            self._configure(sharing)
+
+    def _configure(self, sharing: records_pb2.Sharing) -> None:
         if sharing != self._sharing:
             self._sharing = records_pb2.Sharing()  # Unknown, if the call gets no answer.
             self._group.change(service_pb2.ConfigureRequest(sharing=sharing))

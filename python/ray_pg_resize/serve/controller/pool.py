@@ -70,6 +70,7 @@ class Pool:
     name: str
     strategy: str
     most_per_node: int = 0
+    queue: str | None = None
     #: None until the group has been found or created.
     group: CachedGroup | None = None
     #: None if no deployment names this group.

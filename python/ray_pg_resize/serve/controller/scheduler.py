@@ -267,7 +267,7 @@ class Scheduler:
         for plan in (*self._deployments.plans.values(), *(w.plan for w in self._waiting.values())):
             if plan.group_name in demands and plan.group_name not in pools:
                 pools[plan.group_name] = Pool(
-                    plan.group_name, plan.settings.strategy, plan.most_per_node
+                    plan.group_name, plan.settings.strategy, plan.most_per_node, plan.settings.queue
                 )
 
         states: dict[Any, str] = {}

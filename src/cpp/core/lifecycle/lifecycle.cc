@@ -17,6 +17,7 @@ Group& Lifecycle::Create(const CreateGroup& request) {
   record.settings = request.settings;
   record.sharing = request.sharing;
   Group& group = groups_.try_emplace(request.group_id, context_, std::move(record)).first->second;
+  group.OpenAccount(queues_);
   group.SetState(request.bundles.empty() ? GroupState::kCreated : GroupState::kPending);
   auto& sharing = context_.Decide(Event::kGroupCreated, PartyOf(group.record())).sharing;
   if ((sharing = request.sharing)) sharing->offered.reset();
@@ -181,20 +182,25 @@ void Lifecycle::Transfer(Group& group, Bundle& bundle, Group& to, double drain_s
 
 void Lifecycle::Configure(Group& group, const Sharing& changes) {
   group.Configure(changes);
-  if (changes.priority) placer_.batches().Reorder(group);
+  if (changes.priority || changes.queue) placer_.batches().Reorder(&group);
   placer_.batches().wants_snapshot = true;
-  if (!changes.notice_s) return;
+  if (changes.notice_s) HastenVictims(group);
+}
+
+void Lifecycle::HastenVictims(Group& group) {
   for (uint32_t index : std::set(group.draining())) {
     Bundle& bundle = *group.Find(index);
     if (IsOusted(bundle.record) && !bundle.record.yields->group_id.empty())
-      Hasten(group, bundle, *changes.notice_s);
+      Hasten(group, bundle, Policy::NoticeFor(group, bundle));
   }
 }
 
-void Lifecycle::Hasten(Group& group, Bundle& bundle, double drain_s) {
+void Lifecycle::Hasten(Group& group, Bundle& bundle, double drain_s, const Group* for_group) {
   const int64_t deadline_ms = DeadlineIn(drain_s);
-  if (!HasEnded(bundle.record) && deadline_ms < bundle.record.drain_deadline_ms)
-    Drain(group, bundle, bundle.record, deadline_ms);
+  if (HasEnded(bundle.record) || deadline_ms >= bundle.record.drain_deadline_ms) return;
+  BundleRecord record = bundle.record;
+  if (for_group != nullptr) record.cause = {Origin::kScheduler, "", PartyOf(for_group->record())};
+  Drain(group, bundle, std::move(record), deadline_ms);
 }
 
 Bundle& Lifecycle::AddReplacement(Group& group, const Bundle& old, Replacing replaces) {

@@ -12,10 +12,11 @@ namespace rpg {
 
 class Lifecycle {
  public:
-  Lifecycle(Context& context, Groups& groups, Journal& journal, NativeGroups& natives,
-            Placer& placer, Usage& usage)
+  Lifecycle(Context& context, Groups& groups, Queues& queues, Journal& journal,
+            NativeGroups& natives, Placer& placer, Usage& usage)
       : context_(context),
         groups_(groups),
+        queues_(queues),
         journal_(journal),
         natives_(natives),
         placer_(placer),
@@ -37,7 +38,9 @@ class Lifecycle {
   void Transfer(Group& group, Bundle& bundle, Group& to, double drain_s);
   void Configure(Group& group, const Sharing& changes);
   // Leaves a draining bundle no more than that long.
-  void Hasten(Group& group, Bundle& bundle, double drain_s);
+  void Hasten(Group& group, Bundle& bundle, double drain_s, const Group* for_group = nullptr);
+  // The same for each of the group's victims, whose notice may have become shorter.
+  void HastenVictims(Group& group);
   // Adds a bundle of the same shape, as a batch of its own.
   Bundle& AddReplacement(Group& group, const Bundle& old, Replacing replaces);
   // Drains the bundle for that reason, unless it drains already. An `heir` then gets its carrier.
@@ -76,6 +79,7 @@ class Lifecycle {
 
   Context& context_;
   Groups& groups_;
+  Queues& queues_;
   Journal& journal_;
   NativeGroups& natives_;
   Placer& placer_;

@@ -25,12 +25,13 @@ bool Allocator::HasTurn(Batch& batch) {
   }
   const auto counts = [&](const Rank& rank) {
     Batch& higher = batches_.all().at(rank);
-    return context_.now_ms - higher.deferred_since_ms < kLongestDeferralMs &&
+    return Policy::Outranks(rank, batch.rank) &&
+           context_.now_ms - higher.deferred_since_ms < kLongestDeferralMs &&
            (!cluster_.NewerThan(0) || !precedence_.Hopeless(higher));
   };
   const auto& deferred = batches_.deferred;
   const bool waits = std::any_of(deferred.begin(),
-                                 deferred.lower_bound(Policy::StartOfEquals(batch.group)), counts);
+                                 deferred.lower_bound(Policy::StartOfEquals(batch.rank)), counts);
   batches_.awaits_room |= waits;
   return !waits;
 }
@@ -52,6 +53,7 @@ std::optional<Plan> Allocator::PlanFor(Batch& batch, const Demand& demand) {
 }
 
 Allocator::Verdict Allocator::Allocate(Batch& batch, const Demand& demand) {
+  if (batch.bar) return kNoRoom;
   if (batch.Count(Carrier::kWaiting) == 0 && in_the_way_.count(demand.bundles) != 0) return kLater;
   std::optional<Plan> plan = PlanFor(batch, demand);
   const bool trusted = plan && plan->ideal && !batch.lost_room;

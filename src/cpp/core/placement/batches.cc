@@ -3,6 +3,27 @@
 #include <utility>
 
 namespace rpg {
+namespace {
+
+Footing FootingOf(Carrier carrier) {
+  if (carrier == Carrier::kNone) return Footing::kNone;
+  const bool in_line =
+      carrier == Carrier::kUnknown || carrier == Carrier::kWaiting || carrier == Carrier::kLeaving;
+  return in_line ? Footing::kInLine : Footing::kRoom;
+}
+
+}  // namespace
+
+bool HasTurnToKeep(Batch& keeper, const Context& context) {
+  constexpr int kMostDoublings = 5, kPauseInTurns = 3;
+  auto& [since_ms, turns] = keeper.keeping;
+  if (since_ms == kNever) return true;
+  const int64_t turn_ms = context.tuning.keeping_ms << std::min(turns, kMostDoublings);
+  if (context.now_ms - since_ms < (1 + kPauseInTurns) * turn_ms)
+    return context.now_ms - since_ms < turn_ms;
+  keeper.keeping = {kNever, turns + 1};
+  return true;
+}
 
 const GroupPlacement& Batches::Of(const Group& group) const {
   static const GroupPlacement kEmpty;
@@ -87,17 +108,26 @@ void Batches::End(const Batch& batch) {
   batches_.erase(rank);
 }
 
-void Batches::Reorder(const Group& group) {
+void Batches::Reorder(const Group* group) {
   for (const auto& [id, batch] : by_id_) {
-    if (&batch->group != &group) continue;
-    const Rank before = batch->rank, rank = Policy::RankOf(group, before.displaced, id);
-    if (!(before < rank) && !(rank < before)) continue;
-    auto entry = batches_.extract(before);
-    dirty.erase(before);
-    deferred.erase(before);
-    dirty.insert(entry.key() = batch->rank = rank);
-    batches_.insert(std::move(entry));
+    if (group != nullptr && &batch->group != group) continue;
+    const Rank rank = Policy::RankOf(batch->group, batch->rank.displaced, id);
+    if (!(batch->rank < rank) && !(rank < batch->rank)) continue;
+    deferred.erase(batch->rank);
+    dirty.insert(batch->rank);
+    SetRank(*batch, rank);
+    batch->bar_in_order = batch->bar = {};
   }
+}
+
+void Batches::SetRank(Batch& batch, const Rank& rank) {
+  if (!(batch.rank < rank) && !(rank < batch.rank)) return;
+  for (std::set<Rank>* ranks : {&dirty, &deferred}) {
+    if (ranks->erase(batch.rank) != 0) ranks->insert(rank);
+  }
+  auto entry = batches_.extract(batch.rank);
+  entry.key() = batch.rank = rank;
+  batches_.insert(std::move(entry));
 }
 
 Batch& Batches::ForDisplaced(Group& group) {
@@ -130,7 +160,7 @@ void Batches::Leave(const Group& group, const Bundle& bundle) {
   dirty.insert(batch->rank);
 }
 
-void Batches::SetCarrier(const Group& group, const Bundle& bundle, Carrier carrier) {
+void Batches::SetCarrier(Group& group, const Bundle& bundle, Carrier carrier) {
   GroupPlacement& placement = groups_[group.id()];
   Assignment& assignment = placement.assignments[bundle.record.index];
   const Carrier before = std::exchange(assignment.carrier, carrier);
@@ -140,6 +170,7 @@ void Batches::SetCarrier(const Group& group, const Bundle& bundle, Carrier carri
     dirty.insert(batch->rank);
   }
   const uint32_t index = bundle.record.index;
+  group.SetFooting(index, FootingOf(carrier));
   const bool was_unsure = placement.Unsure();
   const int more_unknown = (carrier == Carrier::kUnknown) - (before == Carrier::kUnknown);
   placement.unknown_carriers += more_unknown;
@@ -159,13 +190,13 @@ void Batches::SetCarrier(const Group& group, const Bundle& bundle, Carrier carri
   }
 }
 
-void Batches::SetWaiting(const Group& group, const Bundle& bundle, Standing standing) {
+void Batches::SetWaiting(Group& group, const Bundle& bundle, Standing standing) {
   SetCarrier(group, bundle, Carrier::kWaiting);
   if (standing.at_front) at_front_.emplace(group.id(), bundle.record.index);
   groups_[group.id()].waiting[bundle.record.index] = std::move(standing);
 }
 
-void Batches::SetLanded(const Group& group, const Bundle& bundle, const NativeEvent& placed) {
+void Batches::SetLanded(Group& group, const Bundle& bundle, const NativeEvent& placed) {
   SetCarrier(group, bundle, Carrier::kLanded);
   groups_[group.id()].landed[bundle.record.index] = {placed.node_ids, placed.pinned,
                                                      context_.now_ms, context_.last_op};
@@ -187,7 +218,7 @@ void Batches::Assign(const Group& group, const Bundle& bundle, std::vector<std::
   }
 }
 
-void Batches::Forget(const Group& group, const Bundle& bundle) {
+void Batches::Forget(Group& group, const Bundle& bundle) {
   SetCarrier(group, bundle, Carrier::kNone);
   groups_[group.id()].assignments.erase(bundle.record.index);
 }

@@ -88,7 +88,9 @@ struct Preempting {
   size_t members = 0;  // How many the batch had when it was planned.
   // Until it has begun, the victims are only marked. A broken one must be planned again.
   bool begun = false, broken = false;
-  bool harmless = false;  // It has no victims of its own.
+  bool harmless = false;          // It has no victims of its own.
+  bool ignores_minimums = false;  // Some are below their groups' min_bundles, as the queues allow.
+  bool queues_changed = false;    // Since the victims were last checked.
   int64_t planned_ms = 0, short_since_ms = kNever, in_doubt_since_ms = kNever;
   int64_t compared_ms = 0;     // When other victims were last looked for.
   uint64_t checked_op = 0;     // Only a snapshot newer than this can show more.
@@ -156,7 +158,9 @@ struct Batch {
   struct {
     int64_t since_ms = kNever;
     int turns = 0;
-  } keeping{};             // See Backfill.
+  } keeping{};  // See HasTurnToKeep.
+  // What keeps it from more room: in its queue's order, and then also as things stand.
+  Bar bar_in_order{}, bar{};
   bool held_back = false;  // It would fit, but for room that is kept for another.
   bool lost_room = false;
   bool changed_plans = false;  // It has spared victims that would have gone, for a better prospect.
@@ -173,6 +177,11 @@ struct Batch {
   size_t CountUnplaced() const { return Count(Carrier::kNone) + Count(Carrier::kWaiting); }
 };
 
+// Whether room, or what is left of a queue's limit, may now be kept for the batch. The holders may
+// never end, so that is done in turns, each counted from when it first holds another back. A turn
+// is followed by a pause three times as long, and the next is twice as long.
+bool HasTurnToKeep(Batch& keeper, const Context& context);
+
 class Batches {
  public:
   explicit Batches(Context& context) : context_(context) {}
@@ -186,6 +195,10 @@ class Batches {
   Batch* Find(BatchId id);
   std::vector<Bundle*> Members(const Batch& batch) const;
   std::vector<Bundle*> Members(const Batch& batch, Carrier carrier) const;
+  // It is quick, and true only if no other outranks it.
+  bool IsAmongTheFirst(const Batch& batch) const {
+    return !(batches_.begin()->first < Policy::StartOfEquals(batch.rank));
+  }
   // Whether the batch must let the group's displaced bundles choose a node or domain first.
   bool YieldsToMove(const Batch& batch) const;
 
@@ -204,22 +217,23 @@ class Batches {
   Batch& Start(Group& group, bool displaced = false);
   // Takes one without members.
   void End(const Batch& batch);
-  // The group's settings have changed, and with them perhaps its batches' ranks.
-  void Reorder(const Group& group);
+  // That group's settings have changed, or with null the queues, and so perhaps the batches' ranks.
+  void Reorder(const Group* group);
+  void SetRank(Batch& batch, const Rank& rank);
   // The batch for a displaced bundle: its own, unless the group must move as one.
   Batch& ForDisplaced(Group& group);
   void Join(Batch& batch, const Bundle& bundle);
   void Leave(const Group& group, const Bundle& bundle);
-  void SetCarrier(const Group& group, const Bundle& bundle, Carrier carrier);
-  void SetWaiting(const Group& group, const Bundle& bundle, Standing standing);
-  void SetLanded(const Group& group, const Bundle& bundle, const NativeEvent& placed);
+  void SetCarrier(Group& group, const Bundle& bundle, Carrier carrier);
+  void SetWaiting(Group& group, const Bundle& bundle, Standing standing);
+  void SetLanded(Group& group, const Bundle& bundle, const NativeEvent& placed);
   void Recover(const Group& group) {
     groups_[group.id()].first_own_index = group.record().next_index;
   }
   void ExpectHeirs(const Group& group, int64_t until_ms);
   void Assign(const Group& group, const Bundle& bundle, std::vector<std::string> node_ids);
   // These take what has no batch any more.
-  void Forget(const Group& group, const Bundle& bundle);
+  void Forget(Group& group, const Bundle& bundle);
   void Forget(const std::string& group_id) { groups_.erase(group_id); }
 
   SharedDevices devices;
@@ -247,6 +261,7 @@ struct SchedulerPart {
   ClusterCache& cluster_;
   NativeGroups& natives_;
   Batches& batches_;
+  Queues& queues_;
 };
 
 }  // namespace rpg

@@ -185,11 +185,15 @@ std::vector<Explanation> ExplainWaiting(const Group& group, const ClusterCache& 
                                      " has drained, whose actors then restart in it."});
       continue;
     }
+    if (const Bar& bar = assignment.batch->bar; bar && !assignment.batch->Preempts()) {
+      note(index, shape, {Obstacle::kQueue, InWords(bar, *group.account()) + "."});
+      continue;
+    }
     if (assignment.batch->held_back) {
+      const char* whom = group.account() ? "that comes first" : "of higher priority";
       note(index, shape,
-           {Obstacle::kBusy,
-            "the free room is kept for a batch of higher priority. A preemptible group may borrow "
-            "it."});
+           {Obstacle::kBusy, "the free room is kept for a batch " + std::string(whom) +
+                                 ". A preemptible group may borrow it."});
       continue;
     }
     if (assignment.batch->Preempts()) {

@@ -75,8 +75,10 @@ Batch* Placer::NextInLineFor(const Group& group, const Bundle& bundle) {
     if (batch.members.size() != 1 || !batch.Is<phase::Waiting>()) continue;
     const Bundle& member = batch.group.At(*batch.members.begin());
     if (batch.CountUnplaced() + batch.Count(Carrier::kLeaving) == 1 &&
+        (Policy::Outranks(group, batch.group) || Policy::IsReclaim(batch.group, group, bundle)) &&
         Policy::MayGetBack(member.record) && CanServe(*bundle.shape, *member.shape) &&
-        is_open(batch) && !precedence_.IsOutranked(batch)) {
+        !batch.bar_in_order && !admission_.Bars(batch) && is_open(batch) &&
+        !precedence_.IsOutranked(batch)) {
       return &batch;
     }
   }

@@ -1,6 +1,7 @@
 // Holds the parts of placement, and passes Ray's news on to them. The Cycle drives them.
 #pragma once
 
+#include "core/placement/admission.h"
 #include "core/placement/allocator.h"
 #include "core/placement/binder.h"
 #include "core/ray/cluster_poller.h"
@@ -29,6 +30,7 @@ class Placer : SchedulerPart {
   Carriers& carriers() { return carriers_; }
   Reservations& reservations() { return reservations_; }
   Precedence& precedence() { return precedence_; }
+  Admission& admission() { return admission_; }
   RayQueue& queue() { return queue_; }
   Allocator& allocator() { return allocator_; }
   Binder& binder() { return binder_; }
@@ -40,6 +42,7 @@ class Placer : SchedulerPart {
   Carriers carriers_{*this, homes_};
   Reservations reservations_{*this};
   Precedence precedence_{*this, reservations_};
+  Admission admission_{*this, precedence_};
   RayQueue queue_{*this, carriers_, reservations_, precedence_};
   Allocator allocator_{*this, carriers_, precedence_, queue_};
   Binder binder_{*this, carriers_, queue_};

@@ -101,8 +101,8 @@ bool Precedence::Competes(const Rival& rival, const Shape& shape) {
   return both.Satisfiable();
 }
 
-bool Precedence::Outranked(const Group& group, const Shape& shape) {
-  const Rank end = Policy::StartOfEquals(group);
+bool Precedence::Outranked(const Rank& rank, const Shape& shape) {
+  const Rank end = Policy::StartOfEquals(rank);
   auto& all = batches_.all();
   auto& until = learnt_.rivals_until;
   for (auto it = until ? all.lower_bound(*until) : all.begin(); it != all.end() && it->first < end;
@@ -113,15 +113,17 @@ bool Precedence::Outranked(const Group& group, const Shape& shape) {
     if (batch.Is<phase::New>() || with_room == batch.members.size()) continue;
     const Reach& reach = ReachOf(batch);
     for (const auto& each : reach.shapes) {
-      learnt_.rivals.try_emplace({each, reach.missing, reach.stranger}, &batch.group);
+      learnt_.rivals.try_emplace({each, reach.missing, reach.stranger, batch.rank.queue},
+                                 batch.rank);
     }
   }
   until = std::max(until.value_or(end), end);
   const auto [it, is_new] = learnt_.outranked.try_emplace(&shape);
-  if (!is_new) return it->second;
+  // Another queue's batch may come between two of one group.
+  if (!is_new && rank.queue == 0) return it->second;
   return it->second =
              std::any_of(learnt_.rivals.begin(), learnt_.rivals.end(), [&](const auto& each) {
-               return Policy::Outranks(*each.second, group) && Competes(each.first, shape);
+               return Policy::Outranks(each.second, rank) && Competes(each.first, shape);
              });
 }
 
@@ -148,10 +150,10 @@ bool Precedence::CouldTakeNominatedRoom(Batch& batch) {
 }
 
 bool Precedence::IsOutranked(Batch& batch) {
-  if (!Policy::Outranks(batches_.all().begin()->second.group, batch.group)) return false;
+  if (batches_.IsAmongTheFirst(batch)) return false;
   const auto& shapes = ReachOf(batch).shapes;
   return std::any_of(shapes.begin(), shapes.end(),
-                     [&](const auto& shape) { return Outranked(batch.group, *shape); });
+                     [&](const auto& shape) { return Outranked(batch.rank, *shape); });
 }
 
 }  // namespace rpg

@@ -28,29 +28,30 @@ class Precedence : SchedulerPart {
   void EndPass() { learnt_ = {}; }
 
  private:
-  // A shape that a batch of higher priority waits for.
+  // A shape that an earlier batch waits for.
   struct Rival {
     std::shared_ptr<const Shape> shape;
     Resources missing;
     bool stranger;
+    size_t queue;
 
     bool operator<(const Rival& other) const {
-      return std::tie(missing, stranger, shape->spec) <
-             std::tie(other.missing, other.stranger, other.shape->spec);
+      return std::tie(queue, missing, stranger, shape->spec) <
+             std::tie(other.queue, other.missing, other.stranger, other.shape->spec);
     }
   };
 
   const Reach& ReachOf(Batch& batch);
   Reach WorkOut(const Group& group, const std::vector<const Shape*>& bundles) const;
-  bool Outranked(const Group& group, const Shape& shape);
+  bool Outranked(const Rank& rank, const Shape& shape);
   bool Competes(const Rival& rival, const Shape& shape);
 
   const Reservations& reservations_;
   // Within one pass over the batches.
   struct Learnt {
     std::map<std::vector<const Shape*>, Reach> reaches;
-    std::map<Rival, const Group*> rivals;  // With the first group that has each.
-    std::optional<Rank> rivals_until;      // How far they were collected.
+    std::map<Rival, Rank> rivals;      // With the first batch that has each.
+    std::optional<Rank> rivals_until;  // How far they were collected.
     std::optional<Resources> largest;
     std::map<const Shape*, bool> outranked, near_nominated_room;
     uint64_t reservations_version = 0;

@@ -43,7 +43,7 @@ void RayQueue::Forgo(Batch& batch) {
 }
 
 bool RayQueue::KeepsOut(Batch& batch) {
-  return context_.now_ms < batches_.Of(batch.group).expects_heirs_until_ms ||
+  return batch.bar || context_.now_ms < batches_.Of(batch.group).expects_heirs_until_ms ||
          precedence_.StandsAside(batch);
 }
 
@@ -182,7 +182,8 @@ bool RayQueue::Wait(Batch& batch, const Demand& demand) {
 
 void RayQueue::WaitOutOfLine(Batch& batch) {
   Leave(batch);
-  batch.queue.unshown = true;
+  // The autoscaler must buy no node for what a queue may not have.
+  batch.queue.unshown = !batch.bar || batch.bar.kind == Bar::kCapacity;
 }
 
 void RayQueue::StandProbe(Batch& batch, const Demand& demand) {

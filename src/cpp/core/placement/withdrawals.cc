@@ -145,7 +145,7 @@ bool RayQueue::ClearWay(Batch& batch, const Footprint& room) {
     };
     for (Bundle* bundle : batches_.Members(*rival, Carrier::kWaiting)) {
       // Withdrawing one that work waits for could end that work.
-      const bool stays = bundle->record.used && !Policy::Outranks(batch.group, rival->group);
+      const bool stays = bundle->record.used && !Policy::Outranks(batch.rank, rival->rank);
       if (stays || !rival->reservation.promised.empty() || !competes(bundle)) continue;
       rivals.push_back(CarrierOf(rival->group, *bundle));
       rival->queue.made_way_for = batch.id();

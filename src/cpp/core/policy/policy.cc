@@ -19,12 +19,9 @@ bool Policy::MayHaveVictims(const BundleRecord& waiting) {
   return !IsMove(waiting) && !waiting.succeeds;
 }
 
-bool Policy::MayMove(const Group& taker, const Group& holder) {
-  return IsPreemptible(holder.record()) && !Outranks(holder, taker);
-}
-
-bool Policy::MayPreempt(const Group& taker, const Group& holder, uint32_t index) {
-  return Outranks(taker, holder) && MayBePreempted(holder.record(), index);
+bool Policy::MayMove(const Group& taker, const Group& holder, const Bundle& bundle) {
+  return IsPreemptible(holder.record()) &&
+         (IsReclaim(taker, holder, bundle) || !Outranks(holder, taker));
 }
 
 // Room that its owner gives up is not made for anyone, so an equal does not get it out of turn.
@@ -33,10 +30,19 @@ bool Policy::MayFollow(const Group& taker, const Group& holder, const BundleReco
   return given_up ? Outranks(taker, holder) : !Outranks(holder, taker);
 }
 
-bool Policy::MayBorrow(const Group& group) {
+double Policy::NoticeFor(const Group& group, const Bundle& bundle) {
+  const Account* account = group.AccountFor(bundle);
+  return std::min(NoticeOf(group.record()), account ? account->settings.max_notice_s : INFINITY);
+}
+
+bool Policy::MayBorrow(const Group& group, const Rank& rank, const Rank& keeper) {
   const GroupRecord& record = group.record();
-  return IsPreemptible(record) && !SharingOf(record).offered && std::isfinite(NoticeOf(record)) &&
-         group.Count(BundleState::kReady) >= MinBundlesOf(record);
+  const bool goes_in_time =
+      std::isfinite(NoticeOf(record)) ||
+      (rank.queue != 0 && std::isfinite(group.account()->settings.max_notice_s));
+  const bool has_spares =
+      !SharingOf(record).offered && group.Count(BundleState::kReady) >= MinBundlesOf(record);
+  return IsPreemptible(record) && goes_in_time && (has_spares || InOtherQueues(rank, keeper));
 }
 
 bool Policy::LeavesAGap(const Group& group, const BundleRecord& record) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/requests/checks.h"
+#include "core/requests/queue_handler.h"
 #include "core/requests/transfers.h"
 #include "core/sharing/reports.h"
 #include "model/ids.h"
@@ -150,6 +151,7 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
   if (group == nullptr) {
     std::string why = CheckSettings(request.settings);
     if (why.empty()) why = CheckSharing(request.sharing.value_or(Sharing{}));
+    if (why.empty()) why = CheckQueueExists(queues_, request.sharing.value_or(Sharing{}));
     if (why.empty()) why = CheckBundles(request.bundles, request.settings);
     if (why.empty() &&
         (KindOf(id) != IdKind::kAnchor || IsManaged(id) == request.settings.manager.empty())) {
@@ -245,9 +247,11 @@ void ResizeHandler::Handle(uint64_t call, const Configure& request) {
   if (!AdmitRequest(call, request)) return;
   Group* group = FindLiveGroup(context_, groups_, call, request.group_id);
   if (group == nullptr || !AdmitManager(call, *group, request.manager)) return;
-  if (auto why = CheckSharing(request.sharing); !why.empty()) {
-    return context_.Refuse(call, Refusal::kInvalidArgument, why);
-  }
+  std::string why = CheckSharing(request.sharing);
+  if (why.empty()) why = CheckQueueExists(queues_, request.sharing);
+  if (!why.empty()) return context_.Refuse(call, Refusal::kInvalidArgument, why);
+  why = CheckChangeOfQueue(queues_, *group, request.sharing);
+  if (!why.empty()) return context_.Refuse(call, Refusal::kLimit, why);
   lifecycle_.Configure(*group, request.sharing);
   candidates_.Notice(*group);
   Acknowledge(call, *group, {request.request_id}, request.since);
@@ -314,8 +318,9 @@ bool ResizeHandler::CanJudge(const TransferBundles& request) const {
 void ResizeHandler::Prepare(const TransferBundles& request) {
   // It is asked again at each tick, for as long as the request waits.
   constexpr int64_t kPatienceMs = 5000;
-  const Group& to = groups_.at(request.to_group_id);
-  if (batches_.MayClash(to)) placer_.batches().ExpectHeirs(to, context_.now_ms + kPatienceMs);
+  const Group* to = FindGroup(groups_, request.to_group_id);
+  if (to != nullptr && batches_.MayClash(*to))
+    placer_.batches().ExpectHeirs(*to, context_.now_ms + kPatienceMs);
 }
 
 void ResizeHandler::Handle(uint64_t call, const TransferBundles& request) {
@@ -336,6 +341,8 @@ void ResizeHandler::Handle(uint64_t call, const TransferBundles& request) {
   if (auto why = CheckArrivals(cluster_, batches_, *to, bundles); !why.empty()) {
     return refuse(why);
   }
+  if (auto why = CheckTransferToQueue(*group, *to, SumOf(bundles)); !why.empty())
+    return context_.Refuse(call, Refusal::kLimit, cannot + ": " + why + ".");
   std::vector<const BundleSpec*> specs;
   for (const Bundle* bundle : bundles) specs.push_back(&bundle->shape->spec);
   if (!AdmitGrowth(call, {to, specs})) return;

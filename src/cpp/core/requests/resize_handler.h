@@ -12,12 +12,13 @@ namespace rpg {
 
 class ResizeHandler {
  public:
-  ResizeHandler(Context& context, Groups& groups, Receipts& receipts, const Journal& journal,
-                ClusterCache& cluster, ClusterPoller& poller, NativeGroups& natives, Placer& placer,
-                Usage& usage, Lifecycle& lifecycle, Candidates& candidates, Yields& yields,
-                Backfill& backfill, ReadHandler& reads)
+  ResizeHandler(Context& context, Groups& groups, Queues& queues, Receipts& receipts,
+                const Journal& journal, ClusterCache& cluster, ClusterPoller& poller,
+                NativeGroups& natives, Placer& placer, Usage& usage, Lifecycle& lifecycle,
+                Candidates& candidates, Yields& yields, Backfill& backfill, ReadHandler& reads)
       : context_(context),
         groups_(groups),
+        queues_(queues),
         receipts_(receipts),
         journal_(journal),
         cluster_(cluster),
@@ -70,6 +71,7 @@ class ResizeHandler {
 
   Context& context_;
   Groups& groups_;
+  Queues& queues_;
   Receipts& receipts_;
   const Journal& journal_;
   ClusterCache& cluster_;

@@ -8,12 +8,22 @@ namespace {
 template <typename Body, typename... Kinds>
 constexpr bool kIsOneOf = (std::is_same_v<Body, Kinds> || ...);
 
+template <typename... Kinds>
+bool Is(const Request& request) {
+  return (std::holds_alternative<Kinds>(request.body) || ...);
+}
+
 }  // namespace
 
 bool Router::MustWait(const Request& request) const {
+  if (!queues_.CanJudge() &&
+      (Is<SetQueues>(request) ||
+       (queues_.AnySet() && Is<ListQueues, Configure, TransferBundles>(request)))) {
+    return true;
+  }
   if (auto* transfer = std::get_if<TransferBundles>(&request.body))
     return !resizes_.CanJudge(*transfer);
-  if (std::holds_alternative<DrainNode>(request.body)) return !nodes_.CanJudge();
+  if (Is<DrainNode>(request)) return !nodes_.CanJudge();
   const std::string* id = nullptr;
   if (auto* preview = std::get_if<Preview>(&request.body)) {
     if (!resizes_.CanJudge(*preview)) return true;
@@ -42,6 +52,8 @@ void Router::On(const Request& request) {
           context_.Because(cause, [&] { resizes_.Handle(request.call, body); });
         } else if constexpr (kIsOneOf<Kind, DrainNode, ResumeNode>) {
           context_.Because(cause, [&] { nodes_.Handle(request.call, body); });
+        } else if constexpr (kIsOneOf<Kind, SetQueues, ListQueues, TakeUsage>) {
+          context_.Because(cause, [&] { queues_.Handle(request.call, body); });
         } else {
           reads_.Handle(request.call, body);
         }
@@ -56,13 +68,10 @@ void Router::On(const Abandon& abandon) {
 }
 
 void Router::On(const Tick&) {
-  // As ever, a step makes at most one resize or drain of a node, so that each is an entry of its
-  // own.
+  // As ever, a step makes at most one change, so that each is an entry of its own.
   bool resized = false;
   for (Request& request : std::exchange(waiting_, {})) {
-    const bool resizes = std::holds_alternative<Resize>(request.body) ||
-                         std::holds_alternative<TransferBundles>(request.body) ||
-                         std::holds_alternative<DrainNode>(request.body);
+    const bool resizes = Is<Resize, TransferBundles, DrainNode, Configure, SetQueues>(request);
     if (resizes && !MustWait(request) && std::exchange(resized, true)) {
       waiting_.push_back(std::move(request));
     } else {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/maintenance/node_drains.h"
+#include "core/requests/queue_handler.h"
 #include "core/requests/resize_handler.h"
 
 namespace rpg {
@@ -10,13 +11,14 @@ namespace rpg {
 class Router {
  public:
   Router(Context& context, const Groups& groups, const Usage& usage, ReadHandler& reads,
-         ResizeHandler& resizes, NodeDrains& nodes)
+         ResizeHandler& resizes, NodeDrains& nodes, QueueHandler& queues)
       : context_(context),
         groups_(groups),
         usage_(usage),
         reads_(reads),
         resizes_(resizes),
-        nodes_(nodes) {}
+        nodes_(nodes),
+        queues_(queues) {}
 
   void On(const Request& request);
   void On(const Abandon& abandon);
@@ -33,6 +35,7 @@ class Router {
   ReadHandler& reads_;
   ResizeHandler& resizes_;
   NodeDrains& nodes_;
+  QueueHandler& queues_;
   std::vector<Request> waiting_;
 };
 

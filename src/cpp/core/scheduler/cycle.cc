@@ -7,7 +7,9 @@ namespace rpg {
 void Cycle::Run() {
   preemptions_.FollowVictims();
   placer_.CatchUp();
+  admission_.Review();
   while (!batches_.dirty.empty()) {
+    if (batches_.dirty.begin()->tier == Tier::kUnranked) admission_.Review();
     if (cluster_.HasReleased()) OfferReleasedRoom();
     Batch& batch = batches_.all().at(batches_.dirty.extract(batches_.dirty.begin()).value());
     batches_.deferred.erase(batch.rank);
@@ -28,12 +30,14 @@ void Cycle::Schedule(Batch& batch) {
   placer_.reservations().CallOffPromise(batch);
   batch.held_back = false;
   if (!IsKnown(batch)) return;
-  const Backfill::Scope kept = backfill_.KeepFrom(batch.group, ShapesThatMayTakeRoom(batch));
+  const Backfill::Scope kept =
+      backfill_.KeepFrom(batch.group, batch.rank, ShapesThatMayTakeRoom(batch));
   if (batch.Preempts()) {
     preemptions_.Advance(batch);
     if (!batch.Preempts()) allocator_.OnRoomFreed();
   }
   if (!batch.Preempts()) {
+    admission_.Bars(batch);
     queue_.Review(batch);
     if (batch.Count(Carrier::kLeaving) > 0) {
       queue_.KeepRoomForGatherer(batch);
@@ -53,7 +57,7 @@ bool Cycle::FindRoom(Batch& batch, const Backfill::Scope& kept) {
   // 1. Allocate free room.
   const Allocator::Verdict verdict = allocator_.Allocate(batch, demand);
   if (verdict != Allocator::kNoRoom) return verdict == Allocator::kPlanned;
-  backfill_.OnNoRoom(batch, demand, kept, candidates_.AnyFor(batch.group.priority()));
+  backfill_.OnNoRoom(batch, demand, kept, candidates_.AnyFor(batch.group));
 
   // 2. Take it back from a gang that holds only part of its room, or move and preempt victims.
   const bool decided = queue_.gathering().ReclaimFromGatherer(batch, demand) ||
@@ -67,7 +71,8 @@ bool Cycle::FindRoom(Batch& batch, const Backfill::Scope& kept) {
   // 3. Wait, in Ray's queue if that takes nothing from those that come first.
   if (batch.Is<phase::New>()) batch.phase = phase::Waiting{};
   const BundleRecord& first = batch.group.At(*batch.members.begin()).record;
-  if (Policy::MayHaveVictims(first) && !precedence_.Hopeless(batch)) backfill_.OnWaiting(batch);
+  if (Policy::MayHaveVictims(first) && !batch.bar && !precedence_.Hopeless(batch))
+    backfill_.OnWaiting(batch);
   if (queue_.Wait(batch, demand)) allocator_.OnRoomFreed();
   return false;
 }
@@ -76,10 +81,10 @@ bool Cycle::FindRoom(Batch& batch, const Backfill::Scope& kept) {
 std::vector<const Shape*> Cycle::ShapesThatMayTakeRoom(Batch& batch) {
   std::vector<const Shape*> shapes;
   if (batch.CountUnplaced() + batch.Count(Carrier::kAwaited) == 0 ||
-      !Policy::Outranks(batches_.all().begin()->second.group, batch.group))
+      batches_.IsAmongTheFirst(batch))
     return shapes;
   if (!batch.Is<phase::New>() && !batch.Preempts() && !precedence_.MightFit(batch) &&
-      !candidates_.AnyToPreemptFor(batch.group.priority()))
+      !candidates_.AnyToPreemptFor(batch.group))
     return shapes;
   for (const Bundle* member : batches_.Members(batch)) {
     if (shapes.empty() || shapes.back() != member->shape.get())
@@ -142,6 +147,7 @@ void Cycle::End(Batch& batch) {
 void Cycle::OnSnapshot() {
   batches_.wants_snapshot = batches_.awaits_room = false;
   over_all_batches_ = true;
+  admission_.Measure();
   backfill_.OnSnapshot();
   for (auto& [rank, batch] : batches_.all()) {
     placer_.reservations().CallOffPromise(batch);
@@ -160,10 +166,9 @@ void Cycle::OfferReleasedRoom() {
     if (const Node* node = cluster_.Find(node_id)) nodes.push_back(node);
   }
   const auto offer = [&](Batch& batch) {
-    const bool might_gain =
-        !batch.members.empty() && !precedence_.Hopeless(batch) &&
-        (batch.Preempts() || candidates_.AnyToPreemptFor(batch.group.priority()) ||
-         precedence_.MightFitWith(batch, nodes));
+    const bool might_gain = !batch.members.empty() && !precedence_.Hopeless(batch) &&
+                            (batch.Preempts() || candidates_.AnyToPreemptFor(batch.group) ||
+                             precedence_.MightFitWith(batch, nodes));
     if (might_gain) batches_.dirty.insert(batch.rank);
     return might_gain;
   };

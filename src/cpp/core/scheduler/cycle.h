@@ -40,6 +40,7 @@ class Cycle : SchedulerPart {
   Yields& yields_;
   Backfill& backfill_;
   Actors& actors_;
+  Admission& admission_ = placer_.admission();
   Allocator& allocator_ = placer_.allocator();
   Binder& binder_ = placer_.binder();
   Precedence& precedence_ = placer_.precedence();

@@ -9,7 +9,6 @@ namespace rpg {
 namespace {
 
 constexpr size_t kMostKeepers = 16;
-constexpr int kMostDoublings = 5, kPauseInTurns = 3;
 
 const Shape& FirstShape(const Batch& batch) {
   return *batch.group.At(*batch.members.begin()).shape;
@@ -66,21 +65,13 @@ void Backfill::OnWaiting(const Batch& batch) {
   for (BatchId& id : keepers_) {
     const Batch* other = batches_.Find(id);
     const bool gone = other == nullptr || other->members.empty();
-    if (!gone && !AreOfAKind(FirstShape(*other), FirstShape(batch))) continue;
+    if (!gone && (other->rank.queue != batch.rank.queue ||
+                  !AreOfAKind(FirstShape(*other), FirstShape(batch))))
+      continue;
     if (gone || batch.rank < other->rank) id = batch.id();
     return;
   }
   if (keepers_.size() < kMostKeepers) keepers_.push_back(batch.id());
-}
-
-bool Backfill::HasTurn(Batch& keeper) const {
-  auto& [since_ms, turns] = keeper.keeping;
-  if (since_ms == kNever) return true;
-  const int64_t turn_ms = context_.tuning.keeping_ms << std::min(turns, kMostDoublings);
-  if (context_.now_ms - since_ms < (1 + kPauseInTurns) * turn_ms)
-    return context_.now_ms - since_ms < turn_ms;
-  keeper.keeping = {kNever, turns + 1};
-  return true;
 }
 
 const Footprint& Backfill::RoomFor(const Batch& keeper) {
@@ -97,7 +88,8 @@ const Footprint& Backfill::RoomFor(const Batch& keeper) {
   return it->second;
 }
 
-Backfill::Scope Backfill::KeepFrom(const Group& group, const std::vector<const Shape*>& shapes) {
+Backfill::Scope Backfill::KeepFrom(const Group& group, const Rank& rank,
+                                   const std::vector<const Shape*>& shapes) {
   const auto could_take = [&](const std::pair<const std::string, Resources>& kept) {
     const Node& node = *cluster_.Find(kept.first);
     return std::any_of(shapes.begin(), shapes.end(), [&](const Shape* shape) {
@@ -109,18 +101,19 @@ Backfill::Scope Backfill::KeepFrom(const Group& group, const std::vector<const S
   for (BatchId id : keepers_) {
     Batch* keeper = batches_.Find(id);
     if (keeper == nullptr || keeper->Preempts() || keeper->CountUnplaced() == 0 ||
-        !Policy::Outranks(keeper->group, group) ||
-        (first != nullptr && first->rank < keeper->rank)) {
+        !Policy::Outranks(keeper->rank, rank) || (first != nullptr && first->rank < keeper->rank)) {
       continue;
     }
     const auto overlaps = [&](const Shape* shape) {
       return shape->whole().resources.Overlaps(keeper->reach.need);
     };
-    if (Policy::MayBorrow(group) || std::none_of(shapes.begin(), shapes.end(), overlaps)) continue;
+    if (Policy::MayBorrow(group, rank, keeper->rank) ||
+        std::none_of(shapes.begin(), shapes.end(), overlaps))
+      continue;
     const Footprint& room = RoomFor(*keeper);
     if (std::any_of(room.begin(), room.end(), could_take)) first = keeper;
   }
-  if (first == nullptr || !HasTurn(*first)) return {cluster_, nullptr, {}};
+  if (first == nullptr || !HasTurnToKeep(*first, context_)) return {cluster_, nullptr, {}};
   // Some may have been taken since it was worked out.
   Footprint room = RoomFor(*first);
   for (auto& [node_id, kept] : room)

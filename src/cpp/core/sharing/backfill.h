@@ -1,8 +1,5 @@
 // Keeps free room for the first batch that would fit if the holders ended, so that a stream of
-// small ones of lower priority cannot starve it. They get only the room that it could not use.
-//
-// The holders may never end. So a batch keeps room in turns, each counted from when it first holds
-// another back. A turn is followed by a pause three times as long, and the next is twice as long.
+// small ones that it outranks cannot starve it. They get only the room that it could not use.
 #pragma once
 
 #include "core/placement/batches.h"
@@ -30,7 +27,7 @@ class Backfill : SchedulerPart {
 
   explicit Backfill(const SchedulerPart& shared) : SchedulerPart(shared) {}
 
-  Scope KeepFrom(const Group& group, const std::vector<const Shape*>& shapes);
+  Scope KeepFrom(const Group& group, const Rank& rank, const std::vector<const Shape*>& shapes);
   // The batch has found no room in that scope. This notes whether the scope is why, or could be why
   // it finds too few victims.
   void OnNoRoom(Batch& batch, const Demand& demand, const Scope& scope, bool may_preempt);
@@ -41,10 +38,9 @@ class Backfill : SchedulerPart {
   void EndPass() { rooms_.clear(); }
 
  private:
-  bool HasTurn(Batch& keeper) const;
   const Footprint& RoomFor(const Batch& keeper);
 
-  // Of the batches that ask for the same resources and labels, the first.
+  // Of the batches of one queue that ask for the same resources and labels, the first.
   std::vector<BatchId> keepers_;
   std::map<BatchId, Footprint> rooms_;  // Within one pass.
 };

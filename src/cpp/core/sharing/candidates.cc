@@ -11,6 +11,7 @@ bool Yielding(const Group* group) {
 
 // Quick, and never too few.
 int64_t MostToPreempt(const Group& group) {
+  if (group.account() != nullptr) return group.Count(BundleState::kReady);
   const auto& offered = SharingOf(group.record()).offered;
   return std::clamp<int64_t>(group.Count(BundleState::kReady) - MinBundlesOf(group.record()), 0,
                              offered ? offered->indexes.size() : kMostBundles);
@@ -68,7 +69,7 @@ bool Candidates::Informed() const {
 bool Candidates::AnyLanding(const Group& group, bool or_waiting) const {
   for (const auto& id : preemptible_) {
     const Group* other = FindGroup(groups_, id);
-    if (other == nullptr || !Policy::Outranks(group, *other)) continue;
+    if (other == nullptr || !Policy::MightPreempt(group, *other)) continue;
     for (uint32_t index : batches_.Of(*other).awaited) {
       // It is being handed a carrier back.
       if (const Bundle& heir = other->At(index);
@@ -79,7 +80,8 @@ bool Candidates::AnyLanding(const Group& group, bool or_waiting) const {
   const auto& all = batches_.all();
   for (auto it = all.lower_bound(Policy::EndOfEquals(group)); it != all.end(); ++it) {
     const Batch& batch = it->second;
-    if (preemptible_.count(batch.group.id()) == 0) continue;
+    if (preemptible_.count(batch.group.id()) == 0 || !Policy::MightPreempt(group, batch.group))
+      continue;
     for (Carrier each :
          {Carrier::kPlanned, Carrier::kCreating, Carrier::kLanded, Carrier::kLeaving}) {
       if (batch.Count(each) > 0) return true;
@@ -93,7 +95,8 @@ bool Candidates::Rests(const Group& group) const {
   return group.record().rest && context_.now_ms < group.record().rest->until_ms;
 }
 
-bool Candidates::MightDo(const Group& group, const Demand& demand) {
+bool Candidates::MightDo(const Group& group, const Demand& demand, const Entitlement& entitlement) {
+  if (entitlement.Reclaims()) return true;
   const auto [it, is_new] = most_.try_emplace(group.priority());
   Resources& most = it->second;
   if (is_new) {
@@ -123,7 +126,17 @@ Holdings& Candidates::holdings() {
   for (const auto& id : preemptible_) {
     Group* group = FindGroup(groups_, id);
     if (!Yielding(group)) continue;
-    AddHoldings(*holdings_, *group, cluster_, batches_, usage_, context_.now_ms);
+    AddHoldings(*holdings_, *group, groups_, cluster_, batches_, usage_, context_.now_ms);
+  }
+  // Room that a batch has yet to get may be lost, so nothing is reclaimed on the strength of it.
+  for (const auto& [rank, batch] : batches_.all()) {
+    if (holdings_->stocks.empty()) break;
+    const auto stock = holdings_->stocks.find(batch.group.account());
+    if (stock == holdings_->stocks.end()) continue;
+    for (const Bundle* member : batches_.Members(batch)) {
+      if (batch.group.ChargeFor(*member).allotted)
+        stock->second.allotted.Add(member->shape->whole().resources, -1);
+    }
   }
   work += holdings_->all.size() / 10;
   return *holdings_;
@@ -136,12 +149,15 @@ void Candidates::Forget() {
 }
 
 std::optional<Nomination> Candidates::Find(const Group& group, const Demand& demand,
-                                           const Footprint& later, bool may_inherit) {
+                                           const Entitlement& entitlement, const Footprint& later,
+                                           bool may_inherit) {
+  if (entitlement.tier == Tier::kBarred && entitlement.shortfall.empty()) return std::nullopt;
   const bool rests = Rests(group);
   if (rests && !may_inherit) return std::nullopt;
   // A carrier may have joined Ray's queue earlier in this pass.
   for (Holder& each : holdings().holders) each.movable &= IsMovable(*each.group, batches_);
-  auto nomination = FindLeastHarm(cluster_, holdings(), {group, demand, later, rests}, work);
+  auto nomination =
+      FindLeastHarm(cluster_, holdings(), {group, demand, later, rests, entitlement}, work);
   if (!nomination || !rests) return nomination;
   std::vector<std::pair<const Shape*, const std::vector<std::string>*>> heirs;
   std::vector<const Bundle*> victims;

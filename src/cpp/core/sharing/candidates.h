@@ -13,18 +13,21 @@ class Candidates : SchedulerPart {
 
   // The group has been created, loaded or configured.
   void Notice(const Group& group);
-  // Whether any group could give way to one of that priority.
-  bool AnyFor(int64_t priority) const { return Summed().lowest <= priority; }
-  bool AnyToPreemptFor(int64_t priority) const { return Summed().lowest_with_spare < priority; }
+  // Whether any group could give way to that one.
+  bool AnyFor(const Group& group) const { return Summed().lowest <= HighestFor(group); }
+  bool AnyToPreemptFor(const Group& group) const {
+    return Summed().lowest_with_spare < HighestFor(group);
+  }
   // Whether it is known which of their bundles are idle.
   bool Informed() const;
   // Whether a bundle that the group could preempt may have room without being READY yet.
   // `or_waiting` counts those in Ray's queue, since the news of their placing takes a moment.
   bool AnyLanding(const Group& group, bool or_waiting) const;
   // False if even all of them together would free too little. It is quick.
-  bool MightDo(const Group& group, const Demand& demand);
+  bool MightDo(const Group& group, const Demand& demand, const Entitlement& entitlement);
   // `later` is as in a Preemptor.
-  std::optional<Nomination> Find(const Group& group, const Demand& demand, const Footprint& later,
+  std::optional<Nomination> Find(const Group& group, const Demand& demand,
+                                 const Entitlement& entitlement, const Footprint& later,
                                  bool may_inherit);
   bool Rests(const Group& group) const;
   bool HasWork(const Group& group, const Bundle& bundle) const {
@@ -42,6 +45,10 @@ class Candidates : SchedulerPart {
     int64_t lowest = kNever, lowest_with_spare = kNever;
   };
   const Summary& Summed() const;
+  // Another queue's groups may give way whatever their priority.
+  static int64_t HighestFor(const Group& group) {
+    return group.account() != nullptr ? kMostPriority + 1 : group.priority();
+  }
 
   const Reservations& reservations_;
   const Usage& usage_;

@@ -18,9 +18,15 @@ void Holdings::Add(const ClusterCache& cluster, Holding holding) {
   all.push_back(holding);
 }
 
-void Holdings::Take(size_t holding, bool moved) {
+void Holdings::Take(size_t holding, bool moved, bool below_minimum) {
   all[holding].taken = true;
   if (all[holding].going) return;
+  if (const Account* account = all[holding].account; account != nullptr && !moved) {
+    const Resources& resources = all[holding].bundle->shape->whole().resources;
+    StockOf(*account).allotted.Add(resources, -1);
+    if (below_minimum) StockOf(*account).guarded.Add(resources, -1);
+  }
+  if (all[holding].overstays) return;
   Holder& holder = holders[all[holding].holder];
   ++holder.owed;
   holder.spare -= !moved || all[holding].keeps_id;
@@ -46,31 +52,47 @@ bool IsMovable(const Group& group, const Batches& batches) {
          !(IsConstrained(group.settings()) && unsettled);
 }
 
-void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
-                 const Batches& batches, const Usage& usage, int64_t now_ms) {
-  const int64_t notice_ms = MsIn(NoticeOf(group.record()));
+void AddHoldings(Holdings& holdings, Group& group, const Groups& groups,
+                 const ClusterCache& cluster, const Batches& batches, const Usage& usage,
+                 int64_t now_ms) {
   holdings.devices = &batches.devices;
   holdings.holders.push_back({&group, &batches.Of(group).by_node, group.priority(),
                               Policy::SpareOf(group), 0, IsMovable(group, batches)});
   int64_t& owed = holdings.holders.back().owed;
-  const auto add = [&](Bundle& bundle, bool busy, bool going, int64_t wait_ms) {
-    const bool keeps_id =
-        group.SuccessorOf(bundle.record.index) ||
-        (TakesWork(bundle.record.state) && notice_ms != kNever && usage.KeepsActors(group, bundle));
-    holdings.Add(cluster, {0, &bundle, busy, going, false, false, keeps_id, wait_ms});
-  };
+  int64_t guarded = 0;
   for (auto& [index, bundle] : group.bundles()) {
     const BundleRecord& record = bundle.record;
-    if (record.node_draining) continue;
+    if (record.node_draining || record.state == BundleState::kRemoved) continue;
     if (!IsPreemptible(group.record()) && TakesWork(record.state) &&
         !MayBePreempted(group.record(), index)) {
       continue;
     }
+    const Resources& resources = bundle.shape->whole().resources;
+    const Account* account = group.AccountFor(bundle);
+    const int64_t notice_ms = MsIn(Policy::NoticeFor(group, bundle));
+    const auto add = [&, &bundle = bundle](bool busy, bool going, int64_t wait_ms,
+                                           bool overstays = false) {
+      const bool keeps_id =
+          group.SuccessorOf(record.index) ||
+          (TakesWork(record.state) && notice_ms != kNever && usage.KeepsActors(group, bundle));
+      if (account != nullptr) holdings.StockOf(*account);
+      holdings.Add(cluster,
+                   {0, &bundle, busy, going, false, false, keeps_id, wait_ms, account, overstays});
+    };
     if (record.state == BundleState::kDraining) {
-      const bool for_nobody =
-          !IsLeaving(record) && (!record.yields || record.yields->group_id.empty());
+      if (record.yields && !record.yields->group_id.empty()) continue;
       const int64_t left_ms = MsUntil(record.drain_deadline_ms, now_ms);
-      if (for_nobody && left_ms <= notice_ms) add(bundle, /*busy=*/true, /*going=*/true, left_ms);
+      if (!IsLeaving(record) && left_ms <= notice_ms) {
+        add(/*busy=*/true, /*going=*/true, left_ms);
+        if (account != nullptr && group.ChargeFor(bundle).allotted)
+          holdings.StockOf(*account).allotted.Add(resources, -1);
+      } else if (account != nullptr && IsPreemptible(group.record()) && !IsHandedBack(record)) {
+        // A transferred bundle counts against the queue that it goes to.
+        const auto to = IsLeaving(record) ? groups.find(record.transfer->group_id) : groups.end();
+        if (to != groups.end())
+          account = IsPreemptible(to->second.record()) ? to->second.account() : nullptr;
+        if (account != nullptr) add(/*busy=*/true, /*going=*/false, notice_ms, /*overstays=*/true);
+      }
     } else if (record.state == BundleState::kPending) {
       owed += record.replaces && !IsMove(record);
     } else if (record.state == BundleState::kReady && record.yields &&
@@ -80,7 +102,12 @@ void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
       // A move that was asked for may wait for ever, so it protects nothing.
       const bool moves = record.yields && !MovesByHand(group, bundle);
       const bool busy = usage.HasWork(group, bundle);
-      add(bundle, busy, moves, busy ? notice_ms : 0);
+      add(busy, moves, busy ? notice_ms : 0);
+      if (account != nullptr && IsPreemptible(group.record()) &&
+          (guarded < MinBundlesOf(group.record()) || !MayBePreempted(group.record(), index))) {
+        ++guarded;
+        holdings.StockOf(*account).guarded.Add(resources);
+      }
     }
   }
 }

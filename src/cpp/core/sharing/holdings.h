@@ -27,6 +27,16 @@ struct Holding {
   bool taken = false;
   bool keeps_id = false;  // Its carrier cannot be handed over.
   int64_t wait_ms = 0;
+  // Of the queue whose share it counts against, if it counts against any.
+  const Account* account = nullptr;
+  // Its owner drains it for longer than a notice, which only another queue may cut short.
+  bool overstays = false;
+};
+
+// What a queue has that is not on its way out, and how much of that is protected by min_bundles or
+// by not being preemptible.
+struct Stock {
+  Resources allotted, guarded;
 };
 
 struct Holdings {
@@ -35,16 +45,21 @@ struct Holdings {
   // It belongs to the last holder. One that is on a node which the snapshot lacks is left out.
   void Add(const ClusterCache& cluster, Holding holding);
   const Holder& HolderOf(size_t holding) const { return holders[all[holding].holder]; }
-  void Take(size_t holding, bool moved);
+  void Take(size_t holding, bool moved, bool below_minimum);
+  Stock& StockOf(const Account& account) {
+    return stocks.try_emplace(&account, Stock{account.allotted, account.fixed}).first->second;
+  }
 
   const SharedDevices* devices = nullptr;
   std::vector<Holder> holders;
   std::vector<Holding> all;
   std::vector<std::vector<size_t>> by_node;  // In the order of the snapshot's nodes.
+  std::map<const Account*, Stock> stocks;
 };
 
-void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
-                 const Batches& batches, const Usage& usage, int64_t now_ms);
+void AddHoldings(Holdings& holdings, Group& group, const Groups& groups,
+                 const ClusterCache& cluster, const Batches& batches, const Usage& usage,
+                 int64_t now_ms);
 // Whether the service can add bundles to it.
 inline bool CanReplace(const Group& group) {
   return !group.removed() && !group.record().closing &&

@@ -208,6 +208,13 @@ std::optional<Nomination> FindLeastHarm(const ClusterCache& cluster, const Holdi
       run(true, backwards, worst);
     }
   }
+  if (!best || preemptor.entitlement.shortfall.empty()) return best;
+  Statement statement(cluster, holdings, preemptor, /*may_move=*/false);
+  for (const Loss& loss : best->losses) statement.Inflict(loss);
+  const auto more = statement.CheapestInItsQueue();
+  work += statement.work();
+  if (!more) return std::nullopt;
+  best->losses.insert(best->losses.end(), more->begin(), more->end());
   return best;
 }
 

@@ -10,7 +10,7 @@ namespace rpg {
 
 struct Nomination {
   Plan plan;
-  std::vector<Loss> losses;  // The worst first.
+  std::vector<Loss> losses;  // The worst first, and then those for a queue's limit.
 };
 
 // It adds about the number of nodes that it looked at to `work`, and gives up past 100,000.

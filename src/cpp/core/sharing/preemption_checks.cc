@@ -8,12 +8,17 @@ namespace {
 // A group rests twice as long after each setback. They are forgotten after the longest rest.
 constexpr int64_t kFirstRestMs = 30000, kLongestRestMs = 3600000;
 
-bool MayYieldTo(const Group& group, const Group& victims, const Bundle& victim) {
+// As far as the groups' own settings go.
+bool MayYieldTo(const Group& group, const Group& victims, const Bundle& victim,
+                bool ignores_minimum) {
   const DrainReason reason = victim.record.yields->reason;
-  if (reason == DrainReason::kPreempted)
-    return Policy::MayPreempt(group, victims, victim.record.index);
-  if (reason == DrainReason::kMoved) return Policy::MayMove(group, victims);
-  return GivesWay(victims.record()) && !Policy::Outranks(victims, group);
+  if (reason == DrainReason::kMoved) return Policy::MayMove(group, victims, victim);
+  if (reason == DrainReason::kRequested)
+    return GivesWay(victims.record()) &&
+           (Policy::IsReclaim(group, victims, victim) || !Policy::Outranks(victims, group));
+  return Policy::MayPreempt(group, victims, victim) &&
+         (MayBePreempted(victims.record(), victim.record.index) ||
+          (ignores_minimum && IsPreemptible(victims.record())));
 }
 
 }  // namespace
@@ -26,21 +31,47 @@ bool PreemptionChecks::FindTrouble(Batch& batch) {
   return trouble != Trouble::kNone;
 }
 
+bool PreemptionChecks::MayReclaim(Batch& batch, const std::vector<Victim>& victims,
+                                  const Account& account) const {
+  Resources taken;
+  for (const auto& [of, victim] : victims) {
+    if (of->account() == &account && victim->record.yields &&
+        victim->record.yields->reason == DrainReason::kPreempted)
+      taken.Add(victim->shape->whole().resources);
+  }
+  Resources before = account.allotted;
+  before.Add(taken);
+  return Entitlement(batch.group, SumOf(batches_.Members(batch)), {}, {})
+      .MayReclaim(account, before, taken);
+}
+
 PreemptionChecks::Trouble PreemptionChecks::CheckVictims(Batch& batch) {
   Group& group = batch.group;
   phase::Preempting& preemption = batch.preemption();
   const std::vector<Victim> victims = bookings_.VictimsOf(batch);
   Trouble trouble = Trouble::kNone;
   std::map<const Group*, int64_t> spare;
+  std::map<const Account*, bool> may_reclaim;
+  const bool queues_changed = std::exchange(preemption.queues_changed, false);
   for (const auto& [of, victim] : victims) {
     const BundleRecord& record = victim->record;
     const bool marked = TakesWork(record.state);
-    bool sound =
-        MayYieldTo(group, *of, *victim) && (!marked || record.state == BundleState::kReady);
-    if (Policy::LeavesAGap(*of, record)) {
+    const Account* account = of->AccountFor(*victim);
+    const bool ignores_minimum = account != nullptr && preemption.ignores_minimums;
+    bool sound = MayYieldTo(group, *of, *victim, ignores_minimum) &&
+                 (!marked || record.state == BundleState::kReady);
+    if (Policy::LeavesAGap(*of, record) && !ignores_minimum) {
       if (marked && spare.count(of) == 0) spare[of] = Policy::SpareOf(*of);
       sound &=
           marked ? spare[of] >= 0 : of->Count(BundleState::kReady) >= MinBundlesOf(of->record());
+    }
+    // Under the queues, a victim that has been told cannot opt out.
+    sound |= account != nullptr && !marked;
+    if ((marked || queues_changed) && record.yields->reason == DrainReason::kPreempted &&
+        Policy::IsReclaim(group, *of, *victim)) {
+      if (may_reclaim.count(account) == 0)
+        may_reclaim[account] = MayReclaim(batch, victims, *account);
+      sound &= may_reclaim[account];
     }
     sound &= !yields_.ReplacementIsDisplaced(*of, *victim);
     if (marked && yields_.LostReplacement(*of, *victim)) return Trouble::kSetback;

@@ -24,6 +24,8 @@ class PreemptionChecks : SchedulerPart {
   enum class Trouble { kNone, kChanged, kSetback };
 
   Trouble CheckVictims(Batch& batch);
+  // Whether the queues still let the batch have all its victims of that one.
+  bool MayReclaim(Batch& batch, const std::vector<Victim>& victims, const Account& account) const;
   Trouble CheckMembers(Batch& batch);
   void SetBack(Group& group);
 

@@ -17,7 +17,7 @@ constexpr int64_t kCompareEveryMs = 1000;
 }  // namespace
 
 bool PreemptionPlanner::MayLook(const Batch& batch) {
-  if (!candidates_.Informed() ||
+  if (!candidates_.Informed() || !placer_.admission().AreSharesSound() ||
       (!batch.Is<phase::New>() && resume_from_ && batch.rank < *resume_from_))
     return false;
   if (candidates_.work < context_.tuning.looks_in_a_pass) return true;
@@ -30,9 +30,9 @@ bool PreemptionPlanner::Plan(Batch& batch, const Demand& demand) {
   const std::vector<Bundle*> bundles = batches_.Unplaced(batch);
   if (!Policy::MayHaveVictims(bundles[0]->record)) return true;
   if (demand.IsPlain() && no_victims_.count(demand.bundles) != 0) return true;
-  if (!candidates_.AnyFor(group.priority()) || !candidates_.MightDo(group, demand)) return true;
+  if (!candidates_.AnyFor(group) || !MightDo(batch, bundles, demand)) return true;
   if (!MayLook(batch)) return false;
-  auto nomination = FindVictims(group, bundles, demand);
+  auto nomination = FindVictims(batch, bundles, demand);
   if (!nomination) {
     if (demand.IsPlain() && !candidates_.Rests(group)) no_victims_.insert(demand.bundles);
     return true;
@@ -62,17 +62,34 @@ void PreemptionPlanner::EndPass(bool over_all_batches) {
   no_victims_.clear();
 }
 
-std::optional<Nomination> PreemptionPlanner::FindVictims(const Group& group,
+bool PreemptionPlanner::MightDo(const Batch& batch, const std::vector<Bundle*>& bundles,
+                                const Demand& demand) {
+  return candidates_.MightDo(batch.group, demand,
+                             placer_.admission().EntitlementOf(batch, bundles));
+}
+
+std::optional<Nomination> PreemptionPlanner::FindVictims(const Batch& batch,
                                                          const std::vector<Bundle*>& bundles,
                                                          const Demand& demand) {
   const bool may_inherit =
       std::none_of(bundles.begin(), bundles.end(), [](auto* each) { return each->record.used; });
-  return candidates_.Find(group, demand, placer_.reservations().Surplus(), may_inherit);
+  return candidates_.Find(batch.group, demand, placer_.admission().EntitlementOf(batch, bundles),
+                          placer_.reservations().Surplus(), may_inherit);
 }
 
-void PreemptionPlanner::Start(Batch& batch, const std::vector<Bundle*>& bundles,
+bool PreemptionPlanner::Start(Batch& batch, const std::vector<Bundle*>& bundles,
                               Nomination nomination) {
   Group& group = batch.group;
+  Holdings& holdings = candidates_.holdings();
+  bool any_overstays = false;
+  for (const Loss& loss : nomination.losses) {
+    if (!holdings.all[loss.holding].overstays) continue;
+    yields_.CutShort(*holdings.HolderOf(loss.holding).group, *holdings.all[loss.holding].bundle,
+                     group);
+    holdings.Take(loss.holding, /*moved=*/false, /*below_minimum=*/false);
+    any_overstays = true;
+  }
+  if (any_overstays) return false;
   if (!batch.Preempts()) batch.phase = phase::Preempting{};
   phase::Preempting& preemption = batch.preemption();
   preemption.members = batch.members.size();
@@ -82,20 +99,21 @@ void PreemptionPlanner::Start(Batch& batch, const std::vector<Bundle*>& bundles,
   for (size_t i = 0; i < bundles.size(); ++i)
     NoteNominatedNodes(group, *bundles[i], std::move(nomination.plan.node_ids[i]));
   const Home member{group.id(), bundles[0]->record.index};
-  Holdings& holdings = candidates_.holdings();
   for (const Loss& loss : nomination.losses) {
     Bundle& victim = *holdings.all[loss.holding].bundle;
     Group& victims = *holdings.HolderOf(loss.holding).group;
     const bool moved = loss.level.fate == Level::kMoved;
     moved ? yields_.MarkToMove(victims, victim, member, cluster_.nodes()[loss.to].id)
           : yields_.Mark(victims, victim, member);
-    holdings.Take(loss.holding, moved);
+    holdings.Take(loss.holding, moved, loss.level.below_minimum);
+    preemption.ignores_minimums |= loss.level.below_minimum;
     preemption.victims.push_back({victims.id(), victim.record.index});
   }
   placer_.queue().Leave(batch);
   placer_.queue().Forgo(batch);
   bookings_.Book(batch);
   batches_.dirty.insert(batch.rank);
+  return true;
 }
 
 Level PreemptionPlanner::WorstLeft(Batch& batch) {
@@ -107,7 +125,9 @@ Level PreemptionPlanner::WorstLeft(Batch& batch) {
         !candidates_.HasWork(*of, *victim))
       continue;
     longest_ms = std::max(longest_ms, MsUntil(record.drain_deadline_ms, context_.now_ms));
-    if (!yields_.CanBeSpared(*of, *victim)) continue;
+    // Which queue gives way is no matter of speed.
+    if (!yields_.CanBeSpared(*of, *victim) || Policy::IsReclaim(batch.group, *of, *victim))
+      continue;
     const bool moved = record.yields->reason == DrainReason::kMoved;
     worst = std::max(worst, {moved ? Level::kMoved : Level::kPreempted, of->priority(), true});
   }
@@ -120,11 +140,11 @@ bool PreemptionPlanner::HasQuickerVictims(Batch& batch, const std::vector<Bundle
   phase::Preempting& preemption = batch.preemption();
   if (worst.wait_ms <= kCompareEveryMs ||
       context_.now_ms - std::max(preemption.planned_ms, preemption.compared_ms) < kCompareEveryMs ||
-      !candidates_.MightDo(batch.group, demand) || !MayLook(batch)) {
+      !MightDo(batch, members, demand) || !MayLook(batch)) {
     return false;
   }
   preemption.compared_ms = context_.now_ms;
-  const auto other = FindVictims(batch.group, members, demand);
+  const auto other = FindVictims(batch, members, demand);
   return other && std::all_of(other->losses.begin(), other->losses.end(), [&](const Loss& loss) {
            return loss.level < worst && loss.level.wait_ms < worst.wait_ms - kCompareEveryMs;
          });
@@ -150,7 +170,7 @@ void PreemptionPlanner::PlanAgain(Batch& batch) {
     if (yields_.HeirOf(*victim.group, *victim.bundle) != nullptr) continue;
     const bool moves = record.yields->reason == DrainReason::kMoved &&
                        record.state == BundleState::kReady &&
-                       Policy::MayMove(group, *victim.group) &&
+                       Policy::MayMove(group, *victim.group, *victim.bundle) &&
                        !yields_.LostReplacement(*victim.group, *victim.bundle);
     if ((TakesWork(record.state) && !moves) || IsLeaving(record)) {
       yields_.Spare(*victim.group, *victim.bundle);
@@ -172,11 +192,9 @@ void PreemptionPlanner::PlanAgain(Batch& batch) {
   Demand demand = batches_.DemandOf(group, bundles);
   demand.excluded = batch.back_offs.Excluded(cluster_, context_.now_ms);
   bool planned = bundles.empty();
-  if (!planned && !batches_.YieldsToMove(batch) && candidates_.MightDo(group, demand)) {
-    if (auto nomination = FindVictims(group, bundles, demand)) {
-      Start(batch, bundles, std::move(*nomination));
-      planned = true;
-    }
+  if (!planned && !batches_.YieldsToMove(batch) && MightDo(batch, bundles, demand)) {
+    if (auto nomination = FindVictims(batch, bundles, demand))
+      planned = Start(batch, bundles, std::move(*nomination));
   }
   for (const Victim& victim : loose) {
     if (victim.bundle->record.yields->group_id.empty())

@@ -30,11 +30,14 @@ class PreemptionPlanner : SchedulerPart {
  private:
   // Whether this pass may look for victims for the batch.
   bool MayLook(const Batch& batch);
-  std::optional<Nomination> FindVictims(const Group& group, const std::vector<Bundle*>& bundles,
+  std::optional<Nomination> FindVictims(const Batch& batch, const std::vector<Bundle*>& bundles,
                                         const Demand& demand);
+  bool MightDo(const Batch& batch, const std::vector<Bundle*>& bundles, const Demand& demand);
   // Whether the next snapshot could show that fewer victims, or milder ones, will do.
   bool ShouldReadAgain(const Batch& batch, const Nomination& nomination);
-  void Start(Batch& batch, const std::vector<Bundle*>& bundles, Nomination nomination);
+  // If some of the victims overstay, this only gives those notice, and returns false. They are then
+  // followed like any others that go.
+  bool Start(Batch& batch, const std::vector<Bundle*>& bundles, Nomination nomination);
 
   Placer& placer_;
   Candidates& candidates_;

@@ -209,6 +209,7 @@ bool Preemptions::SparesVictims(Batch& batch) {
   }
   const Demand demand{plain.settings, by_node, plain.bundles,
                       batch.back_offs.Excluded(cluster_, context_.now_ms), plain.off};
+  if (VictimsFillItsQueue(batch)) return false;
   const bool is_free = none_free_.count(demand.bundles) == 0 && MakePlan(cluster_, demand);
   if (!is_free && demand.IsPlain() && !IsConstrained(group.settings()))
     none_free_.insert(demand.bundles);
@@ -224,7 +225,20 @@ bool Preemptions::SparesVictims(Batch& batch) {
   return true;
 }
 
+// Whether its queue would be above its limit if it had room while they still have theirs.
+bool Preemptions::VictimsFillItsQueue(Batch& batch) {
+  const Account* account = batch.group.account();
+  if (account == nullptr) return false;
+  Resources own;
+  for (const auto& [of, victim] : bookings_.VictimsOf(batch)) {
+    if (of->account() == account && !of->ChargeFor(*victim).charged)
+      own.Add(victim->shape->whole().resources);
+  }
+  return static_cast<bool>(BarFor(*account, own, account->charged, nullptr));
+}
+
 void Preemptions::TakeRoom(Batch& batch) {
+  if (VictimsFillItsQueue(batch)) return;
   Group& group = batch.group;
   std::set<std::string> draining;
   for (const Victim& victim : bookings_.VictimsOf(batch)) {

@@ -39,6 +39,7 @@ class Preemptions : SchedulerPart {
   bool AwaitRoom(Batch& batch);
   void Begin(Batch& batch);
   bool SparesVictims(Batch& batch);
+  bool VictimsFillItsQueue(Batch& batch);
   void TakeRoom(Batch& batch);
 
   Placer& placer_;

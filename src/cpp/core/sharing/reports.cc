@@ -6,6 +6,7 @@ namespace rpg {
 namespace {
 
 constexpr size_t kMostNamed = 10, kMostForeseenWork = 100000;
+constexpr Charge kPreemptibles{true, true, true, false};  // Of a READY one.
 
 // Those of one group that go for one reason are listed together.
 class VictimList {
@@ -45,10 +46,18 @@ void EachHeld(const Group& group, const Batches& batches, Visit visit) {
   }
 }
 
-Ground GroundOf(const Group& holder, const Group& group, bool all_leave, bool any_offered) {
+Ground GroundOf(const Group& holder, const Resources& held, const Group& group,
+                const Entitlement& entitlement, bool all_leave, bool any_offered) {
   if (all_leave) return Ground::kLeaving;
   if (&holder == &group) return Ground::kOwn;
   if (!IsPreemptible(holder.record()) && !any_offered) return Ground::kNotPreemptible;
+  if (const Account* account = holder.AccountFor(held);
+      account != nullptr && account != group.account()) {
+    if (!entitlement.Reclaims()) return Ground::kBeyondShare;
+    return entitlement.MayReclaim(*account, account->allotted, entitlement.need)
+               ? Ground::kNotEnough
+               : Ground::kWithinShare;
+  }
   if (!Policy::Outranks(group, holder)) return Ground::kPriority;
   return !any_offered || Policy::SpareOf(holder) <= 0 ? Ground::kMinBundles : Ground::kNotEnough;
 }
@@ -57,6 +66,8 @@ std::vector<RoomHolder> HoldersFor(const Bundle& waiting, const Group& group, co
                                    const ClusterCache& cluster, const Batches& batches) {
   const Resources& need = waiting.shape->whole().resources;
   const auto open = OpenNodes(cluster, group.settings(), batches.Of(group).by_node);
+  const Resources all = SumOf(batches.Members(*batches.Of(group, waiting).batch));
+  const Entitlement entitlement(group, all, all, {});
   std::set<std::string> nodes;
   Resources taken;
   for (const Node& node : cluster.nodes()) {
@@ -95,8 +106,9 @@ std::vector<RoomHolder> HoldersFor(const Bundle& waiting, const Group& group, co
           holder.settings().name,
           holder.priority(),
           {},
-          GroundOf(holder, group, all_leave, any_offered),
-          deadline_ms},
+          GroundOf(holder, held, group, entitlement, all_leave, any_offered),
+          deadline_ms,
+          holder.account() != nullptr ? QueueOf(holder.record()) : ""},
          held);
   }
   note({"", "", 0, {}, Ground::kNotResizable}, taken.Beyond({}));
@@ -214,7 +226,19 @@ void Foresee(PreviewReply& answer, const Group& group, const std::vector<BundleS
     const BundleSpec spec = Normalized(given);
     demand.bundles.push_back(&shapes.try_emplace(spec, spec).first->second);
   }
-  const Backfill::Scope kept = backfill.KeepFrom(group, demand.bundles);
+  Resources need, asked;
+  for (const Shape* shape : demand.bundles) need.Add(shape->whole().resources);
+  // Its queue's sums are as they would be, until the end.
+  Account* account = group.AccountFor(need);
+  const Charge wanted{true}, granted{true, true, true, !IsPreemptible(group.record())};
+  asked.Add(need, times);
+  if (account != nullptr) account->Shift(asked, {}, wanted);
+  Rank rank{group.priority(), false, std::numeric_limits<BatchId>::max()};
+  if (account != nullptr)
+    rank = {rank.priority, false,          rank.id, Entitlement(group, need, need, need).tier,
+            INFINITY,      account->number};
+  Resources got, given_up;
+  const Backfill::Scope kept = backfill.KeepFrom(group, rank, demand.bundles);
   Footprint later = placer.reservations().Surplus(), taken_now;
   const auto take_now = [&](const Footprint& footprint) {
     cluster.Suppose(footprint, -1);
@@ -224,11 +248,14 @@ void Foresee(PreviewReply& answer, const Group& group, const std::vector<BundleS
   size_t done = 0;
   for (bool any_free = true; done < times && !specs.empty() && candidates.work < kMostForeseenWork;
        ++done) {
-    std::optional<Plan> plan = any_free ? MakePlan(cluster, demand) : std::nullopt;
+    const Entitlement entitlement(group, need, need, need);
+    std::optional<Plan> plan =
+        any_free && entitlement.tier != Tier::kBarred ? MakePlan(cluster, demand) : std::nullopt;
     any_free = plan.has_value();
     candidates.work += 1 + cluster.nodes().size() / 50;
     std::optional<Nomination> nomination =
-        plan ? Nomination{*plan, {}} : candidates.Find(group, demand, later, /*may_inherit=*/true);
+        plan ? Nomination{*plan, {}}
+             : candidates.Find(group, demand, entitlement, later, /*may_inherit=*/true);
     if (!nomination) {
       answer.would_wait = (times - std::exchange(done, times)) * specs.size();
       break;
@@ -243,13 +270,24 @@ void Foresee(PreviewReply& answer, const Group& group, const std::vector<BundleS
       Holdings& holdings = candidates.holdings();
       const Bundle& bundle = *holdings.all[loss.holding].bundle;
       const bool moved = loss.level.fate == Level::kMoved;
-      holdings.Take(loss.holding, moved);
+      holdings.Take(loss.holding, moved, loss.level.below_minimum);
+      if (account != nullptr && !moved && holdings.all[loss.holding].account == account) {
+        given_up.Add(bundle.shape->whole().resources);
+        account->Shift(bundle.shape->whole().resources, kPreemptibles, wanted);
+      }
       AddTo(later, FootprintOf(*bundle.shape, bundle.record.node_ids));
       if (moved) take_now(FootprintOf(*bundle.shape, {cluster.nodes()[loss.to].id}));
       if (loss.level.fate == Level::kGoesAnyway) continue;
       list.Add(*holdings.HolderOf(loss.holding).group, bundle.record,
                moved ? DrainReason::kMoved : DrainReason::kPreempted, loss.level.busy);
     }
+    got.Add(need);
+    if (account != nullptr) account->Shift(need, wanted, granted);
+  }
+  if (account != nullptr) {
+    account->Shift(got, granted, wanted);
+    account->Shift(given_up, wanted, kPreemptibles);
+    account->Shift(asked, wanted, {});
   }
   answer.unexamined = (times - done) * specs.size();
   answer.victims = list.Take();

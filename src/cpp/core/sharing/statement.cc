@@ -40,6 +40,7 @@ Statement::Statement(const ClusterCache& cluster, const Holdings& holdings,
   for (const auto& [node_id, more] : preemptor.later) {
     if (const Node* node = cluster.Find(node_id)) Occupy(node - cluster.nodes().data(), more, -1);
   }
+
   if (holdings.devices == nullptr || holdings.devices->by_node().empty()) return;
   std::map<std::string, bool> only_whole;
   for (const Shape* shape : shapes_) {
@@ -161,7 +162,7 @@ std::optional<size_t> Statement::Destination(size_t holding, size_t from,
   if (!may_move_ || !holder.movable || stuck_[held.holder]) return std::nullopt;
   const GroupSettings& settings = holder.group->settings();
   const Shape& shape = *held.bundle->shape;
-  if (shape.parts.size() > 1 || held.bundle->record.yields ||
+  if (shape.parts.size() > 1 || held.bundle->record.yields || held.overstays ||
       (holder.group == &preemptor_.group && IsConstrained(settings))) {
     return std::nullopt;
   }
@@ -201,28 +202,22 @@ std::optional<size_t> Statement::Destination(size_t holding, size_t from,
 
 // Choosing on one node.
 
-std::vector<Statement::Option> Statement::OptionsOn(size_t node, const Resources& lack) {
-  std::vector<Option> options;
-  options.reserve(holdings_.by_node[node].size());
-  for (size_t holding : holdings_.by_node[node]) {
-    const Holding& held = holdings_.all[holding];
-    const Holder& holder = holdings_.HolderOf(holding);
-    if (held.taken || taken_[holding] || Policy::Outranks(*holder.group, preemptor_.group))
-      continue;
-    if (held.going && !Policy::MayFollow(preemptor_.group, *holder.group, held.bundle->record))
-      continue;
-    if (preemptor_.only_alike && !IsAlike(holding)) continue;
-    Option option{{holding, {Level::kPreempted, holder.priority, held.busy, held.wait_ms}}};
-    const Shape& shape = *held.bundle->shape;
-    if (shape.parts.size() == 1) {
-      option.whole = &shape.whole().resources;
-    } else {
-      option.other_share =
-          FootprintOf(shape, held.bundle->record.node_ids)[cluster_.nodes()[node].id];
-    }
-    if ((option.cover = Cover(option.share(), lack)) > 0) options.push_back(std::move(option));
+void Statement::Offer(std::vector<Option>& options, size_t holding, std::optional<size_t> node,
+                      const Resources& lack) {
+  const Holding& held = holdings_.all[holding];
+  if (held.taken || taken_[holding] || !MayTouch(held)) return;
+  if (node && preemptor_.only_alike && !IsAlike(holding)) return;
+  Option option{
+      {holding,
+       {Level::kPreempted, holdings_.HolderOf(holding).priority, held.busy, held.wait_ms}}};
+  const Shape& shape = *held.bundle->shape;
+  if (shape.parts.size() == 1 || !node) {
+    option.whole = &shape.whole().resources;
+  } else {
+    option.other_share =
+        FootprintOf(shape, held.bundle->record.node_ids)[cluster_.nodes()[*node].id];
   }
-  return options;
+  if ((option.cover = Cover(option.share(), lack)) > 0) options.push_back(std::move(option));
 }
 
 // Room elsewhere and a group's spare bundles may not suffice for all. They go to those that help
@@ -259,11 +254,18 @@ bool Statement::AssignFates(size_t node, std::vector<Option>& options, bool move
     const size_t holder = holdings_.all[option.loss.holding].holder;
     const int64_t spare = holdings_.holders[holder].spare - preempted_[holder];
     const Holding& held = holdings_.all[option.loss.holding];
-    option.usable = (option.loss.level.fate != Level::kPreempted ||
-                     Policy::MayPreempt(preemptor_.group, *holdings_.holders[holder].group,
-                                        held.bundle->record.index)) &&
+    const Group& group = *holdings_.holders[holder].group;
+    Level& level = option.loss.level;
+    const bool preempts = level.fate == Level::kPreempted;
+    level.reclaimed =
+        preempts && held.account != nullptr && held.account != preemptor_.group.account();
+    if (preempts && !level.reclaimed && !Policy::MayPreempt(preemptor_.group, group, *held.bundle))
+      continue;
+    option.usable = (!preempts || !held.kept || held.overstays) &&
                     (!UsesASpare(option.loss) || spare >= static_cast<int64_t>(options.size()) ||
                      preempted[holder]++ < spare);
+    if (!option.usable && preempts && held.account != nullptr && IsPreemptible(group.record()))
+      option.usable = level.below_minimum = true;
   }
   return !moves.empty();
 }
@@ -295,6 +297,7 @@ void Statement::JoinByDevice(std::vector<Option>& options) const {
 
 // From the worst level down, it takes only what all the lower ones together could not make up for.
 std::optional<std::vector<Loss>> Statement::Choose(std::vector<Option> options, Resources lack) {
+  if (!whole_devices_.empty()) JoinByDevice(options);
   options.erase(
       std::remove_if(options.begin(), options.end(), [](auto& each) { return !each.usable; }),
       options.end());
@@ -339,10 +342,11 @@ std::optional<std::vector<Loss>> Statement::Cheapest(size_t node, const Resource
   work_ += 1 + holdings_.by_node[node].size() / 20;
   std::optional<std::vector<Loss>> best;
   for (bool move_the_dearest : {false, true}) {
-    std::vector<Option> fated = OptionsOn(node, lack);
+    std::vector<Option> fated;
+    fated.reserve(holdings_.by_node[node].size());
+    for (size_t holding : holdings_.by_node[node]) Offer(fated, holding, node, lack);
     const bool some_move = AssignFates(node, fated, move_the_dearest);
-    if (!whole_devices_.empty()) JoinByDevice(fated);
-    auto losses = Choose(std::move(fated), lack);
+    auto losses = ChooseWithinQueues(std::move(fated), lack);
     if (losses && (!best || LessHarm(*losses, *best))) best = std::move(losses);
     if (!some_move || (best && best->front().level.fate != Level::kPreempted)) break;
   }
@@ -374,6 +378,7 @@ void Statement::Inflict(const Loss& loss) {
   taken_[loss.holding] = true;
   lost_[holder] += loss.level.fate != Level::kGoesAnyway;
   preempted_[holder] += UsesASpare(loss);
+  Deduct(taken_from_, holdings_.all[loss.holding], loss.level);
   if (loss.level.fate == Level::kMoved) arrivals_.emplace(holder, loss.to);
   losses_.push_back(loss);
 }

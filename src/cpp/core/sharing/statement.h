@@ -13,6 +13,7 @@ struct Preemptor {
   const Footprint& later;
   // Only bundles whose carriers it could take over will do, and none is moved.
   bool only_alike = false;
+  Entitlement entitlement{};
 };
 
 // What one bundle suffers. Any number of a lower level do less harm than one of a higher.
@@ -22,9 +23,14 @@ struct Level {
   int64_t priority = 0;
   bool busy = false;
   int64_t wait_ms = 0;  // At most, until its room is free.
+  double excess = 0;    // Of its queue, if that is another than the batch's. See ExcessOf.
+  bool reclaimed = false, below_minimum = false;
 
   // One that may never go is the last resort.
-  auto Key() const { return std::tuple(wait_ms == kNever, fate, priority, busy, wait_ms); }
+  auto Key() const {
+    return std::tuple(wait_ms == kNever, fate, !reclaimed, -excess, below_minimum, priority, busy,
+                      wait_ms);
+  }
   bool operator<(const Level& other) const { return Key() < other.Key(); }
   bool operator==(const Level& other) const { return Key() == other.Key(); }
 };
@@ -45,6 +51,8 @@ class Statement {
   void Occupy(size_t node, const Resources& need, int64_t times);
   // The least harm that frees `need` on the node, the worst loss first. Nothing if none does.
   std::optional<std::vector<Loss>> Cheapest(size_t node, const Resources& need);
+  // The same for what the batch's queue must give up, on any nodes, besides the losses so far.
+  std::optional<std::vector<Loss>> CheapestInItsQueue();
   // Whether a bundle there has more of one of those resources.
   bool HasLarger(size_t node, const Resources& need) const;
   void Inflict(const Loss& loss);
@@ -69,7 +77,18 @@ class Statement {
     const Resources& share() const { return whole != nullptr ? *whole : other_share; }
   };
 
-  std::vector<Option> OptionsOn(size_t node, const Resources& lack);
+  // These four apply the queues, and are in reclaim.cc.
+  std::optional<std::vector<Loss>> ChooseWithinQueues(std::vector<Option> options,
+                                                      const Resources& lack);
+  bool MayTouch(const Holding& held) const;
+  // Leaves usable only what the queues let go together. Returns whether that is all.
+  bool FitToQueues(std::vector<Option>& options, bool largest_first) const;
+  static void Deduct(std::map<const Account*, Stock>& taken, const Holding& held,
+                     const Level& level);
+
+  // Adds the holding if it would help: with what it frees on that node, or else with all of it.
+  void Offer(std::vector<Option>& options, size_t holding, std::optional<size_t> node,
+             const Resources& lack);
   // Decides which could be moved and which preempted. Returns whether any could be moved.
   bool AssignFates(size_t node, std::vector<Option>& options, bool move_the_dearest);
   // The device that the holding shares, if the batch needs whole ones of that kind.
@@ -78,6 +97,7 @@ class Statement {
   // there.
   Resources FreedBy(size_t holding, bool last) const;
   void JoinByDevice(std::vector<Option>& options) const;
+
   std::optional<std::vector<Loss>> Choose(std::vector<Option> options, Resources lack);
   std::optional<size_t> Destination(size_t holding, size_t from, const std::vector<Loss>& others);
   std::vector<size_t>& NodesWithRoomFor(const Shape& shape);
@@ -85,7 +105,7 @@ class Statement {
   void Shift(const Loss& loss, int sign);
   // Whether its group is a READY bundle short for a while.
   bool UsesASpare(const Loss& loss) const {
-    return loss.level.fate == Level::kPreempted ||
+    return (loss.level.fate == Level::kPreempted && !holdings_.all[loss.holding].overstays) ||
            (loss.level.fate == Level::kMoved && holdings_.all[loss.holding].keeps_id);
   }
 
@@ -103,6 +123,7 @@ class Statement {
   std::set<std::pair<size_t, size_t>> arrivals_;  // The holder and the node of each move.
   std::map<const BundleSpec*, std::vector<size_t>, BySpec> destinations_;
   std::unordered_map<const Shape*, std::vector<size_t>*> destinations_by_shape_;
+  std::map<const Account*, Stock> taken_from_;
   std::vector<Loss> losses_;
   size_t work_ = 0;
 };

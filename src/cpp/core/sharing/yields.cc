@@ -22,7 +22,8 @@ Bundle* Yields::ReplacementOf(Group& group, const Bundle& bundle) {
 bool Yields::WantsSuccessor(const Group& group, const Bundle& old,
                             const Replacing& replaces) const {
   // Its actors would never be ended, and nothing could start in the replacement meanwhile.
-  const bool endless = MsIn(replaces.drain_timeout_s.value_or(NoticeOf(group.record()))) == kNever;
+  const bool endless =
+      MsIn(replaces.drain_timeout_s.value_or(Policy::NoticeFor(group, old))) == kNever;
   const bool ends_with_its_node = replaces.node_drains && old.record.node_draining;
   return (!endless || ends_with_its_node) && !IsLeaving(old.record) &&
          usage_.KeepsActors(group, old);
@@ -68,6 +69,10 @@ void Yields::MarkToMove(Group& group, Bundle& bundle, const Home& member,
   ConsiderSuccession(group, replacement);
 }
 
+void Yields::CutShort(Group& group, Bundle& bundle, const Group& taker) {
+  lifecycle_.Hasten(group, bundle, Policy::NoticeFor(group, bundle), &taker);
+}
+
 void Yields::CallOffNodeMove(Group& group, Bundle& bundle) {
   if (!LeavesItsNode(group, bundle)) return;
   Bundle& replacement = *ReplacementOf(group, bundle);
@@ -109,7 +114,7 @@ bool Yields::ReplacementIsDisplaced(Group& group, const Bundle& bundle) const {
 
 bool Yields::Outlasts(const Group& group, const Bundle& bundle) const {
   return bundle.record.yields->reason == DrainReason::kRequested && !IsLeaving(bundle.record) &&
-         bundle.record.drain_deadline_ms > lifecycle_.DeadlineIn(NoticeOf(group.record()));
+         bundle.record.drain_deadline_ms > lifecycle_.DeadlineIn(Policy::NoticeFor(group, bundle));
 }
 
 void Yields::EndMove(Group& group, Bundle& replacement) {
@@ -120,7 +125,7 @@ void Yields::EndMove(Group& group, Bundle& replacement) {
 
 void Yields::Oust(Group& group, Bundle& bundle, const Home* heir) {
   Yield yields = *bundle.record.yields;
-  double drain_s = NoticeOf(group.record());
+  double drain_s = Policy::NoticeFor(group, bundle);
   if (TakesWork(bundle.record.state) && yields.reason == DrainReason::kMoved) {
     Bundle& replacement = *ReplacementOf(group, bundle);
     if (const auto& asked = replacement.record.replaces->drain_timeout_s) {
@@ -157,7 +162,7 @@ bool Yields::CanBeSpared(Group& group, const Bundle& bundle) const {
 
 // It is drained, in case work is on its way there.
 void Yields::Dismiss(Group& group, Bundle& replacement) {
-  lifecycle_.Shrink(group, {replacement.record.index}, NoticeOf(group.record()));
+  lifecycle_.Shrink(group, {replacement.record.index}, Policy::NoticeFor(group, replacement));
   context_.changed_victims.emplace(group.id(), replacement.record.index);
 }
 
@@ -168,7 +173,7 @@ void Yields::Spare(Group& group, Bundle& bundle) {
     // If its replacement has work, the move goes on as one that was asked for.
     BundleRecord record = replacement->record;
     record.replaces->drain_timeout_s =
-        record.replaces->drain_timeout_s.value_or(NoticeOf(group.record()));
+        record.replaces->drain_timeout_s.value_or(Policy::NoticeFor(group, bundle));
     group.Note(*replacement, std::move(record));
     NoteYield(group, bundle, {DrainReason::kMoved, "", 0, replacement->record.index});
     context_.changed_victims.emplace(group.id(), bundle.record.index);

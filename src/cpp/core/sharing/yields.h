@@ -19,6 +19,8 @@ class Yields {
   void MoveByHand(Group& group, Bundle& bundle, Replacing replaces,
                   std::set<std::string> to_node_ids);
 
+  // Leaves a bundle that its owner drains no more than a victim's notice.
+  void CutShort(Group& group, Bundle& bundle, const Group& taker);
   // The owner has other plans for it. This takes any bundle.
   void CallOffNodeMove(Group& group, Bundle& bundle);
   // Makes a replacement that still waits a successor, if the old bundle has restartable actors.

@@ -25,9 +25,9 @@ Decision& DecideOn(Context& context, Event event, const GroupRecord& group,
 
 auto Likeness(const Decision& decision) {
   const Cause& cause = decision.cause;
-  return std::tuple(decision.event, decision.group.group_id, decision.node_ids, decision.reason,
-                    decision.deadline_ms, decision.waited_s, cause.origin, cause.job_id,
-                    cause.for_group ? cause.for_group->group_id : "");
+  return std::tuple(decision.event, decision.group.group_id, decision.group.queue,
+                    decision.node_ids, decision.reason, decision.deadline_ms, decision.waited_s,
+                    cause.origin, cause.job_id, cause.for_group ? cause.for_group->group_id : "");
 }
 
 }  // namespace

@@ -101,11 +101,14 @@ Bundle& Group::Put(BundleRecord record) {
   auto [it, added] = bundles_.try_emplace(record.index);
   Bundle& bundle = it->second;
   if (!added) Tally(bundle, -1);
+  const Charge before = added || account_ == nullptr ? Charge{} : ChargeFor(bundle);
   bundle.shape = ShapeOf(record, bundle);
   const bool just_released = record.released && !bundle.record.released;
   record.spec = {bundle.shape, &bundle.shape->spec};
   bundle.record = std::move(record);
   Tally(bundle, 1);
+  if (account_ != nullptr)
+    account_->Shift(bundle.shape->whole().resources, before, ChargeFor(bundle));
   if (just_released) released_.push_back(it->first);
   if (released_.size() > kRemovedKept) {
     Tally(bundles_.at(released_.front()), -1);
@@ -180,17 +183,41 @@ void Group::Configure(const Sharing& changes) {
   if (changes.min_bundles) sharing.min_bundles = changes.min_bundles;
   if (changes.notice_s) sharing.notice_s = changes.notice_s;
   if (changes.offered) sharing.offered = changes.offered;
+  if (changes.queue) sharing.queue = changes.queue;
   const auto settings = [this] {
-    return Sharing{priority(), IsPreemptible(record_), MinBundlesOf(record_), NoticeOf(record_)};
+    return Sharing{priority(), IsPreemptible(record_),  MinBundlesOf(record_), NoticeOf(record_),
+                   {},         SharingOf(record_).queue};
   };
   const Sharing before = settings();
+  const bool recount =
+      account_ != nullptr &&
+      (sharing.queue != before.queue || sharing.preemptible.value_or(false) != before.preemptible);
+  for (auto it = bundles_.begin(); recount && it != bundles_.end(); ++it)
+    account_->Shift(it->second.shape->whole().resources, ChargeFor(it->second), {});
   record_.sharing = sharing;
+  if (recount) OpenAccount(account_->queues);
   if (const Sharing now = settings();
-      std::tie(now.priority, now.preemptible, now.min_bundles, now.notice_s) !=
-      std::tie(before.priority, before.preemptible, before.min_bundles, before.notice_s)) {
+      std::tie(now.priority, now.preemptible, now.min_bundles, now.notice_s, now.queue) !=
+      std::tie(before.priority, before.preemptible, before.min_bundles, before.notice_s,
+               before.queue)) {
     context_.Decide(Event::kSettingsChanged, PartyOf(record_)).sharing = now;
   }
   SetState(record_.state);
+}
+
+void Group::OpenAccount(Queues& queues) {
+  account_ = queues.AccountOf(record_);
+  if (account_ == nullptr) return;
+  for (const auto& [index, bundle] : bundles_)
+    account_->Shift(bundle.shape->whole().resources, {}, ChargeFor(bundle));
+}
+
+void Group::SetFooting(uint32_t index, Footing footing) {
+  Bundle& bundle = bundles_.at(index);
+  const Footing before = std::exchange(bundle.footing, footing);
+  if (account_ == nullptr || before == footing) return;
+  account_->Shift(bundle.shape->whole().resources, ChargeOf(record_, bundle.record, before),
+                  ChargeFor(bundle));
 }
 
 void Group::SetRest(Rest rest) {

@@ -5,6 +5,7 @@
 #include <array>
 #include <deque>
 
+#include "core/state/queues.h"
 #include "core/state/shape.h"
 #include "core/step/context.h"
 #include "model/ids.h"
@@ -14,6 +15,7 @@ namespace rpg {
 struct Bundle {
   BundleRecord record;
   std::shared_ptr<const Shape> shape;
+  Footing footing = Footing::kNone;
 };
 
 class Group {
@@ -27,6 +29,18 @@ class Group {
   const GroupSettings& settings() const { return record_.settings; }
   int64_t priority() const { return PriorityOf(record_); }
   bool removed() const { return record_.state == GroupState::kRemoved; }
+  // Its queue's. Null while no queues are set.
+  Account* account() const { return account_; }
+  // The same, but also null if the queues name none of those resources.
+  Account* AccountFor(const Resources& resources) const {
+    return account_ != nullptr && account_->queues.NameAnyOf(resources) ? account_ : nullptr;
+  }
+  Account* AccountFor(const Bundle& bundle) const {
+    return AccountFor(bundle.shape->whole().resources);
+  }
+  Charge ChargeFor(const Bundle& bundle) const {
+    return ChargeOf(record_, bundle.record, bundle.footing);
+  }
 
   // The live bundles, and the latest removed ones.
   std::map<uint32_t, Bundle>& bundles() { return bundles_; }
@@ -65,6 +79,9 @@ class Group {
   // The same for a change that no view needs, which is only stored.
   void Note(Bundle& bundle, BundleRecord record);
   void Configure(const Sharing& changes);
+  // Adds its bundles to its queue's account, which must not have them yet.
+  void OpenAccount(Queues& queues);
+  void SetFooting(uint32_t index, Footing footing);
   void SetRest(Rest rest);
   void SetState(GroupState state);
   void MarkClosing();
@@ -96,6 +113,7 @@ class Group {
 
   Context& context_;
   GroupRecord record_;
+  Account* account_ = nullptr;
   std::map<uint32_t, Bundle> bundles_;
   std::array<uint32_t, 5> counts_{};
   std::map<BundleSpec, std::set<uint32_t>> by_spec_;

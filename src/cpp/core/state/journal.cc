@@ -13,6 +13,7 @@ constexpr size_t kSmallestJournal = 2000, kBytesInARecord = 100;
 
 size_t SizeOf(const Entry& entry) {
   size_t size = 1 + entry.receipts.size() + (entry.cordons ? entry.cordons->cordons.size() : 0);
+  if (entry.queues) size += entry.queues->queues.size();
   for (const Change& change : entry.changes) {
     size += 1 + change.bundles.size() + change.joined.size();
     size_t bytes = LargeSelectorBytes(change.group.last_spec);
@@ -43,11 +44,16 @@ bool HasLargeShapes(const Entry& entry) {
 
 std::string Journal::Load(const std::vector<Entry>& entries) {
   for (const Entry& entry : entries) {
-    if (auto why = Replay(entry, context_, groups_, cordons_); !why.empty()) return why;
+    if (auto why = Replay(entry, context_, groups_, cordons_, queues_); !why.empty()) return why;
     for (const Receipt& receipt : entry.receipts) receipts_.Remember(receipt);
     entries_size_ = entry.snapshot ? 0 : entries_size_ + SizeOf(entry);
     if (entry.snapshot) snapshot_size_ = SizeOf(entry);
     snapshot_wanted_ |= HasLargeShapes(entry);
+  }
+  for (auto& [id, group] : groups_) {
+    if (!group.removed() && !queues_.Has(QueueOf(group.record())))
+      return "the queue of group " + id + " is unknown";
+    group.OpenAccount(queues_);
   }
   context_.must_store = snapshot_wanted_;
   return "";
@@ -64,6 +70,7 @@ std::optional<Entry> Journal::TakeEntry() {
   }
   entry.receipts = receipts_.TakeUnstored();
   if (std::exchange(cordons_changed_, false)) entry.cordons = ListOf(cordons_);
+  if (std::exchange(queues_changed_, false)) entry.queues = {queues_.settings()};
   entry.decisions = Merged(std::exchange(context_.decisions, {}));
   // A snapshot replaces a journal of at least its own size, so its cost per change is constant.
   const bool due = std::exchange(snapshot_wanted_, false) ||
@@ -72,6 +79,7 @@ std::optional<Entry> Journal::TakeEntry() {
   if (!due) return entry;
 
   Entry snapshot{true, {}, receipts_.All(), ListOf(cordons_), std::move(entry.decisions)};
+  snapshot.queues = {queues_.settings()};
   for (const auto& [id, group] : groups_) snapshot.changes.push_back(group.Snapshot());
   snapshot_size_ = SizeOf(snapshot);
   entries_size_ = 0;

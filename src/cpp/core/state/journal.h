@@ -8,8 +8,12 @@ namespace rpg {
 
 class Journal {
  public:
-  Journal(Context& context, Groups& groups, Receipts& receipts, Cordons& cordons)
-      : context_(context), groups_(groups), receipts_(receipts), cordons_(cordons) {}
+  Journal(Context& context, Groups& groups, Receipts& receipts, Cordons& cordons, Queues& queues)
+      : context_(context),
+        groups_(groups),
+        receipts_(receipts),
+        cordons_(cordons),
+        queues_(queues) {}
 
   // Takes the entries, oldest first. Returns what is wrong with them, if anything is.
   std::string Load(const std::vector<Entry>& entries);
@@ -17,6 +21,7 @@ class Journal {
   std::optional<Entry> TakeEntry();
 
   void StoreCordons() { context_.must_store = cordons_changed_ = true; }
+  void StoreQueues() { context_.must_store = queues_changed_ = true; }
   // Drops a removed group's table. The journal has the group until the next snapshot, and one that
   // was created again before then would make it unreadable.
   void Forget(const std::string& group_id);
@@ -27,11 +32,12 @@ class Journal {
   Groups& groups_;
   Receipts& receipts_;
   Cordons& cordons_;
+  Queues& queues_;
   std::set<std::string> forgotten_;
   // In bundles' records, or their worth of bytes: the size of the last snapshot, and of the entries
   // since.
   size_t snapshot_size_ = 0, entries_size_ = 0;
-  bool snapshot_wanted_ = false, cordons_changed_ = false;
+  bool snapshot_wanted_ = false, cordons_changed_ = false, queues_changed_ = false;
   int64_t stored_ms_ = 0;
 };
 

@@ -132,8 +132,14 @@ std::string Replay(Change change, bool snapshot, Context& context, Groups& group
 
 }  // namespace
 
-std::string Replay(const Entry& entry, Context& context, Groups& groups, Cordons& cordons) {
+std::string Replay(const Entry& entry, Context& context, Groups& groups, Cordons& cordons,
+                   Queues& queues) {
   if (entry.snapshot) groups.clear();
+  if (entry.snapshot || entry.queues) {
+    QueueList list = entry.queues.value_or(QueueList{});
+    if (auto why = CheckQueues(list.queues); !why.empty()) return why;
+    queues.Replace(std::move(list.queues));
+  }
   if (entry.snapshot || entry.cordons) cordons.clear();
   for (const Cordon& cordon : entry.cordons.value_or(CordonList{}).cordons) {
     if (!IsHex(cordon.node_id, 56) || !(cordon.drain_timeout_s.value_or(0) >= 0))

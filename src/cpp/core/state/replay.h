@@ -6,6 +6,7 @@
 namespace rpg {
 
 // Applies a stored entry, or says what is wrong with it. After an error the tables are unusable.
-std::string Replay(const Entry& entry, Context& context, Groups& groups, Cordons& cordons);
+std::string Replay(const Entry& entry, Context& context, Groups& groups, Cordons& cordons,
+                   Queues& queues);
 
 }  // namespace rpg

@@ -1,4 +1,4 @@
-"""Reads a Serve config file as Serve does, and notes what the parsers drop without a word."""
+"""Reads YAML and JSON as Serve does, and notes what the parsers drop without a word."""
 
 from __future__ import annotations
 

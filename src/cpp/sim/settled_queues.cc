@@ -1,0 +1,68 @@
+#include "sim/settled_queues.h"
+
+namespace rpg::sim {
+
+Quota QuotaFor(const QueueBooks& books, const GroupRecord& group, const BundleRecord& first,
+               const std::vector<const BundleSpec*>& batch) {
+  Quota quota;
+  // A displaced bundle is not new, and nor is a move that ends soon.
+  const bool moves_soon =
+      IsMove(first) && TakesWork(first.state) &&
+      (first.replaces->node_drains ||
+       first.replaces->drain_timeout_s.value_or(0) <= books.SettingsOf(group).max_notice_s);
+  const bool is_new = first.batch != kMovedBatch && !moves_soon;
+  for (const auto& name : books.named()) {
+    double need = 0;
+    for (const BundleSpec* spec : batch) need += AmountOf(*spec, name);
+    if (need == 0) continue;
+    quota.may_be_outranked = true;
+    const auto exceeds = [&](const QueueBooks::Test& counts) {
+      const auto is_other = [&](const GroupRecord& of, const BundleRecord& each) {
+        return counts(of, each) && !(of.id == group.id && each.batch == first.batch &&
+                                     each.node_ids.empty() && !each.used);
+      };
+      const auto is_fixed = [&](const GroupRecord& of, const BundleRecord& each) {
+        return is_other(of, each) && !IsPreemptible(of);
+      };
+      return is_new &&
+             (need + books.Sum(group, name, is_other) > books.LimitOf(group, name) + kSlip ||
+              (!IsPreemptible(group) && need + books.Sum(group, name, is_fixed) >
+                                            books.ShareOf(group, name).guarantee + kSlip));
+    };
+    const auto is_unlike = [&](const GroupRecord& of, const BundleRecord& each) {
+      const auto is_sibling = [&](const GroupRecord& in, const BundleRecord& other) {
+        return in.id == of.id && other.batch == each.batch && other.index != each.index;
+      };
+      return of.id != group.id || each.state != BundleState::kPending || each.replaces ||
+             each.transfer || each.used || batch.size() > 1 || !(*each.spec == *batch[0]) ||
+             books.Sum(group, name, is_sibling) > 0;
+    };
+    quota.barred |= exceeds(QueueBooks::Stays) && !first.succeeds && !HasInherited(first);
+    quota.may_be_barred |= exceeds(is_unlike);
+    quota.is_short |= exceeds([](auto&, auto&) { return true; });
+  }
+  return quota;
+}
+
+bool MustReclaim(const QueueBooks& books, const GroupRecord& taker, const BundleSpec& need,
+                 const GroupRecord& holder, const BundleSpec& held) {
+  const auto has_room = [](const GroupRecord&, const BundleRecord& each) {
+    return !each.node_ids.empty() || IsArriving(each) || each.used || each.succeeds;
+  };
+  bool within_guarantee = true, above_guarantee = false, ends_at_its_share = false;
+  for (const auto& name : books.named()) {
+    if (AmountOf(need, name) == 0) continue;
+    const double total = books.Sum(taker, name, has_room) + AmountOf(need, name);
+    const FairShare own = books.ShareOf(taker, name), other = books.ShareOf(holder, name);
+    if (total > own.share + 0.00001) return false;
+    within_guarantee &= total < own.entitled + 0.00001;
+    if (AmountOf(held, name) == 0) continue;
+    const double has = books.Sum(holder, name, QueueBooks::Stays);
+    above_guarantee |= has > other.entitled + kSlip;
+    ends_at_its_share |=
+        has > other.share + kSlip && has - AmountOf(held, name) > other.Kept() - 0.00001;
+  }
+  return within_guarantee ? above_guarantee : ends_at_its_share;
+}
+
+}  // namespace rpg::sim
