@@ -32,7 +32,7 @@ def core() -> Iterator[Result]:
             "Core: a resize among 1,000 queues and 10,000 bundles (against no queues)",
             2,
         ),
-        ("add_among_waiting_queues_us", "Core: the same while another queue waits", 2),
+        ("add_among_waiting_queues_us", "Core: the same while all 1,000 wait for more", None),
         ("bind_and_release_us", "Core: choosing among 1,000 bundles (against 10)", None),
         (
             "add_beside_hopeless_us",

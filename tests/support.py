@@ -40,6 +40,7 @@ HEAD_AND_THREE_NODES = [
     {"num_cpus": 4, "labels": {"name": "b", "rack": "1"}},
     {"num_cpus": 4, "labels": {"name": "c", "rack": "2"}},
 ]
+TWELVE_GPUS = [{"num_cpus": 0}, *[{"num_cpus": 4, "num_gpus": 4}] * 3]
 
 # Workers cannot import the tests.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -336,6 +337,8 @@ def remove_everything():
         ray.util.remove_placement_group(group)
     remove_native_groups()
     assert_nothing_reserved()
+    if rpg.queues():
+        rpg.set_queues({})
 
 
 def free_port():

@@ -34,7 +34,7 @@ def test_the_docstrings_examples_run(cluster):
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
     classes = rpg.ResizablePlacementGroup, rpg.ElasticExecutor, rpg.BindAtSubmission
     functions = rpg.placement_group, rpg.history, rpg.drain_node, rpg.resume_node, rtorch.run
-    for owner in (*functions, *classes, rpg.ActorGroup):
+    for owner in (*functions, rpg.set_queues, rpg.queues, rpg.usage, *classes, rpg.ActorGroup):
         for test in filter(lambda each: each.examples, finder.find(owner)):
             test.globs = {"rpg": rpg, "ray": ray, "pg": ready_group([CPU])}
             runner.run(test)

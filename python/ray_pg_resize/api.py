@@ -11,7 +11,7 @@ from ray_pg_resize.bundle import DEFAULT_NOTICE_S, Bundle
 from ray_pg_resize.client import arguments, groups, remote, session
 from ray_pg_resize.compat import process
 from ray_pg_resize.group import ResizablePlacementGroup, handle_for
-from ray_pg_resize.protocol import ids
+from ray_pg_resize.protocol import DEFAULT_QUEUE, ids
 from ray_pg_resize.submission import context, installing
 
 
@@ -49,7 +49,8 @@ def placement_group(
         specs = arguments.bundle_specs(bundles, bundle_label_selector)
     except TypeError as error:  # As Ray's own does.
         raise ValueError(str(error)) from None
-    queue = arguments.queue_or_the_jobs(queue)
+    if (queue := arguments.queue_or_the_jobs(queue)) == DEFAULT_QUEUE:
+        queue = None
     sharing = arguments.sharing(
         priority=priority,
         preemptible=preemptible,

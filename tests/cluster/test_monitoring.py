@@ -70,7 +70,8 @@ def test_every_panel_and_alert_has_what_it_shows(query):
     }
     (rules,) = yaml.safe_load(ALERTS.read_text())["groups"]
     alerts = {rule["alert"]: rule["expr"] for rule in rules["rules"]}
-    low = yielding([{"CPU": 2}] * 4, name='lo"w\n', notice_s=0)
+    rpg.set_queues({'te"am': {"guarantee": {"CPU": 2}}})
+    low = yielding([{"CPU": 2}] * 4, name='lo"w\n', notice_s=0, queue='te"am')
     high = ready_group([], name="high", priority=1)
     high.resize(1, {"memory": 1})
     label = "lo%22w%0A"
@@ -81,6 +82,9 @@ def test_every_panel_and_alert_has_what_it_shows(query):
     held = {(label, "CPU"): 6, ("high", "CPU"): 2, ("high", "memory"): 1}
     until_equal(lambda: query(panels["Held, by group"]), held, 60)
     assert query(panels["Wanted, by group"])[label, "CPU"] == 2
+    for name, amount in ("guarantee", 2), ("share", 6), ("borrowed", 4), ("waiting", 2):
+        series = f'sum by (Queue) (ray_pg_resize_queue_{name}{{Queue!="default"}})'
+        until_equal(lambda series=series: query(series), {("te%22am",): amount}, 60)
     until(lambda: query(panels["Longest wait"])[label,] > 0)
     assert query(panels["Bundles, by state"])["PENDING",] == 1
     until(lambda: ("PREEMPTED", label) in query(panels["Bundles preempted, moved and lost"]), 60)

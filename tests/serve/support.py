@@ -33,7 +33,7 @@ def plain(name="App", cls=App, cpus=1, **options):
 
 
 def elastic(name="App", **options):
-    names = "strategy", "headroom", "group", "priority", "preemptible"
+    names = "strategy", "headroom", "group", "priority", "preemptible", "queue"
     settings = {name: options.pop(name) for name in names if name in options}
     return rserve.elastic(**settings)(plain(name, **options))
 

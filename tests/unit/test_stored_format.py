@@ -164,6 +164,23 @@ def test_format_7_opens_whole():
     assert ask(core, service_pb2.ResumeNodeRequest(node_id=last.node_ids[0])).was_drained
 
 
+def test_format_8_opens_whole():
+    core = load(sample(8)[1])
+    (group,) = tables(core).values()
+    assert settings_of(group.group.sharing)["queue"] == "batch"
+    (poll,) = (
+        e
+        for e in core.tell(NOW_MS + 10**11, core_pb2.Tick())
+        if isinstance(e, core_pb2.ReadCluster)
+    )
+    core.tell(NOW_MS, core_pb2.ClusterSnapshot(op=poll.op))
+    batch = ask(core, service_pb2.ListQueuesRequest()).queues[0]
+    own = batch.settings
+    assert (own.name, own.guarantee, own.limit) == ("batch", {"GPU": 1}, {"GPU": 2})
+    assert (own.weight, own.priority, own.max_notice_s) == (3, -1, 30)
+    assert (batch.held, batch.waiting) == ({"GPU": 2}, {"GPU": 1})
+
+
 @pytest.mark.parametrize(
     ("change", "version"),
     [
@@ -179,6 +196,7 @@ def test_format_7_opens_whole():
         ({"bundles": [{"replaces": {}}, {"transfer": {}}]}, 5),
         ({"bundles": [{"replaces": {}}, {"succeeds": {}}]}, 6),
         ({"bundles": [{"succeeds": {}}, {"reused_carrier": "a"}]}, 7),
+        ({"group": {"sharing": {"queue": "a"}}, "bundles": [{"reused_carrier": "a"}]}, 8),
     ],
 )
 def test_a_record_has_the_oldest_format_that_can_hold_it(change, version):

@@ -184,7 +184,8 @@ def _add_and_remove(pg: Any, timeout_s: float) -> None:
 
 
 def _resize(timeout_s: float) -> Finding:
-    pg = rpg.placement_group([])
+    # Preemptible, so that it needs no guarantee.
+    pg = rpg.placement_group([], queue=protocol.DEFAULT_QUEUE, preemptible=bool(rpg.queues()))
     try:
         _add_and_remove(pg, timeout_s)
     finally:

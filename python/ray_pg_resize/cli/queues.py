@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import functools
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ from ray_pg_resize.cli.parsing import Parsed
 from ray_pg_resize.text import printable
 
 _FIGURES = "hours", "guaranteed", "borrowed", "idle"
+_NO_TEXT = re.compile(
+    r"(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W?\d", re.IGNORECASE
+)
 
 
 def _read(context: click.Context, _: click.Parameter, file: Path | None) -> dict[str, Any] | None:
@@ -68,9 +72,11 @@ def queues(
         groups.queue_statuses() if wanted is None else queueing.replace(wanted, dry_run=dry_run)
     )
     for name, capacity in sorted(answer.capacity.items()) if wanted else ():
-        if (promised := sum(each.guarantee[name] for each in answer.queues)) > capacity + 1e-6:
-            warning = f"The guarantees of {name!r} come to {promised:g}, and the cluster has {capacity:g} to share."
-            click.echo(f"Warning: {printable(warning)}", err=True)
+        if (
+            promised := sum(each.guarantee[name] for each in answer.queues)
+        ) > capacity + 1e-6 or not capacity:
+            warning = f"{promised:g} of {name!r} is guaranteed, and {capacity:g} is there to share"
+            click.echo(f"Warning: {printable(warning)}.", err=True)
     if format != "table":
         return render.dump(render.queues_data(queues_data(answer)), format)
     if dry_run:
@@ -83,7 +89,8 @@ def queues(
 
 def _as_text(name: str) -> str:
     """A spreadsheet takes much else for a formula, a number or a date."""
-    return printable(name if name[:1].isalpha() else f"'{name}")
+    is_plain = name[:1].isalpha() and not _NO_TEXT.match(name)
+    return printable(name if is_plain else f"'{name}")
 
 
 @click.command()
@@ -95,10 +102,11 @@ def usage(namespace: str | None, since: float | None, by: str, format: str) -> N
     _for_the_whole_cluster(namespace)
     rows, names = rpg.usage(since, by=by), ["queue", *["group"] * (by == "group"), "resource"]
     if format == "csv":
-        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow([*names, *_FIGURES])
-        writer.writerows(
-            [*(_as_text(row[name]) for name in names), *(f"{row[f]:.6f}" for f in _FIGURES)]
+        text = io.StringIO()
+        text.write(",".join([*names, *_FIGURES]) + "\n")
+        # In quotes, because some spreadsheets also split at a semicolon.
+        csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
+            [*(_as_text(row[name]) for name in names), *(round(row[f], 6) for f in _FIGURES)]
             for row in rows
         )
         click.echo(text.getvalue(), nl=False)

@@ -37,7 +37,7 @@ previews = click.option(
 
 def _harm(victims: service_pb2.Victims) -> str:
     verb = "move" if victims.reason == records_pb2.MOVED else "preempt"
-    group = group_named(victims.name, victims.group_id, victims.priority)
+    group = group_named(victims.name, victims.group_id, victims.priority, victims.queue)
     return f"{verb} {bundles_named(victims.indexes)} of {group}"
 
 
@@ -163,7 +163,7 @@ def _survey() -> service_pb2.SurveyReply:
 @stops
 @on_cluster
 def top(namespace: str | None, timeout: float, format: str) -> None:
-    """Draw who holds each node's devices, the queues, and who waits. It stays live on a terminal."""
+    """Draw who holds each node's devices, the queues, and who waits. A terminal stays live."""
     if namespace is not None:
         raise click.UsageError("top shows the whole cluster, so it takes no --namespace.")
     connection.summaries(None)  # It says so if the service has been stopped.

@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import ray
+
 from ray_pg_resize._core import check_batch_bytes, check_sharing
 from ray_pg_resize.bundle import Bundle
 from ray_pg_resize.errors import InvalidBundleIndexError
@@ -229,7 +231,13 @@ def sharing(**given: Any) -> records_pb2.Sharing:
 
 
 def queue_or_the_jobs(queue: str | None) -> str | None:
-    return os.environ.get(QUEUE_VARIABLE, "").strip() or None if queue is None else queue
+    if queue is not None:
+        return queue
+    # What ray.init is given does not reach the driver's own environment.
+    given = (
+        ray.get_runtime_context().runtime_env.get("env_vars", {}) if ray.is_initialized() else {}
+    )
+    return given.get(QUEUE_VARIABLE, os.environ.get(QUEUE_VARIABLE, "")).strip() or None
 
 
 def unix_ms(value: Any, what: str) -> int:

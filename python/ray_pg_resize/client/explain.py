@@ -90,11 +90,12 @@ def _room_holder_in_words(holder: service_pb2.RoomHolder, *, rests: bool) -> str
     why = _GROUNDS[holder.ground]
     if rests and holder.ground == holder.NOT_ENOUGH:
         why = "its bundles cannot be handed over as they are, or are too few"
-    return f"  {amounts_in_words(holder.resources)} is held by {who}: {why}{_at_most(holder.deadline_ms)}."
+    held = amounts_in_words(holder.resources)
+    return f"  {held} is held by {who}: {why}{_at_most(holder.deadline_ms)}."
 
 
 def _victims_in_words(victims: service_pb2.Victims) -> str:
-    group = group_named(victims.name, victims.group_id, victims.priority)
+    group = group_named(victims.name, victims.group_id, victims.priority, victims.queue)
     how = f"draining {until(victims.deadline_ms)}" if victims.deadline_ms else "about to drain"
     reason = records_pb2.DrainReason.Name(victims.reason)
     return f"  {bundles_named(victims.indexes).capitalize()} of {group}: {reason}, {how}."

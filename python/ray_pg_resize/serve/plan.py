@@ -155,7 +155,14 @@ def plan_for(app: str, deployment: str, replica: ReplicaOptions) -> Plan | None:
 
 def conflict(own: Settings, other: Settings, app: str, deployment: str) -> str | None:
     """Why it cannot share its group with that deployment."""
-    if own.group is None or own.group != other.group or own.strategy == other.strategy:
+    if own.group is None or own.group != other.group:
+        return None
+    if own.queue != other.queue:
+        return (
+            f"Conflicting queues for group {own.group!r}: this deployment names another than "
+            f"{deployment!r} of application {app!r}. Deployments that share a group share a queue."
+        )
+    if own.strategy == other.strategy:
         return None
     return (
         f"Conflicting strategies for group {own.group!r}: this deployment asks for {own.strategy}, "

@@ -11,7 +11,12 @@ from urllib.parse import quote
 
 from ray_pg_resize.client import arguments
 from ray_pg_resize.compat import ANY_RAY_VARIABLE
-from ray_pg_resize.protocol import BROKER_PORT_VARIABLE, INSTALL_VARIABLE, PORT_VARIABLE
+from ray_pg_resize.protocol import (
+    BROKER_PORT_VARIABLE,
+    DEFAULT_QUEUE,
+    INSTALL_VARIABLE,
+    PORT_VARIABLE,
+)
 
 _PREFIX = "RAY_PG_RESIZE_"
 NAMES = STRATEGY, HEADROOM, GROUP, PRIORITY, PREEMPTIBLE, QUEUE, ELASTIC = tuple(
@@ -132,13 +137,14 @@ def read(variables: Variables) -> Settings | None:
         raise ValueError(
             f"Invalid {GROUP} {group[:80]!r}: it must be 1 to 100 letters, digits, '_', '.' or '-'."
         )
+    queue = given.get(QUEUE, DEFAULT_QUEUE)
     return Settings(
         strategy,
         _whole(given, HEADROOM, 0, arguments.MOST_BUNDLES),
         group,
         _whole(given, PRIORITY, -_MOST_PRIORITY, _MOST_PRIORITY),
         _flag(given, PREEMPTIBLE, "false"),
-        arguments.sharing(queue=given[QUEUE]).queue if QUEUE in given else None,
+        None if queue == DEFAULT_QUEUE else arguments.sharing(queue=queue).queue,
     )
 
 

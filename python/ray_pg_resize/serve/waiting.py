@@ -41,6 +41,11 @@ class _Display:
         self._rows: dict[str, tuple[Any, tuple[int, int, str] | None]] = {}
         self._warned: set[str] = set()
 
+    def warn(self, label: str, warning: str) -> None:
+        if (line := printable(f"Warning: {label}: {warning}")) not in self._warned:
+            self._warned.add(line)
+            self._console.out(line, highlight=False)
+
     def show(self, name: str, app: dict[str, Any]) -> None:
         for deployment in app["deployments"].values():
             label = printable(f"{name}/{deployment['name']}")
@@ -54,9 +59,8 @@ class _Display:
             self.bars.update(task, completed=now[0], total=now[1], status=now[2])
             warning = deployment["message"].partition(MARK)[2]
             # Before that, it may still be the last deploy's.
-            if warning and status_of(app) == "RUNNING" and label not in self._warned:
-                self._warned.add(label)
-                self._console.out(f"Warning: {label}: {printable(warning)}", highlight=False)
+            if warning and status_of(app) == "RUNNING":
+                self.warn(f"{name}/{deployment['name']}", warning)
             if now != before and not self._console.is_terminal:
                 self._console.out(f"{label}: {now[0]}/{now[1]} replicas, {now[2]}", highlight=False)
 
@@ -137,6 +141,9 @@ def wait_for_deployment(
                 found = {
                     key: error for key in _unplaced(waiting) if (error := capacity.shortage(*key))
                 }
+                for name, deployment in _unplaced(waiting):
+                    if why := capacity.bar(name, apps[name]["deployments"][deployment]):
+                        display.warn(f"{name}/{deployment}", f"It waits: {why}")
                 sightings = {key: sightings.get(key, 0) + 1 for key in found}
                 for key, error in found.items():
                     if sightings[key] == _SHORTAGE_SIGHTINGS:

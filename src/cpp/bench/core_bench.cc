@@ -48,6 +48,10 @@ std::string NodeId(int number) {
   return digits + std::string(56 - digits.size(), 'a');
 }
 
+std::string TeamId(int number) {
+  return MakeGroupId(NodeId(number).substr(0, 11) + "e", kJob, false);
+}
+
 // "slot" never runs out, so that a resize that asks for it never waits for a snapshot.
 ClusterSnapshot EmptyCluster(int nodes) {
   ClusterSnapshot snapshot;
@@ -114,7 +118,7 @@ class Rig {
     };
     Run(Request{1, Configure{id_, "join", "", 0, sharing(count)}});
     for (int i = 0; i < count; ++i) {
-      const std::string id = MakeGroupId(NodeId(i).substr(0, 11) + "e", kJob, false);
+      const std::string id = TeamId(i);
       CreateGroup create{id, {}, {10, {{{{{"slot", 1}}, {}}}}}, {}, sharing(i)};
       create.settings.job_id = kJob;
       node_of_[id] = NodeId(0);
@@ -126,12 +130,13 @@ class Rig {
     LookAgain();
   }
 
-  // Another queue waits, so each resize changes the shares, and the order.
-  void AddAWaitingBatch() {
+  // Each team waits for one more, so each resize changes the shares.
+  void AddWaitingBatches(int count) {
     polls_ = true;
     now_ms_ += kAnswerTimeoutMs;
-    const std::string id = MakeGroupId(NodeId(0).substr(0, 11) + "e", kJob, false);
-    Run(Request{1, AddBundles{id, "wait", "", 0, {{{{{{"slot", 1}, {"CPU", 1000}}, {}}}}}}});
+    for (int i = 0; i < count; ++i)
+      Run(Request{1,
+                  AddBundles{TeamId(i), "wait", "", 0, {{{{{{"slot", 1}, {"CPU", 1000}}, {}}}}}}});
     LookAgain();
   }
 
@@ -204,14 +209,14 @@ std::pair<double, double> BesideHopelessUs(int batches) {
   return {MicrosecondsEach(200, [&] { rig.AddAndRemove(selector); }), snapshot_us};
 }
 
-// An add and a removal among 10,000 bundles, and the same while another team waits.
+// An add and a removal among 10,000 bundles, and the same while all the other teams wait.
 std::pair<double, double> AmongTeamsUs(bool queues) {
   Rig rig(10);
   rig.AddTeams(1000, queues);
   const Labels selector{{kNodeIdLabel, NodeId(0)}};
   const auto measure = [&] { return MicrosecondsEach(300, [&] { rig.AddAndRemove(selector); }); };
   const double quiet_us = measure();
-  rig.AddAWaitingBatch();
+  rig.AddWaitingBatches(1000);
   return {quiet_us, measure()};
 }
 
@@ -249,7 +254,7 @@ double LeastHarmUs(int nodes) {
   return MicrosecondsEach(std::max(1000 / nodes, 2), [&] {
     Holdings holdings(cluster);
     for (int g = 0; g < kBundlesPerNode; ++g)
-      AddHoldings(holdings, groups[g], none, cluster, batches, usage, 0);
+      AddHoldings(holdings, groups[g], cluster, batches, usage, 0);
     size_t work = 0;
     const auto nomination = FindLeastHarm(cluster, holdings, {groups.back(), demand, {}}, work);
     Require(nomination && nomination->losses.size() >= count, "no victims");

@@ -181,7 +181,7 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
                               : record->replaces && !IsMove(*record);
       if (is_new && !queues_.empty()) admitted_.emplace_back(id, *record);
     }
-    if (row.record.yields && !record->yields) unsettled_ms_ = mandate.step_ms;
+
     Tally(table, row.record, -1);
     Tally(table, row.record = *record, 1);
   }

@@ -46,6 +46,7 @@ class Ledger {
 
   const std::map<std::string, Table>& tables() const { return tables_; }
   const std::map<std::string, Cordon>& cordons() const { return cordons_; }
+  const Gcs& gcs() const { return gcs_; }
   const std::vector<Queue>& queues() const { return queues_; }
   // The row of a carrier's bundle, unless it is removed, never was, or has another id by now.
   const Row* LiveRow(const std::string& carrier_id) const;
@@ -115,8 +116,7 @@ class Ledger {
   std::set<std::string> left_behind_;
   std::map<std::string, Cordon> cordons_;
   std::vector<Queue> queues_;
-  // When a queue last came to have more than was admitted: by a change of settings, or because a
-  // victim was spared.
+  // When the queues last changed, or how a group counts in them.
   int64_t unsettled_ms_ = 0;
   // The group and index that each transferred carrier went to last.
   std::map<std::string, std::pair<std::string, uint32_t>> heirs_;

@@ -182,7 +182,7 @@ MUTANTS = {
     ),
     "stay-in-rays-queue-when-outranked": (
         "core/placement/precedence.cc",
-        "return Policy::Outranks(*each.second, group) &&",
+        "return Policy::Outranks(each.second, rank) &&",
         "return false &&",
     ),
     "make-way-for-the-hopeless": (
@@ -222,7 +222,7 @@ MUTANTS = {
     ),
     "give-no-notice": (
         "core/sharing/yields.cc",
-        "double drain_s = NoticeOf(group.record());",
+        "double drain_s = Policy::NoticeFor(group, bundle);",
         "double drain_s = 0;",
     ),
     "preempt-without-a-replacement": (
@@ -271,14 +271,14 @@ MUTANTS = {
         "group_.version = 0; {",
     ),
     "preempt-an-equal": (
-        "core/policy/policy.cc",
-        "return Outranks(taker, holder) &&",
-        "return",
+        "core/sharing/statement.cc",
+        "!Policy::MayPreempt(preemptor_.group, group, *held.bundle)",
+        "false",
     ),
     "preempt-what-was-not-offered": (
-        "core/policy/policy.cc",
-        "&& MayBePreempted(holder.record(), index)",
-        "",
+        "core/sharing/statement.cc",
+        "!held.kept || held.overstays",
+        "true",
     ),
     "forget-preemptions-on-restart": (
         "core/core.cc",
@@ -296,13 +296,13 @@ MUTANTS = {
         ";",
     ),
     "keep-room-for-ever": (
-        "core/sharing/backfill.cc",
+        "core/placement/batches.cc",
         "if (since_ms == kNever) return true;",
         "return true;",
     ),
     "lend-no-room": (
         "core/sharing/backfill.cc",
-        "Policy::MayBorrow(group) ||",
+        "Policy::MayBorrow(group, rank, keeper->rank) ||",
         "",
     ),
     "ignore-how-long-a-victim-takes": (
@@ -317,8 +317,8 @@ MUTANTS = {
     ),
     "never-shorten-a-notice": (
         "core/lifecycle/lifecycle.cc",
-        "if (!changes.notice_s) return;",
-        "return;",
+        "if (changes.notice_s) HastenVictims(group);",
+        "",
     ),
     "add-up-fractions": (
         "core/sharing/statement.cc",
@@ -437,7 +437,7 @@ QUEUE_MUTANTS = {
     ),
     "count-a-draining-node-as-capacity": (
         "core/placement/admission.cc",
-        "if (node.draining) continue;",
+        "node.draining ? Resources() :",
         "",
     ),
     "share-out-beyond-a-limit": (
@@ -458,13 +458,13 @@ QUEUE_MUTANTS = {
     ),
     "give-free-room-by-age": (
         "core/placement/admission.cc",
-        "/*alone=*/by_queue.size() == 1",
+        "since == 0 && by_queue.size() <= 1",
         "true",
     ),
     "lend-nothing": (
         "core/policy/entitlement.cc",
-        "IsPreemptible(group.record()) ? nullptr : &account->fixed",
-        "&account->fixed",
+        "over = limit && charged.Get(name) + units > *limit",
+        "over = charged.Get(name) + units > account.guarantee.Get(name)",
     ),
     "reclaim-beyond-the-share": (
         "core/policy/entitlement.cc",
@@ -473,10 +473,14 @@ QUEUE_MUTANTS = {
     ),
     "reclaim-from-a-guarantee": (
         "core/policy/entitlement.cc",
-        "return has > entitled;",
+        "return allotted > entitled;",
         "return true;",
     ),
-    "reclaim-from-a-share": ("core/policy/entitlement.cc", "has > share &&", "has > 0 ||"),
+    "reclaim-from-a-share": (
+        "core/policy/entitlement.cc",
+        "allotted > share &&",
+        "allotted > 0 ||",
+    ),
     "keep-a-fraction-of-a-share": (
         "core/policy/entitlement.cc",
         "share - share % Resources::kOne",
@@ -519,7 +523,7 @@ QUEUE_MUTANTS = {
     ),
     "ignore-min-bundles-within-the-guarantee": (
         "core/policy/entitlement.cc",
-        "guarded.Get(name) > of.entitled.Get(name)",
+        "guarded > of.entitled.Get(resource)",
         "true",
     ),
     "borrow-without-being-preemptible": (
@@ -530,14 +534,17 @@ QUEUE_MUTANTS = {
     "ignore-a-limit": ("core/policy/entitlement.cc", "over = limit &&", "over = false &&"),
     "preempt-at-a-limit-without-making-way": (
         "core/sharing/least_harm.cc",
-        "preemptor.entitlement.shortfall.empty()",
+        "!best || preemptor.entitlement.shortfall.empty()",
         "true",
     ),
     "keep-no-guarantee-for-a-gang": (
         "core/placement/admission.cc",
-        "bar = {Bar::kKept, keeper->bar_in_order.resource};",
+        "bar = batch.quota.kept = {Bar::kKept, kept};",
         "",
     ),
+    "never-mix-victims": ("core/policy/entitlement.cc", "if (!beyond_share_) return", "return"),
+    "let-ray-pass-a-limit": ("core/placement/ray_queue.cc", "batch.quota.competes ||", ""),
+    "show-what-is-beyond-a-limit": ("core/placement/ray_queue.cc", "batch.quota.shown;", "true;"),
     "transfer-round-a-limit": (
         "core/requests/resize_handler.cc",
         "CheckTransferToQueue(*group, *to, SumOf(bundles))",

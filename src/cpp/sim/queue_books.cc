@@ -61,9 +61,11 @@ FairShare QueueBooks::ShareOf(const GroupRecord& group, const std::string& resou
     for (const auto& [record, deadline_ms] : table.rows) {
       const bool has_replacement =
           IsOusted(record) && (record.yields->replacement || !record.yields->group_id.empty());
-      const bool lingers = record.state == BundleState::kDraining && !IsLeaving(record) &&
+      const bool lingers = record.state == BundleState::kDraining && !IsHandedBack(record) &&
                            !has_replacement && !IsOnADrainingNode(record);
-      if (lingers || (TakesWork(record.state) && !IsMove(record)))
+      const bool is_being_transferred =
+          IsArriving(record) && record.nominated_nodes.empty() && !record.replaces;
+      if (lingers || (TakesWork(record.state) && !IsMove(record) && !is_being_transferred))
         demands[QueueOf(table.group)] += AmountOf(*record.spec, resource);
     }
   }

@@ -26,6 +26,10 @@ class QueueBooks {
   double Sum(const GroupRecord& group, const std::string& resource, const Test& test) const;
   FairShare ShareOf(const GroupRecord& group, const std::string& resource) const;
 
+  bool HasRoom(const GroupRecord& group, const BundleRecord& record) const {
+    return !record.node_ids.empty() || IsArriving(record) ||
+           ledger_.gcs().Placed(CarrierOf(group.id, record));
+  }
   static bool IsOnADrainingNode(const BundleRecord& record) {
     return record.node_draining || (record.cause && record.cause->origin == Origin::kNodeDrain);
   }

@@ -226,6 +226,7 @@ void AgainstADrainWithoutEnd(Stage& stage) {
       : stage.PickClient().Call(
             TransferBundles{teams[0], "linger", 0, {0, 1, 2, 3}, friendly, INFINITY});
   Pause(stage);
+  if (stage.world.random.Chance(0.5)) Remove(stage, friendly);
   Want(stage, teams[1], 4);
   ExpectSplit(stage, teams, "0/2", "an endless drain kept what its queue had borrowed");
   if (Count(stage, teams[0], 'D') != 2)
@@ -259,6 +260,59 @@ void AtALimit(Stage& stage) {
   }
 }
 
+void BehindAGangThatCannotFit(Stage& stage) {
+  for (int i = 0; i < 3; ++i) AddGpus(stage, 4);
+  Set(stage, {Team("a", 4, 8), Team("b", 8)});
+  const std::vector teams{Join(stage, "a", Yielding(1)), Join(stage, "a"), Join(stage, "b")};
+  Want(stage, teams[2], stage.world.random.Pick<int64_t>({8, 12}));
+  stage.PickClient().Call(AddBundles{teams[0], "gang", "", 0, std::vector(8, Gpus(1))});
+  Pause(stage);
+  Want(stage, teams[1], 4);
+  ExpectSplit(stage, teams, "0/4/8", "a gang that cannot fit kept its queue from its guarantee");
+}
+
+void ForAGangThatNeedsBothKindsOfVictims(Stage& stage) {
+  for (int i = 0; i < 3; ++i) AddGpus(stage, 4);
+  Set(stage, {Team("a", 4), Team("b", 8)});
+  const std::vector teams{Join(stage, "a", Yielding(1)), Join(stage, "a"), Join(stage, "b")};
+  Want(stage, teams[1], 2);
+  Want(stage, teams[2], 12);
+  stage.PickClient().Call(AddBundles{teams[0], "gang", "", 0, std::vector(4, Gpus(1))});
+  ExpectSplit(stage, teams, "4/0/8", "a gang did not get its queue's guarantee");
+  if (stage.world.notes["bundle preempted"] != 4) stage.world.Fail("a gang had too many victims");
+}
+
+// The victims' part of the limit is not for a third group, since they may be spared.
+void WhenAVictimAtTheLimitIsSpared(Stage& stage) {
+  AddGpus(stage, 12);
+  Queue patient = Team("a", 0, 4);
+  patient.max_notice_s = 100;
+  Set(stage, {patient});
+  const std::vector teams{Join(stage, "a", Yielding(0, 0, 100)), Join(stage, "a")};
+  const std::string urgent = Join(stage, "a", Yielding(1));
+  Want(stage, teams[0], 4);
+  KeepBusy(stage, teams[0]);
+  Want(stage, teams[1], 4);
+  Want(stage, urgent, 4);
+  Want(stage, urgent, 0);
+  ExpectSplit(stage, teams, "4/0", "sparing victims took a queue above its limit");
+}
+
+void ForMovesAtALimit(Stage& stage) {
+  AddGpus(stage, 4);
+  Set(stage, {Team("a", 0, 4)});
+  const std::string id = Join(stage, "a");
+  Want(stage, id, 4);
+  KeepBusy(stage, id);
+  AddGpus(stage, 8);
+  const bool ends = stage.world.random.Chance(0.5);
+  stage.PickClient().Call(MoveBundles{id, "all", 0, {0, 1, 2, 3}, ends ? kMaxNoticeS : INFINITY});
+  Pause(stage);
+  ExpectStates(stage, id, ends ? "DRRRRPPP" : "RRRRPPPP", "moves went round a limit");
+  stage.world.RunFor(45000);
+  if (ends) ExpectStates(stage, id, "xxxxRRRR", "a limit held up moves that end in time");
+}
+
 // Groups that are not preemptible come and go within the guarantee, and the next always waits.
 void ForAGuaranteeInUse(Stage& stage) {
   AddGpus(stage, 8);
@@ -279,10 +333,11 @@ void ForAGuaranteeInUse(Stage& stage) {
 }  // namespace
 
 void QueueContest(Stage& stage) {
-  stage.world.random.Pick<void (*)(Stage&)>({ThroughADay, ForAnyShares, ForAnyShares, ForAnOddGpu,
-                                             ForFreeRoom, FromTheQueueFurthestAbove, BesideAMinimum,
-                                             AgainstAVictimThatOptsOut, AgainstADrainWithoutEnd,
-                                             AtALimit, ForAGuaranteeInUse})(stage);
+  stage.world.random.Pick<void (*)(Stage&)>(
+      {ThroughADay, ForAnyShares, ForAnyShares, ForAnOddGpu, ForFreeRoom, FromTheQueueFurthestAbove,
+       BesideAMinimum, AgainstAVictimThatOptsOut, AgainstADrainWithoutEnd, AtALimit,
+       ForAGuaranteeInUse, BehindAGangThatCannotFit, ForAGangThatNeedsBothKindsOfVictims,
+       WhenAVictimAtTheLimitIsSpared, ForMovesAtALimit})(stage);
 }
 
 }  // namespace rpg::sim

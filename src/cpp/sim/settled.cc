@@ -74,7 +74,7 @@ bool IsOpen(const Stage& stage, const Gcs::Raylet& raylet) {
          stage.ledger.cordons().count(raylet.labels.at(kNodeIdLabel)) == 0;
 }
 
-// What is free on the open nodes, and what carriers hold there.
+// What is free on the open nodes, and what carriers hold there or cannot take off the others.
 Resources CapacityOf(const Stage& stage) {
   Resources capacity;
   for (const auto& [node_id, raylet] : stage.gcs.raylets()) {
@@ -83,7 +83,9 @@ Resources CapacityOf(const Stage& stage) {
   for (const auto& [id, native] : stage.gcs.natives()) {
     if (!stage.queues || !stage.gcs.Placed(id) || stage.ledger.LiveRow(id) == nullptr) continue;
     for (size_t i = 0; i < native.node_ids.size(); ++i) {
-      if (IsOpen(stage, stage.gcs.raylets().at(native.node_ids[i])))
+      const BundleRecord& record = stage.ledger.LiveRow(id)->record;
+      if (IsOpen(stage, stage.gcs.raylets().at(native.node_ids[i])) ||
+          !(QueueBooks::IsOnADrainingNode(record) || (IsMove(record) && TakesWork(record.state))))
         capacity.Add(Resources::Requested(native.spec.parts[i].resources));
     }
   }

@@ -5,12 +5,11 @@ namespace rpg::sim {
 Quota QuotaFor(const QueueBooks& books, const GroupRecord& group, const BundleRecord& first,
                const std::vector<const BundleSpec*>& batch) {
   Quota quota;
-  // A displaced bundle is not new, and nor is a move that ends soon.
-  const bool moves_soon =
-      IsMove(first) && TakesWork(first.state) &&
-      (first.replaces->node_drains ||
-       first.replaces->drain_timeout_s.value_or(0) <= books.SettingsOf(group).max_notice_s);
-  const bool is_new = first.batch != kMovedBatch && !moves_soon;
+  const bool moves = IsMove(first) && TakesWork(first.state);
+  const bool is_new = first.batch != kMovedBatch && !(moves && first.replaces->node_drains);
+  const bool may_pass =
+      (moves && first.replaces->drain_timeout_s <= books.SettingsOf(group).max_notice_s) ||
+      first.succeeds || HasInherited(first);
   for (const auto& name : books.named()) {
     double need = 0;
     for (const BundleSpec* spec : batch) need += AmountOf(*spec, name);
@@ -29,16 +28,11 @@ Quota QuotaFor(const QueueBooks& books, const GroupRecord& group, const BundleRe
               (!IsPreemptible(group) && need + books.Sum(group, name, is_fixed) >
                                             books.ShareOf(group, name).guarantee + kSlip));
     };
-    const auto is_unlike = [&](const GroupRecord& of, const BundleRecord& each) {
-      const auto is_sibling = [&](const GroupRecord& in, const BundleRecord& other) {
-        return in.id == of.id && other.batch == each.batch && other.index != each.index;
-      };
-      return of.id != group.id || each.state != BundleState::kPending || each.replaces ||
-             each.transfer || each.used || batch.size() > 1 || !(*each.spec == *batch[0]) ||
-             books.Sum(group, name, is_sibling) > 0;
-    };
-    quota.barred |= exceeds(QueueBooks::Stays) && !first.succeeds && !HasInherited(first);
-    quota.may_be_barred |= exceeds(is_unlike);
+    quota.barred |= exceeds(QueueBooks::Stays) && !may_pass;
+    quota.may_be_barred |= exceeds([&](const GroupRecord& of, const BundleRecord& each) {
+      return books.HasRoom(of, each) || each.batch == kMovedBatch || each.succeeds ||
+             HasInherited(each) || (IsMove(each) && each.replaces->node_drains);
+    });
     quota.is_short |= exceeds([](auto&, auto&) { return true; });
   }
   return quota;
@@ -46,10 +40,8 @@ Quota QuotaFor(const QueueBooks& books, const GroupRecord& group, const BundleRe
 
 bool MustReclaim(const QueueBooks& books, const GroupRecord& taker, const BundleSpec& need,
                  const GroupRecord& holder, const BundleSpec& held) {
-  const auto has_room = [](const GroupRecord&, const BundleRecord& each) {
-    return !each.node_ids.empty() || IsArriving(each) || each.used || each.succeeds;
-  };
-  bool within_guarantee = true, above_guarantee = false, ends_at_its_share = false;
+  const auto has_room = [&](auto& of, auto& each) { return books.HasRoom(of, each); };
+  bool within_guarantee = true, above_guarantee = true, ends_at_its_share = true, any = false;
   for (const auto& name : books.named()) {
     if (AmountOf(need, name) == 0) continue;
     const double total = books.Sum(taker, name, has_room) + AmountOf(need, name);
@@ -58,11 +50,12 @@ bool MustReclaim(const QueueBooks& books, const GroupRecord& taker, const Bundle
     within_guarantee &= total < own.entitled + 0.00001;
     if (AmountOf(held, name) == 0) continue;
     const double has = books.Sum(holder, name, QueueBooks::Stays);
-    above_guarantee |= has > other.entitled + kSlip;
-    ends_at_its_share |=
+    any = true;
+    above_guarantee &= has > other.entitled + kSlip;
+    ends_at_its_share &=
         has > other.share + kSlip && has - AmountOf(held, name) > other.Kept() - 0.00001;
   }
-  return within_guarantee ? above_guarantee : ends_at_its_share;
+  return any && (within_guarantee ? above_guarantee : ends_at_its_share);
 }
 
 }  // namespace rpg::sim

@@ -7,7 +7,7 @@ namespace rpg::sim {
 
 struct Quota {
   bool barred = false;         // Its queue may not have it, on top of what it holds.
-  bool may_be_barred = false;  // Or not on top of that and the others that wait, if unlike it.
+  bool may_be_barred = false;  // Or not on top of that and what drains, arrives or is displaced.
   bool is_short = false;       // Or not on top of all that wait.
   bool may_be_outranked = false;
 };

@@ -123,7 +123,9 @@ class Admission:
                 and (queue := found.settings.queue) not in (None, before)
                 and _is_unknown(queue)
             ):
-                judged.verdict.refusals[name] = _refused(f"There is no queue {queue!r}.")
+                judged.verdict.refusals[name] = _refused(
+                    f"There is no queue {queue!r}. Set it, and deploy again."
+                )
                 continue
             if found and found.settings.group:
                 judged.sharing[name] = found.settings

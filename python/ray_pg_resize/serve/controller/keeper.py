@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -14,6 +16,10 @@ from ray_pg_resize.serve.controller import fallbacks
 from ray_pg_resize.serve.controller.compacting import Compactor
 from ray_pg_resize.serve.controller.pool import Demand, Pool
 from ray_pg_resize.serve.controller.vacating import Vacater
+
+logger = logging.getLogger("ray.serve")
+
+_ASK_AGAIN_S = 5
 
 
 class Keeper:
@@ -30,6 +36,8 @@ class Keeper:
         self.compactor = Compactor(pool, lock, group)
         #: As the service has it. None if it has never been told any.
         self._sharing = sharing
+        #: Not zero if it should not be preemptible, but has more than its queue's guarantee.
+        self._borrows_until = 0.0
 
     def run(self) -> bool:
         """One round. Returns whether another should follow at once."""
@@ -47,7 +55,8 @@ class Keeper:
         def difference(shapes: dict[int, Shape]) -> Difference:
             with self._lock:
                 self._pool.update(shapes)
-                return decide()
+                wanted = decide()
+                return Difference(Counter(), wanted[1]) if self._borrows_until else wanted
 
         if self._sizer.reconcile(difference):
             shapes = self._sizer.shapes()
@@ -69,11 +78,20 @@ class Keeper:
             offered=records_pb2.Offered(indexes=offered),
             queue=self._pool.queue,
         )
+        borrows = not sharing.preemptible and time.monotonic() < self._borrows_until
         try:
+            sharing.preemptible |= borrows
             self._configure(sharing)
-        except ValueError:  # It has borrowed, so it stays preemptible until it has shrunk.
+        except ValueError as error:
+            if not self._borrows_until:
+                logger.warning(
+                    "%s stays preemptible, and does not grow: %s", self._pool.name, error
+                )
+            self._borrows_until = time.monotonic() + _ASK_AGAIN_S
             sharing.preemptible = True
             self._configure(sharing)
+        else:
+            self._borrows_until *= borrows
 
     def _configure(self, sharing: records_pb2.Sharing) -> None:
         if sharing != self._sharing:

@@ -7,16 +7,26 @@
 namespace rpg {
 namespace {
 
-// A move takes no more than its queue had, unless the old bundle may go on working for long.
-bool IsFreeOfCharge(const Group& group, const BundleRecord& record) {
-  return IsMove(record) && TakesWork(record.state) &&
-         (record.replaces->node_drains ||
-          record.replaces->drain_timeout_s.value_or(0) <= group.account()->settings.max_notice_s);
+// A move that the service makes is not held up by a limit.
+bool NeedsAdmission(const Group& group, const Bundle& bundle) {
+  const BundleRecord& record = bundle.record;
+  const bool is_ours = IsMove(record) && TakesWork(record.state) &&
+                       (record.replaces->node_drains || !record.replaces->drain_timeout_s);
+  const Charge charge = group.ChargeFor(bundle);
+  return !is_ours && (!charge.charged || charge.in_line);
 }
 
-bool NeedsAdmission(const Group& group, const Bundle& bundle, Footing footing) {
-  return footing != Footing::kRoom && !IsFreeOfCharge(group, bundle.record) &&
-         !ChargeOf(group.record(), bundle.record, footing).charged;
+// For `asked` on top of those sums. One move at a time may pass them, if the old bundle soon goes.
+Bar BarOn(const Batch& batch, const Resources& asked, const Resources& charged,
+          const Resources& fixed) {
+  const Account& account = *batch.group.account();
+  const bool is_fixed = !IsPreemptible(batch.group.record());
+  const BundleRecord& first = batch.group.At(*batch.members.begin()).record;
+  if (!IsMove(first) || !TakesWork(first.state) ||
+      first.replaces->drain_timeout_s > account.settings.max_notice_s)
+    return BarFor(account, asked, charged, is_fixed ? &fixed : nullptr);
+  const Resources less_fixed = fixed.Beyond(asked);
+  return BarFor(account, asked, charged.Beyond(asked), is_fixed ? &less_fixed : nullptr);
 }
 
 }  // namespace
@@ -31,23 +41,26 @@ Resources SumOf(const std::vector<Bundle*>& bundles) {
 void Admission::Measure() {
   sound_ = true;
   if (queues_.empty()) return;
-  Resources capacity;
+  std::vector<Resources> by_node;
   for (const Node& node : cluster_.nodes()) {
-    if (node.draining) continue;
-    capacity.Add(queues_.NamedPartOf(node.room_soon));
-    capacity.Add(node.planned);
+    by_node.push_back(node.draining ? Resources() : queues_.NamedPartOf(node.room_soon));
+    if (!node.draining) by_node.back().Add(node.planned);
   }
-  const auto count = [&](const std::string& node_id, const Resources& resources) {
+  // What cannot leave a node that drains still counts against its queue's share, and so here too.
+  const auto count = [&](const std::string& node_id, const Resources& resources, bool stays) {
     const Node* node = cluster_.Find(node_id);
     sound_ &= node != nullptr;
-    if (node != nullptr && !node->draining) capacity.Add(resources);
+    if (node != nullptr && (stays || !node->draining))
+      by_node[node - cluster_.nodes().data()].Add(resources);
   };
+  Resources capacity;
   for (const auto& [id, group] : groups_) {
     for (const auto& [index, assignment] : batches_.Of(group).assignments) {
       const Bundle& bundle = group.At(index);
       if (assignment.carrier == Carrier::kHeld) {
         for (size_t i = 0; i < assignment.node_ids.size(); ++i)
-          count(assignment.node_ids[i], bundle.shape->parts[i].resources);
+          count(assignment.node_ids[i], bundle.shape->parts[i].resources,
+                group.ChargeFor(bundle).allotted);
       } else if (assignment.carrier == Carrier::kLanded ||
                  ((assignment.carrier == Carrier::kCreating ||
                    assignment.carrier == Carrier::kWaiting ||
@@ -58,7 +71,13 @@ void Admission::Measure() {
     }
   }
   for (const auto& [rank, batch] : batches_.all()) {
-    for (const auto& [node_id, resources] : batch.queue.probe.holds) count(node_id, resources);
+    for (const auto& [node_id, resources] : batch.queue.probe.holds)
+      count(node_id, resources, false);
+  }
+  // Room that has just been given back can be counted twice for a moment.
+  for (size_t n = 0; n < by_node.size(); ++n) {
+    capacity.Add(by_node[n]);
+    capacity.Add(by_node[n].Beyond(cluster_.nodes()[n].total), -1);
   }
   queues_.SetCapacity(queues_.NamedPartOf(capacity).Beyond({}));
   reviewed_version_ = 0;
@@ -66,7 +85,7 @@ void Admission::Measure() {
 
 Admission::Applicant Admission::ApplicantFor(Batch& batch) const {
   const Group& group = batch.group;
-  Applicant applicant{&batch, false};
+  Applicant applicant{&batch};
   for (const Bundle* member : batches_.Members(batch)) {
     const Resources named = queues_.NamedPartOf(member->shape->whole().resources);
     const BundleRecord& record = member->record;
@@ -74,8 +93,7 @@ Admission::Applicant Admission::ApplicantFor(Batch& batch) const {
     applicant.need.Add(named);
     if (!charge.allotted && (!IsMove(record) || record.replaces->node_drains))
       applicant.unallotted.Add(named);
-    const Footing footing = member->footing == Footing::kInLine ? Footing::kNone : member->footing;
-    if (!NeedsAdmission(group, *member, footing)) continue;
+    if (!NeedsAdmission(group, *member)) continue;
     applicant.asked.Add(named);
     if (charge.charged) applicant.in_line.Add(named);
   }
@@ -86,13 +104,21 @@ Admission::Applicant Admission::ApplicantFor(Batch& batch) const {
 void Admission::Review() {
   auto& all = batches_.all();
   if (queues_.empty() || all.empty()) return;
-  if (std::exchange(reviewed_version_, queues_.version) == queues_.version &&
-      all.rbegin()->first.tier != Tier::kUnranked) {
-    return;
-  }
+  if (reviewed_version_ == queues_.version && all.rbegin()->first.tier != Tier::kUnranked) return;
+  // In a crowd, the other queues keep their ranks until the next snapshot.
+  constexpr size_t kCrowd = 100;
+  const uint64_t since = all.size() < kCrowd || alone_ ? 0 : reviewed_version_;
+  reviewed_version_ = queues_.version;
+  std::set<const Account*> unranked;
+  for (auto it = all.rbegin(); it != all.rend() && it->first.tier == Tier::kUnranked; ++it)
+    unranked.insert(it->second.group.account());
   std::map<size_t, std::vector<Applicant>> by_queue;
   std::vector<Batch*> others;
   for (auto& [rank, batch] : all) {
+    const Account* account = batch.group.account();
+    if (since != 0 && account != nullptr && account->version <= since &&
+        unranked.count(account) == 0)
+      continue;
     Applicant applicant = ApplicantFor(batch);
     applicant.need.empty()
         ? others.push_back(&batch)
@@ -102,67 +128,80 @@ void Admission::Review() {
     return Rank{batch->rank.priority, batch->rank.displaced, batch->id()};
   };
   for (Batch* batch : others) {
-    batch->bar_in_order = {};
+    batch->quota = {};
     batches_.SetRank(*batch, within_its_queue(batch));
   }
+  alone_ = since == 0 && by_queue.size() <= 1;
   for (auto& [number, applicants] : by_queue) {
     std::sort(applicants.begin(), applicants.end(), [&](const auto& a, const auto& b) {
       return within_its_queue(a.batch) < within_its_queue(b.batch);
     });
     const Account& account = *applicants[0].batch->group.account();
-    BarInOrder(account, applicants);
-    RankInOrder(account, applicants, /*alone=*/by_queue.size() == 1);
+    ShareOutTheQuota(account, applicants);
+    RankInOrder(account, applicants);
   }
   precedence_.EndPass();
 }
 
-// The limit goes to the batches in their order, but last to those that no node could hold now.
-void Admission::BarInOrder(const Account& account, std::vector<Applicant>& applicants) {
-  Resources charged = account.charged, fixed = account.fixed;
-  for (const Applicant& each : applicants) {
-    charged.Add(each.in_line, -1);
-    if (!IsPreemptible(each.batch->group.record())) fixed.Add(each.in_line, -1);
-  }
-  const Resources none;
+// If the queue may not have all that waits, the first to find room get it. Ray must then place none
+// by itself.
+void Admission::ShareOutTheQuota(const Account& account, std::vector<Applicant>& applicants) {
+  const auto is_fixed = [](const Applicant& each) {
+    return !IsPreemptible(each.batch->group.record());
+  };
+  struct Sums {
+    Resources charged, fixed;
+  } now{account.charged, account.fixed};
+  const auto add = [&](Sums& sums, const Applicant& each, const Resources& more, int sign) {
+    sums.charged.Add(more, sign);
+    if (is_fixed(each)) sums.fixed.Add(more, sign);
+  };
+  for (const Applicant& each : applicants) add(now, each, each.in_line, -1);
+  Sums shown = now, all = now;
   Batch* keeper = nullptr;
-  for (bool hopeless : {false, true}) {
-    for (const Applicant& each : applicants) {
-      if (each.hopeless != hopeless) continue;
-      Batch& batch = *each.batch;
-      const bool is_fixed = !IsPreemptible(batch.group.record());
-      Bar bar = BarFor(account, each.asked, charged, is_fixed ? &fixed : nullptr);
-      if (bar && keeper == nullptr && !hopeless &&
-          !BarFor(account, each.asked, none, is_fixed ? &none : nullptr)) {
-        keeper = &batch;
-      } else if (!bar && keeper != nullptr && is_fixed &&
-                 Policy::Outranks(keeper->group, batch.group) &&
-                 each.asked.Get(keeper->bar_in_order.resource) > 0 &&
-                 HasTurnToKeep(*keeper, context_)) {
-        keeper->keeping.since_ms = std::min(keeper->keeping.since_ms, context_.now_ms);
-        bar = {Bar::kKept, keeper->bar_in_order.resource};
-      }
-      if (bar.kind != batch.bar_in_order.kind) batches_.dirty.insert(batch.rank);
-      batch.bar_in_order = bar;
-      if (bar) continue;
-      charged.Add(each.asked);
-      if (is_fixed) fixed.Add(each.asked);
+  std::string kept;
+  for (Applicant& each : applicants) {
+    Batch& batch = *each.batch;
+    batch.quota = {};
+    if (each.asked.empty()) continue;
+    Bar bar = BarOn(batch, each.asked, now.charged, now.fixed);
+    if (bar && keeper == nullptr && !each.hopeless && !BarOn(batch, each.asked, {}, {})) {
+      keeper = &batch;
+      kept = bar.resource;
+    } else if (!bar && keeper != nullptr && is_fixed(each) && each.asked.Get(kept) > 0 &&
+               Policy::Outranks(keeper->group, batch.group) && HasTurnToKeep(*keeper, context_)) {
+      keeper->keeping.since_ms = std::min(keeper->keeping.since_ms, context_.now_ms);
+      bar = batch.quota.kept = {Bar::kKept, kept};
     }
+    if (bar.kind != batch.bar.kind) batches_.dirty.insert(batch.rank);
+    if (!(each.barred = static_cast<bool>(bar))) add(all, each, each.asked, 1);
+    if (!bar || bar.kind == Bar::kCapacity)
+      bar = BarOn(batch, each.asked, shown.charged, shown.fixed);
+    if ((batch.quota.shown = !bar || bar.kind == Bar::kCapacity)) add(shown, each, each.asked, 1);
+  }
+  for (const Applicant& each : applicants) {
+    if (each.barred || each.asked.empty()) continue;
+    add(all, each, each.asked, -1);
+    each.batch->quota.competes =
+        static_cast<bool>(BarOn(*each.batch, each.asked, all.charged, all.fixed));
+    add(all, each, each.asked, 1);
+    if (each.batch->quota.competes && !each.in_line.empty())
+      batches_.dirty.insert(each.batch->rank);
   }
 }
 
 // A batch that goes beyond the share leaves it to later ones. If no other queue waits, the shares
 // change no order, and are not worked out.
-void Admission::RankInOrder(const Account& account, const std::vector<Applicant>& applicants,
-                            bool alone) {
+void Admission::RankInOrder(const Account& account, const std::vector<Applicant>& applicants) {
   Resources within = account.allotted, all = within;
   std::array<double, 3> excesses{-INFINITY, -INFINITY, -INFINITY};  // By tier. They only grow.
   for (const Applicant& each : applicants) {
     Batch& batch = *each.batch;
     Rank rank = batch.rank;
     rank.queue = account.number;
-    rank.tier = batch.bar_in_order ? Tier::kBarred : Tier::kBeyondShare;
+    rank.tier = each.barred ? Tier::kBarred : Tier::kBeyondShare;
     rank.excess = 0;
-    if (!batch.bar_in_order && !alone) {
+    if (!each.barred && !alone_) {
       Resources total = within;
       total.Add(each.unallotted);
       rank.tier = TierOf(account, each.need, total);
@@ -180,12 +219,18 @@ bool Admission::Bars(Batch& batch) const {
   batch.bar = {};
   // The default queue's guarantee is not known before the first snapshot.
   if (queues_.empty() || batch.CountUnplaced() == 0 || !cluster_.NewerThan(0)) return false;
-  Resources more;
-  for (const Bundle* member : batches_.Members(batch, Carrier::kNone)) {
-    if (NeedsAdmission(batch.group, *member, Footing::kNone))
-      more.Add(member->shape->whole().resources);
+  if (batch.quota.kept) return static_cast<bool>(batch.bar = batch.quota.kept);
+  const Account& account = *batch.group.account();
+  Resources asked, charged = account.charged, fixed = account.fixed;
+  for (const Bundle* member : batches_.Unplaced(batch)) {
+    if (!NeedsAdmission(batch.group, *member)) continue;
+    const Resources& resources = member->shape->whole().resources;
+    asked.Add(resources);
+    if (!batch.group.ChargeFor(*member).in_line) continue;
+    charged.Add(resources, -1);
+    fixed.Add(resources, -1);
   }
-  batch.bar = batch.bar_in_order ? batch.bar_in_order : BarFor(batch.group, more);
+  batch.bar = BarOn(batch, asked, charged, fixed);
   return static_cast<bool>(batch.bar);
 }
 
@@ -198,7 +243,7 @@ Entitlement Admission::EntitlementOf(const Batch& batch,
     if (!charge.allotted) unallotted.Add(bundle->shape->whole().resources);
     if (!charge.charged) uncharged.Add(bundle->shape->whole().resources);
   }
-  return {batch.group, SumOf(bundles), unallotted, uncharged, batch.bar_in_order};
+  return {batch.group, SumOf(bundles), unallotted, uncharged};
 }
 
 }  // namespace rpg

@@ -28,19 +28,19 @@ class Admission : SchedulerPart {
  private:
   struct Applicant {
     Batch* batch;
-    bool hopeless;
     // Of the named resources: all, what has no room, and what its queue has yet to let it have.
     Resources need{}, unallotted{}, asked{};
     Resources in_line{};  // The part of `asked` that is charged, because Ray could place it.
+    bool hopeless = false, barred = false;
   };
 
   Applicant ApplicantFor(Batch& batch) const;
-  void BarInOrder(const Account& account, std::vector<Applicant>& applicants);
-  void RankInOrder(const Account& account, const std::vector<Applicant>& applicants, bool alone);
+  void ShareOutTheQuota(const Account& account, std::vector<Applicant>& applicants);
+  void RankInOrder(const Account& account, const std::vector<Applicant>& applicants);
 
   Precedence& precedence_;
   uint64_t reviewed_version_ = 0;
-  bool sound_ = true;
+  bool sound_ = true, alone_ = false;
 };
 
 }  // namespace rpg

@@ -116,7 +116,8 @@ void Batches::Reorder(const Group* group) {
     deferred.erase(batch->rank);
     dirty.insert(batch->rank);
     SetRank(*batch, rank);
-    batch->bar_in_order = batch->bar = {};
+    batch->quota = {};
+    batch->bar = {};
   }
 }
 

@@ -159,8 +159,13 @@ struct Batch {
     int64_t since_ms = kNever;
     int turns = 0;
   } keeping{};  // See HasTurnToKeep.
-  // What keeps it from more room: in its queue's order, and then also as things stand.
-  Bar bar_in_order{}, bar{};
+  // The Admission sets these. Its queue may not have all that waits there if it `competes`, and
+  // then this one is `shown` to the autoscaler only if it comes early enough.
+  struct {
+    bool competes = false, shown = true;
+    Bar kept{};
+  } quota{};
+  Bar bar{};
   bool held_back = false;  // It would fit, but for room that is kept for another.
   bool lost_room = false;
   bool changed_plans = false;  // It has spared victims that would have gone, for a better prospect.

@@ -199,6 +199,8 @@ void Carriers::Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir) {
   batches_.SetCarrier(to, heir, Carrier::kHeld);
   homes_.Forget(bundle.record.reused_carrier);
   homes_.Inherit(to, heir);
+  // Another queue may have been waiting to reclaim it.
+  batches_.wants_snapshot |= to.account() != nullptr && !bundle.record.yields;
 
   batches_.Forget(group, bundle);
   record = bundle.record;

@@ -77,8 +77,7 @@ Batch* Placer::NextInLineFor(const Group& group, const Bundle& bundle) {
     if (batch.CountUnplaced() + batch.Count(Carrier::kLeaving) == 1 &&
         (Policy::Outranks(group, batch.group) || Policy::IsReclaim(batch.group, group, bundle)) &&
         Policy::MayGetBack(member.record) && CanServe(*bundle.shape, *member.shape) &&
-        !batch.bar_in_order && !admission_.Bars(batch) && is_open(batch) &&
-        !precedence_.IsOutranked(batch)) {
+        !admission_.Bars(batch) && is_open(batch) && !precedence_.IsOutranked(batch)) {
       return &batch;
     }
   }

@@ -43,7 +43,8 @@ void RayQueue::Forgo(Batch& batch) {
 }
 
 bool RayQueue::KeepsOut(Batch& batch) {
-  return batch.bar || context_.now_ms < batches_.Of(batch.group).expects_heirs_until_ms ||
+  return batch.bar || batch.quota.competes ||
+         context_.now_ms < batches_.Of(batch.group).expects_heirs_until_ms ||
          precedence_.StandsAside(batch);
 }
 
@@ -183,7 +184,7 @@ bool RayQueue::Wait(Batch& batch, const Demand& demand) {
 void RayQueue::WaitOutOfLine(Batch& batch) {
   Leave(batch);
   // The autoscaler must buy no node for what a queue may not have.
-  batch.queue.unshown = !batch.bar || batch.bar.kind == Bar::kCapacity;
+  batch.queue.unshown = batch.quota.shown;
 }
 
 void RayQueue::StandProbe(Batch& batch, const Demand& demand) {

@@ -9,12 +9,10 @@
 namespace rpg {
 namespace {
 
-// Whether the test holds for some resource that both have.
 template <typename Test>
-bool AnyInBoth(const Resources& need, const Resources& taken, Test test) {
-  return std::any_of(need.units().begin(), need.units().end(), [&](const auto& each) {
-    return taken.Get(each.first) > 0 && test(each.first);
-  });
+bool AnyOf(const Resources& resources, Test test) {
+  return std::any_of(resources.units().begin(), resources.units().end(),
+                     [&](const auto& each) { return test(each.first); });
 }
 
 }  // namespace
@@ -60,10 +58,10 @@ std::string InWords(const Bar& bar, const Account& account) {
 
 Tier TierOf(const Account& account, const Resources& need, const Resources& total) {
   ShareOut(account.queues);
-  if (AnyInBoth(need, need, [&](auto& name) { return total.Get(name) > account.share.Get(name); }))
+  if (AnyOf(need, [&](auto& name) { return total.Get(name) > account.share.Get(name); }))
     return Tier::kBeyondShare;
   const auto borrows = [&](auto& name) { return total.Get(name) > account.entitled.Get(name); };
-  return AnyInBoth(need, need, borrows) ? Tier::kWithinShare : Tier::kWithinGuarantee;
+  return AnyOf(need, borrows) ? Tier::kWithinShare : Tier::kWithinGuarantee;
 }
 
 double ExcessOf(const Account& account, const Resources& need, const Resources& total) {
@@ -79,45 +77,62 @@ double ExcessOf(const Account& account, const Resources& need, const Resources& 
 }
 
 Entitlement::Entitlement(const Group& group, const Resources& all, const Resources& unallotted,
-                         const Resources& uncharged, const Bar& bar) {
+                         const Resources& uncharged) {
   const Account* account = group.AccountFor(all);
   if (account == nullptr) return;
   need = account->queues.NamedPartOf(all);
-  const Bar now = BarFor(group, uncharged);
-  if (!now && !bar) {
-    Resources total = account->allotted;
-    total.Add(unallotted);
-    tier = TierOf(*account, need, total);
+  Resources total = account->allotted;
+  total.Add(unallotted);
+  const Bar bar = BarFor(group, uncharged);
+  tier = bar ? Tier::kBarred : TierOf(*account, need, total);
+  // What stands in Ray's queue is about to leave it, and that may be enough.
+  if (Reclaims() || (bar && (bar.kind != Bar::kLimit || account->in_line.Get(bar.resource) > 0)))
     return;
-  }
-  tier = Tier::kBarred;
-  if ((now && now.kind != Bar::kLimit) || (bar && bar.kind != Bar::kLimit)) return;
   for (const auto& [name, units] : uncharged.units()) {
     const auto limit = account->LimitOf(name);
-    if (!limit) continue;
-    // Otherwise it is barred because what is left of the limit is for batches that come first.
-    const Resources::Units left = now ? *limit - account->charged.Get(name) : 0;
-    shortfall.Add(Resources::Of(name, units - std::min(left, units)));
+    const Resources::Units over =
+        account->charged.Get(name) - account->yielding.Get(name) + units - limit.value_or(0);
+    if (limit && over > 0) shortfall.Add(Resources::Of(name, over));
   }
+  if (bar && shortfall.empty()) return;  // It waits for victims that are going.
+  ShareOut(account->queues);
+  if (AnyOf(need,
+            [&](auto& name) { return account->allotted.Get(name) < account->share.Get(name); }))
+    beyond_share_ = total.Beyond(account->share);
 }
 
-bool Entitlement::MayReclaim(const Account& other, const Resources& allotted,
-                             const Resources& taken) const {
-  return Reclaims() && AnyInBoth(need, taken, [&](const std::string& name) {
-           const Resources::Units has = allotted.Get(name), entitled = other.entitled.Get(name);
-           if (tier == Tier::kWithinGuarantee) return has > entitled;
-           // Otherwise three queues with shares of 3.3 could stay at 4, 4 and 2.
-           const Resources::Units share = other.share.Get(name),
-                                  whole = share - share % Resources::kOne;
-           return has > share && has - taken.Get(name) >= std::max(entitled, whole);
-         });
+std::optional<Entitlement> Entitlement::WithOwnVictims() const {
+  if (!beyond_share_) return std::nullopt;
+  Entitlement mixed;
+  mixed.tier = Tier::kWithinShare;
+  mixed.need = need;
+  for (const auto& [name, units] : need.units())
+    mixed.shortfall.Add(
+        Resources::Of(name, std::max(beyond_share_->Get(name), shortfall.Get(name))));
+  return mixed;
 }
 
-bool Entitlement::MayIgnoreMinimum(const Account& of, const Resources& guarded,
-                                   const Resources& taken) const {
+bool Entitlement::MayReclaim(const Account& other, const std::string& resource,
+                             Resources::Units allotted, Resources::Units taken) const {
+  if (!Reclaims()) return false;
+  const Resources::Units entitled = other.entitled.Get(resource), share = other.share.Get(resource);
+  if (tier == Tier::kWithinGuarantee) return allotted > entitled;
+  // Otherwise three queues with shares of 3.3 could stay at 4, 4 and 2.
+  const Resources::Units whole = share - share % Resources::kOne;
+  return allotted > share && allotted - taken >= std::max(entitled, whole);
+}
+
+bool Entitlement::MayReclaimSome(const Account& other, const Resources& allotted,
+                                 const Resources& taken) const {
+  return AnyOf(need, [&](const std::string& name) {
+    return taken.Get(name) > 0 && MayReclaim(other, name, allotted.Get(name), taken.Get(name));
+  });
+}
+
+bool Entitlement::IsBeyondGuarantee(const Account& of, const std::string& resource,
+                                    Resources::Units guarded) {
   ShareOut(of.queues);
-  return AnyInBoth(need, taken,
-                   [&](auto& name) { return guarded.Get(name) > of.entitled.Get(name); });
+  return guarded > of.entitled.Get(resource);
 }
 
 }  // namespace rpg

@@ -48,19 +48,30 @@ struct Entitlement {
   Entitlement() = default;
   // For a batch that asks for `all`, of which those parts are not yet in its queue's sums.
   Entitlement(const Group& group, const Resources& all, const Resources& unallotted,
-              const Resources& uncharged, const Bar& bar = {});
+              const Resources& uncharged);
 
+  // If its queue is below its share and the batch would pass that: it may reclaim up to there, once
+  // victims of its own queue make up for the rest.
+  std::optional<Entitlement> WithOwnVictims() const;
   bool Reclaims() const { return tier <= Tier::kWithinShare; }
-  // Whether `taken` may be reclaimed from another queue, which has `allotted` before that.
-  bool MayReclaim(const Account& other, const Resources& allotted, const Resources& taken) const;
-  // Whether `taken` may go in spite of its group's min_bundles, when those and the groups that are
-  // not preemptible protect `guarded` of its queue.
-  bool MayIgnoreMinimum(const Account& of, const Resources& guarded, const Resources& taken) const;
+  // Whether `taken` of that resource may be reclaimed from another queue, which has `allotted`.
+  bool MayReclaim(const Account& other, const std::string& resource, Resources::Units allotted,
+                  Resources::Units taken) const;
+  // Whether that is so of any resource that it needs.
+  bool MayReclaimSome(const Account& other, const Resources& allotted,
+                      const Resources& taken) const;
+  // Whether bundles may go in spite of their groups' min_bundles, when those and the groups that
+  // are not preemptible protect so much of the queue.
+  static bool IsBeyondGuarantee(const Account& of, const std::string& resource,
+                                Resources::Units guarded);
 
   Tier tier = Tier::kNoQueue;
   Resources need;  // Only what the queues name.
-  // At its queue's limit: how much its victims in that queue must have between them.
+  // How much its victims in its own queue must have between them.
   Resources shortfall;
+
+ private:
+  std::optional<Resources> beyond_share_;
 };
 
 }  // namespace rpg

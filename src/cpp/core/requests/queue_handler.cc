@@ -10,7 +10,8 @@ namespace rpg {
 std::string CheckQueueExists(const Queues& queues, const Sharing& sharing) {
   constexpr size_t kMostNamed = 10;
   if (!sharing.queue || queues.Has(*sharing.queue)) return "";
-  const std::string why = "There is no queue " + Quoted(*sharing.queue) + ". ";
+  const std::string why = "There is no queue " + Quoted(*sharing.queue) +
+                          ", which the call or RAY_PG_RESIZE_QUEUE names. ";
   if (queues.empty()) return why + "No queues are set: see set_queues().";
   std::string names = Quoted(kDefaultQueue);
   for (size_t i = 0; i < std::min(queues.settings().size(), kMostNamed); ++i) {

@@ -7,6 +7,7 @@ namespace rpg {
 void Cycle::Run() {
   preemptions_.FollowVictims();
   placer_.CatchUp();
+  if (over_all_batches_) admission_.Measure();
   admission_.Review();
   while (!batches_.dirty.empty()) {
     if (batches_.dirty.begin()->tier == Tier::kUnranked) admission_.Review();
@@ -147,7 +148,6 @@ void Cycle::End(Batch& batch) {
 void Cycle::OnSnapshot() {
   batches_.wants_snapshot = batches_.awaits_room = false;
   over_all_batches_ = true;
-  admission_.Measure();
   backfill_.OnSnapshot();
   for (auto& [rank, batch] : batches_.all()) {
     placer_.reservations().CallOffPromise(batch);

@@ -96,7 +96,7 @@ bool Candidates::Rests(const Group& group) const {
 }
 
 bool Candidates::MightDo(const Group& group, const Demand& demand, const Entitlement& entitlement) {
-  if (entitlement.Reclaims()) return true;
+  if (entitlement.Reclaims() || entitlement.WithOwnVictims()) return true;
   const auto [it, is_new] = most_.try_emplace(group.priority());
   Resources& most = it->second;
   if (is_new) {
@@ -126,7 +126,7 @@ Holdings& Candidates::holdings() {
   for (const auto& id : preemptible_) {
     Group* group = FindGroup(groups_, id);
     if (!Yielding(group)) continue;
-    AddHoldings(*holdings_, *group, groups_, cluster_, batches_, usage_, context_.now_ms);
+    AddHoldings(*holdings_, *group, cluster_, batches_, usage_, context_.now_ms);
   }
   // Room that a batch has yet to get may be lost, so nothing is reclaimed on the strength of it.
   for (const auto& [rank, batch] : batches_.all()) {
@@ -158,6 +158,8 @@ std::optional<Nomination> Candidates::Find(const Group& group, const Demand& dem
   for (Holder& each : holdings().holders) each.movable &= IsMovable(*each.group, batches_);
   auto nomination =
       FindLeastHarm(cluster_, holdings(), {group, demand, later, rests, entitlement}, work);
+  if (const auto mixed = nomination ? std::nullopt : entitlement.WithOwnVictims())
+    nomination = FindLeastHarm(cluster_, holdings(), {group, demand, later, rests, *mixed}, work);
   if (!nomination || !rests) return nomination;
   std::vector<std::pair<const Shape*, const std::vector<std::string>*>> heirs;
   std::vector<const Bundle*> victims;

@@ -52,9 +52,8 @@ bool IsMovable(const Group& group, const Batches& batches) {
          !(IsConstrained(group.settings()) && unsettled);
 }
 
-void AddHoldings(Holdings& holdings, Group& group, const Groups& groups,
-                 const ClusterCache& cluster, const Batches& batches, const Usage& usage,
-                 int64_t now_ms) {
+void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
+                 const Batches& batches, const Usage& usage, int64_t now_ms) {
   holdings.devices = &batches.devices;
   holdings.holders.push_back({&group, &batches.Of(group).by_node, group.priority(),
                               Policy::SpareOf(group), 0, IsMovable(group, batches)});
@@ -87,11 +86,7 @@ void AddHoldings(Holdings& holdings, Group& group, const Groups& groups,
         if (account != nullptr && group.ChargeFor(bundle).allotted)
           holdings.StockOf(*account).allotted.Add(resources, -1);
       } else if (account != nullptr && IsPreemptible(group.record()) && !IsHandedBack(record)) {
-        // A transferred bundle counts against the queue that it goes to.
-        const auto to = IsLeaving(record) ? groups.find(record.transfer->group_id) : groups.end();
-        if (to != groups.end())
-          account = IsPreemptible(to->second.record()) ? to->second.account() : nullptr;
-        if (account != nullptr) add(/*busy=*/true, /*going=*/false, notice_ms, /*overstays=*/true);
+        add(/*busy=*/true, /*going=*/false, notice_ms, /*overstays=*/true);
       }
     } else if (record.state == BundleState::kPending) {
       owed += record.replaces && !IsMove(record);

@@ -57,9 +57,8 @@ struct Holdings {
   std::map<const Account*, Stock> stocks;
 };
 
-void AddHoldings(Holdings& holdings, Group& group, const Groups& groups,
-                 const ClusterCache& cluster, const Batches& batches, const Usage& usage,
-                 int64_t now_ms);
+void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
+                 const Batches& batches, const Usage& usage, int64_t now_ms);
 // Whether the service can add bundles to it.
 inline bool CanReplace(const Group& group) {
   return !group.removed() && !group.record().closing &&

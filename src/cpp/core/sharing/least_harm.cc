@@ -181,6 +181,14 @@ std::optional<Nomination> FindLeastHarm(const ClusterCache& cluster, const Holdi
   const size_t most_work = work + kMostWork;
   const bool is_one_piece = puzzle.kinds.size() == 1 && puzzle.kinds[0].positions.size() == 1;
   std::optional<Nomination> best;
+  // What its own queue must give up anyway need not be reclaimed.
+  std::vector<Loss> own;
+  if (preemptor.entitlement.Reclaims() && !preemptor.entitlement.shortfall.empty()) {
+    const auto cheapest =
+        Statement(cluster, holdings, preemptor, /*may_move=*/false).CheapestInItsQueue();
+    if (!cheapest) return std::nullopt;
+    own = *cheapest;
+  }
   for (const auto& [domain, nodes] : Domains(cluster, preemptor.demand)) {
     const auto run = [&, &nodes = nodes](bool may_move, bool backwards,
                                          const std::vector<Loss>& given) {
@@ -195,10 +203,10 @@ std::optional<Nomination> FindLeastHarm(const ClusterCache& cluster, const Holdi
     };
     for (bool backwards : {false, true}) {
       if (backwards && puzzle.kinds.size() == 1) break;
-      const std::optional<Nomination> nomination = run(true, backwards, {});
+      const std::optional<Nomination> nomination = run(true, backwards, own);
       if (is_one_piece) break;
       // A move may have taken room that a later piece needed.
-      if (!nomination) run(false, backwards, {});
+      if (!nomination) run(false, backwards, own);
       if (!nomination || HarmOf(nomination->losses).size() < 2 ||
           nomination->losses.size() > kMostPolished)
         continue;

@@ -42,7 +42,7 @@ bool PreemptionChecks::MayReclaim(Batch& batch, const std::vector<Victim>& victi
   Resources before = account.allotted;
   before.Add(taken);
   return Entitlement(batch.group, SumOf(batches_.Members(batch)), {}, {})
-      .MayReclaim(account, before, taken);
+      .MayReclaimSome(account, before, taken);
 }
 
 PreemptionChecks::Trouble PreemptionChecks::CheckVictims(Batch& batch) {

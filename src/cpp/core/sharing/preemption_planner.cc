@@ -28,7 +28,7 @@ bool PreemptionPlanner::MayLook(const Batch& batch) {
 bool PreemptionPlanner::Plan(Batch& batch, const Demand& demand) {
   Group& group = batch.group;
   const std::vector<Bundle*> bundles = batches_.Unplaced(batch);
-  if (!Policy::MayHaveVictims(bundles[0]->record)) return true;
+  if (!Policy::MayHaveVictims(bundles[0]->record) || batch.bar.kind == Bar::kKept) return true;
   if (demand.IsPlain() && no_victims_.count(demand.bundles) != 0) return true;
   if (!candidates_.AnyFor(group) || !MightDo(batch, bundles, demand)) return true;
   if (!MayLook(batch)) return false;

@@ -231,10 +231,11 @@ bool Preemptions::VictimsFillItsQueue(Batch& batch) {
   if (account == nullptr) return false;
   Resources own;
   for (const auto& [of, victim] : bookings_.VictimsOf(batch)) {
-    if (of->account() == account && !of->ChargeFor(*victim).charged)
-      own.Add(victim->shape->whole().resources);
+    if (of->account() == account) own.Add(victim->shape->whole().resources);
   }
-  return static_cast<bool>(BarFor(*account, own, account->charged, nullptr));
+  Resources without = account->charged;
+  without.Add(own, -1);
+  return static_cast<bool>(BarFor(*account, own, without, nullptr));
 }
 
 void Preemptions::TakeRoom(Batch& batch) {

@@ -34,10 +34,10 @@ std::optional<std::vector<Loss>> Statement::ChooseWithinQueues(std::vector<Optio
                                                                const Resources& lack) {
   if (!holdings_.stocks.empty()) {
     std::vector<Option> mildest = options;
-    const bool all = FitToQueues(mildest, /*largest_first=*/false);
+    const bool all = FitToQueues(mildest, lack, /*largest_first=*/false);
     auto losses = Choose(std::move(mildest), lack);
     if (losses || all) return losses;
-    FitToQueues(options, /*largest_first=*/true);
+    FitToQueues(options, lack, /*largest_first=*/true);
   }
   return Choose(std::move(options), lack);
 }
@@ -59,8 +59,12 @@ void Statement::Deduct(std::map<const Account*, Stock>& taken, const Holding& he
   if (level.below_minimum) stock.guarded.Add(held.bundle->shape->whole().resources);
 }
 
-bool Statement::FitToQueues(std::vector<Option>& options, bool largest_first) const {
+bool Statement::FitToQueues(std::vector<Option>& options, const Resources& lack,
+                            bool largest_first) const {
   const Entitlement& entitlement = preemptor_.entitlement;
+  // A queue must be able to spare each resource that a victim is taken for.
+  Resources taken_for = entitlement.need.Beyond(entitlement.need.Beyond(lack));
+  if (taken_for.empty()) taken_for = entitlement.need;
   std::stable_sort(options.begin(), options.end(), [&](const Option& a, const Option& b) {
     const auto key = [&](const Option& each) {
       return std::tuple(largest_first ? -each.cover : 0, each.loss.level, -each.cover,
@@ -82,13 +86,19 @@ bool Statement::FitToQueues(std::vector<Option>& options, bool largest_first) co
       left.allotted.Add(it->second.allotted, -1);
       left.guarded.Add(it->second.guarded, -1);
     }
-    option.usable =
-        (!level.reclaimed || entitlement.MayReclaim(*held.account, left.allotted, resources)) &&
-        (!level.below_minimum ||
-         entitlement.MayIgnoreMinimum(*held.account, left.guarded, resources));
+    option.usable = resources.Overlaps(taken_for);
+    for (const auto& [name, units] : taken_for.units()) {
+      if (resources.Get(name) == 0) continue;
+      if (level.reclaimed)
+        option.usable &= entitlement.MayReclaim(*held.account, name, left.allotted.Get(name),
+                                                resources.Get(name));
+      if (level.below_minimum)
+        option.usable &=
+            Entitlement::IsBeyondGuarantee(*held.account, name, left.guarded.Get(name));
+    }
     all &= option.usable;
     if (!option.usable) continue;
-    if (level.reclaimed) level.excess = ExcessOf(*held.account, entitlement.need, left.allotted);
+    if (level.reclaimed) level.excess = ExcessOf(*held.account, taken_for, left.allotted);
     Deduct(taken, held, level);
   }
   return all;

@@ -14,7 +14,8 @@ class VictimList {
   void Add(const Group& group, const BundleRecord& record, DrainReason reason, bool busy = false) {
     Victims& alike = lists_[{group.id(), reason}];
     if (alike.indexes.empty())
-      alike = {group.id(), group.settings().name, group.priority(), {}, reason};
+      alike = {group.id(), group.settings().name,        group.priority(), {}, reason, 0,
+               false,      PartyOf(group.record()).queue};
     alike.indexes.push_back(record.index);
     alike.busy |= busy;
     if (!TakesWork(record.state))
@@ -54,7 +55,7 @@ Ground GroundOf(const Group& holder, const Resources& held, const Group& group,
   if (const Account* account = holder.AccountFor(held);
       account != nullptr && account != group.account()) {
     if (!entitlement.Reclaims()) return Ground::kBeyondShare;
-    return entitlement.MayReclaim(*account, account->allotted, entitlement.need)
+    return entitlement.MayReclaimSome(*account, account->allotted, entitlement.need)
                ? Ground::kNotEnough
                : Ground::kWithinShare;
   }

@@ -160,6 +160,10 @@ std::optional<size_t> Statement::Destination(size_t holding, size_t from,
   const Holding& held = holdings_.all[holding];
   const Holder& holder = holdings_.holders[held.holder];
   if (!may_move_ || !holder.movable || stuck_[held.holder]) return std::nullopt;
+  // A manager has asked for the time to start another, and this one must not go before that.
+  if (held.kept &&
+      Policy::NoticeFor(*holder.group, *held.bundle) < NoticeOf(holder.group->record()))
+    return std::nullopt;
   const GroupSettings& settings = holder.group->settings();
   const Shape& shape = *held.bundle->shape;
   if (shape.parts.size() > 1 || held.bundle->record.yields || held.overstays ||

@@ -82,7 +82,7 @@ class Statement {
                                                       const Resources& lack);
   bool MayTouch(const Holding& held) const;
   // Leaves usable only what the queues let go together. Returns whether that is all.
-  bool FitToQueues(std::vector<Option>& options, bool largest_first) const;
+  bool FitToQueues(std::vector<Option>& options, const Resources& lack, bool largest_first) const;
   static void Deduct(std::map<const Account*, Stock>& taken, const Holding& held,
                      const Level& level);
 

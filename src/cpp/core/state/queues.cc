@@ -6,8 +6,7 @@ namespace rpg {
 
 Charge ChargeOf(const GroupRecord& group, const BundleRecord& record, Footing footing) {
   const bool works = TakesWork(record.state);
-  if (record.state == BundleState::kRemoved || (works && IsMove(record)) || IsHandedBack(record))
-    return {};
+  if (record.state == BundleState::kRemoved || IsHandedBack(record)) return {};
   const auto& yields = record.yields;
   const bool gives_way =
       yields && !yields->group_id.empty() && !(works && yields->reason == DrainReason::kMoved);
@@ -21,11 +20,17 @@ Charge ChargeOf(const GroupRecord& group, const BundleRecord& record, Footing fo
   const bool succeeds =
       record.succeeds || (HasInherited(record) && record.transfer->group_id == group.id);
   const bool keeps_its_place = record.batch == kMovedBatch || (succeeds && !record.replaces);
+  // The old end of a move or a transfer counts, for as long as it may have work.
+  const bool is_the_new_end =
+      (works && IsMove(record)) ||
+      (IsArriving(record) && record.nominated_nodes.empty() && !record.replaces);
   Charge charge;
-  charge.demand = !is_replaced && !IsLeaving(record) && (works || !node_drains);
-  charge.allotted = has_room && !gives_way && !IsLeaving(record) && !node_drains;
-  charge.charged = (has_room || footing == Footing::kInLine || keeps_its_place) && !gives_way;
+  charge.demand = !is_the_new_end && !is_replaced && (works || !node_drains);
+  charge.allotted = !is_the_new_end && has_room && !gives_way && !node_drains;
+  charge.in_line = footing == Footing::kInLine && !has_room && !keeps_its_place;
+  charge.charged = has_room || keeps_its_place || charge.in_line;
   charge.fixed = charge.charged && !IsPreemptible(group);
+  charge.yielding = charge.charged && gives_way;
   return charge;
 }
 
@@ -37,7 +42,9 @@ void Account::Shift(const Resources& resources, const Charge& before, const Char
   shift(allotted, &Charge::allotted);
   shift(charged, &Charge::charged);
   shift(fixed, &Charge::fixed);
-  queues.version += before.demand != after.demand && queues.NameAnyOf(resources);
+  shift(in_line, &Charge::in_line);
+  shift(yielding, &Charge::yielding);
+  if (before.demand != after.demand && queues.NameAnyOf(resources)) version = ++queues.version;
 }
 
 std::optional<Resources::Units> Account::LimitOf(const std::string& resource) const {

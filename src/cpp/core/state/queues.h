@@ -14,10 +14,10 @@ enum class Footing {
   kRoom,
 };
 
-// Which of its queue's sums a bundle is part of. The two ends of a move count as one, and so do a
-// victim and its replacement.
+// Which of its queue's sums a bundle is part of.
 struct Charge {
   bool demand = false, allotted = false, charged = false, fixed = false;
+  bool in_line = false, yielding = false;
 };
 Charge ChargeOf(const GroupRecord& group, const BundleRecord& record, Footing footing);
 
@@ -28,14 +28,17 @@ struct Account {
   Queue settings;
   size_t number = 0;  // From 1, by priority and then name.
   Resources guarantee{};
-  // What it holds and waits for.
+  // What it holds and waits for. The two ends of a move or a transfer count as one, and so do a
+  // victim and its replacement.
   Resources demand{};
-  // Compared with its share: the room that it has or is being given, and is not giving up.
+  // Compared with its share: the part of that which has room or is being given it, and keeps it.
   Resources allotted{};
-  // Compared with its limit: that, and what could come to it with no further decision.
+  // Compared with its limit: all the room that it has, or could get with no further decision.
   Resources charged{};
-  // Compared with its guarantee: the part of `charged` in groups that are not preemptible.
-  Resources fixed{};
+  // The parts of `charged` that are in groups which are not preemptible, in Ray's queue, and in
+  // victims. The first is compared with its guarantee.
+  Resources fixed{}, in_line{}, yielding{};
+  uint64_t version = 0;  // The queues', when its demand last changed.
   // ShareOut sets these. The first is the part of the share that the guarantee gives.
   Resources entitled{}, share{};
 
