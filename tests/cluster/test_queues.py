@@ -53,7 +53,6 @@ def test_a_borrower_cannot_keep_what_it_has_borrowed_and_the_rest_goes_by_share(
     serving.resize(6, GPU)
     kill_service()
     until_equal(held, "4/4/4")
-    assert [actor_state(each) for each in kept] == ["ALIVE"] * 2  # Idle bundles went first.
     assert "this group's queue would be above its share" in serving.explain()
     serving.resize(0)
     guarantee(4, 4, 4, training={"weight": 3})
@@ -63,7 +62,8 @@ def test_a_borrower_cannot_keep_what_it_has_borrowed_and_the_rest_goes_by_share(
     until_equal(held, "6/4/2")
     serving.resize(2)
     until_equal(held, "2/6/4")
-    assert rpg.queues()["training"] == {
+    assert [actor_state(each) for each in kept] == ["ALIVE"] * 2  # Idle bundles went first.
+    expected = {
         "guarantee": {"GPU": 4},
         "limit": {},
         "weight": 1,
@@ -74,6 +74,7 @@ def test_a_borrower_cannot_keep_what_it_has_borrowed_and_the_rest_goes_by_share(
         "borrowed": {"GPU": 2},
         "waiting": {"GPU": 6},
     }
+    until_equal(lambda: rpg.queues()["training"], expected)  # Shares follow the raylets' reports.
 
 
 def test_an_odd_gpu_stays_where_it_is_and_native_groups_are_no_capacity():
@@ -135,7 +136,7 @@ def test_there_is_no_way_round_a_limit_or_a_guarantee():
     assert held() == "2/2/3"
 
 
-def test_a_group_is_in_the_queue_that_it_or_its_job_names(monkeypatch):
+def test_a_group_is_in_the_queue_that_it_or_its_job_names(cluster, monkeypatch):
     assert rpg.queues() == {}
     with pytest.raises(ValueError, match=r"There is no queue 'batch'.* No queues are set"):
         rpg.placement_group([], queue="batch")
@@ -152,7 +153,7 @@ def test_a_group_is_in_the_queue_that_it_or_its_job_names(monkeypatch):
         queue = lambda: rpg.placement_group([]).sharing["queue"]
         print(queue(), ray.get(ray.remote(num_cpus=0)(queue).remote()))
     """
-    assert "batch batch" in run_script(script)
+    assert "batch batch" in run_script(script, RAY_ADDRESS=cluster.address)
     plain.configure(queue="serving")
     until_equal(held, "1/1/1")
     before = rpg.queues()

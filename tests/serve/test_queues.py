@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from ray.serve.schema import ServeDeploySchema
 
 import ray_pg_resize.serve as rserve
 from tests.cluster.test_queues import GPU, guarantee, held, team
@@ -12,6 +13,22 @@ from tests.training.support import Training, assert_as_alone
 NODES = TWELVE_GPUS
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("serving")]
 ONE_GPU = {"cpus": 0, "ray_actor_options": {"num_gpus": 1}}
+
+
+@pytest.fixture(scope="module")
+def url(cluster):
+    yield from serve_with(RAY_PG_RESIZE_QUEUE="of the job that started Serve")
+
+
+def test_a_config_is_not_put_in_the_queue_of_the_job_that_started_serve(tmp_path):
+    (tmp_path / "other.py").write_text(
+        "from ray import serve\napp = serve.deployment(name='App')(lambda: '').bind()\n"
+    )
+    environment = {"env_vars": {"PYTHONPATH": str(tmp_path)}}
+    config = {"name": "app", "import_path": "other:app", "runtime_env": environment}
+    ray.get(controller().apply_config.remote(ServeDeploySchema(applications=[config])))
+    until(replicas, 60)
+    assert rpg.list_placement_groups() == []
 
 
 def test_a_deploy_to_an_unknown_queue_changes_nothing(serving):

@@ -164,6 +164,6 @@ def picture(
         Text(f"{_KEY}\n", "dim"),
         _shortened(legend, len(groups)) if groups else Text("No resizable groups."),
         Text(),
-        *([listed, Text()] if queues else []),
+        Group(listed, Text()) if queues else Group(),
         _waiting(answer, groups, marks, most),
     )

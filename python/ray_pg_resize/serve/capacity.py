@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 
 from ray_pg_resize.bundle import resources_of
-from ray_pg_resize.client import groups, session
+from ray_pg_resize.client import session
 from ray_pg_resize.compat import serve
-from ray_pg_resize.errors import ResizeError
-from ray_pg_resize.protos import records_pb2, service_pb2
-from ray_pg_resize.serve import discovery, plan
+from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.serve import plan
 from ray_pg_resize.serve.errors import InsufficientResources
 
 
@@ -67,14 +65,3 @@ def shortage(app: str, deployment: str) -> InsufficientResources | None:
 
     errors = list(map(for_good, specs))
     return errors[0] if errors and all(errors) else None
-
-
-def bar(app: str, deployment: dict[str, Any]) -> str | None:
-    """Why its queue lets it have no more, if that is so. It is as the REST API describes it."""
-    with contextlib.suppress(ResizeError):
-        name = discovery.group_name(app, deployment)
-        if name and groups.queue_statuses().queues and (summary := discovery.groups().get(name)):
-            request = service_pb2.ExplainRequest(group_id=summary.group.id)
-            reasons = session.current().client.call(request).explanations
-            return next((each.text for each in reasons if each.obstacle == each.QUEUE), None)
-    return None

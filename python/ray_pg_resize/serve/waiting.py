@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Iterable
@@ -10,9 +11,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from ray_pg_resize.client import arguments
+from ray_pg_resize.client import arguments, groups, session
 from ray_pg_resize.compat import process, serve
-from ray_pg_resize.serve import capacity
+from ray_pg_resize.errors import ResizeError
+from ray_pg_resize.protos import service_pb2
+from ray_pg_resize.serve import capacity, discovery
 from ray_pg_resize.serve.controller.admission import MARK
 from ray_pg_resize.serve.errors import DeploymentException, DeploymentTimeout, FailedDeployment
 from ray_pg_resize.serve.status import running_replicas, status_of
@@ -74,6 +77,17 @@ def _raise_if_failed(name: str, app: dict[str, Any]) -> None:
         if status_of(deployment) == "DEPLOY_FAILED":
             raise FailedDeployment(name, deployment["name"], deployment["message"])
     raise FailedDeployment(name, None, app["message"])
+
+
+def _bar(app: str, deployment: dict[str, Any]) -> str | None:
+    """Why its queue lets it have no more, if that is so. It is as the REST API describes it."""
+    with contextlib.suppress(ResizeError):
+        name = discovery.group_name(app, deployment)
+        if name and groups.queue_statuses().queues and (summary := discovery.groups().get(name)):
+            request = service_pb2.ExplainRequest(group_id=summary.group.id)
+            reasons = session.current().client.call(request).explanations
+            return next((each.text for each in reasons if each.obstacle == each.QUEUE), None)
+    return None
 
 
 def _unplaced(apps: dict[str, Any]) -> list[tuple[str, str]]:
@@ -142,7 +156,7 @@ def wait_for_deployment(
                     key: error for key in _unplaced(waiting) if (error := capacity.shortage(*key))
                 }
                 for name, deployment in _unplaced(waiting):
-                    if why := capacity.bar(name, apps[name]["deployments"][deployment]):
+                    if why := _bar(name, apps[name]["deployments"][deployment]):
                         display.warn(f"{name}/{deployment}", f"It waits: {why}")
                 sightings = {key: sightings.get(key, 0) + 1 for key in found}
                 for key, error in found.items():

@@ -31,7 +31,7 @@ MUTANTS = {
     ),
     "let-a-younger-gang-pass-a-gatherer": (
         "core/scheduler/cycle.cc",
-        "queue_.KeepRoomForGatherer(batch);",
+        "queue_.KeepRoomWhileLeaving(batch);",
         "",
     ),
     "skip-the-fence": (

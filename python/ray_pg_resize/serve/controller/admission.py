@@ -6,6 +6,8 @@ import contextlib
 import logging
 from typing import Any, NamedTuple
 
+import ray
+
 from ray_pg_resize.client import groups
 from ray_pg_resize.compat import serve
 from ray_pg_resize.compat.serve_applications import Application, Infos, Verdict
@@ -90,6 +92,11 @@ class Admission:
     def prepare(self, runtime_env: dict[str, Any], args: dict[str, Any]) -> None:
         settings.quote_values(settings.variables_of({"runtime_env": runtime_env}))
         keep_settings_of_models(args)
+        # It is built with the variables of the job that started Serve, which may be another team's.
+        if settings.QUEUE in ray.get_runtime_context().runtime_env.get("env_vars", {}):
+            holder = {"runtime_env": runtime_env}
+            settings.keep({settings.QUEUE: ""}, holder)
+            runtime_env.update(holder["runtime_env"])
 
     def overridden(self, built: Any, info: Any, runtime_env: dict[str, Any]) -> None:
         # Serve gives the application's to no unlisted deployment that has a runtime_env of its own.

@@ -60,6 +60,8 @@ Allocator::Verdict Allocator::Allocate(Batch& batch, const Demand& demand) {
   if (!trusted && !cluster_.NewerThan(batch.changed_op)) {
     batches_.wants_snapshot = true;
     Defer(batch);
+    // A younger batch may trust its plan, and must not take the room meanwhile.
+    if (plan) reservations_.Promise(batch, batches_.Unplaced(batch), *plan);
     return kLater;
   }
   if (plan && !plan->ideal && MayDoBetterSoon(cluster_, demand) && Defer(batch)) {

@@ -9,9 +9,13 @@ class Allocator : SchedulerPart {
  public:
   enum Verdict { kPlanned, kNoRoom, kLater };
 
-  Allocator(const SchedulerPart& shared, Carriers& carriers, Precedence& precedence,
-            RayQueue& queue)
-      : SchedulerPart(shared), carriers_(carriers), precedence_(precedence), queue_(queue) {}
+  Allocator(const SchedulerPart& shared, Carriers& carriers, Reservations& reservations,
+            Precedence& precedence, RayQueue& queue)
+      : SchedulerPart(shared),
+        carriers_(carriers),
+        reservations_(reservations),
+        precedence_(precedence),
+        queue_(queue) {}
 
   // False while another batch must choose first.
   bool HasTurn(Batch& batch);
@@ -29,6 +33,7 @@ class Allocator : SchedulerPart {
   std::optional<Plan> PlanFor(Batch& batch, const Demand& demand);
 
   Carriers& carriers_;
+  Reservations& reservations_;
   Precedence& precedence_;
   RayQueue& queue_;
   // Within one pass: the shapes, which are each of one group, that cannot be planned together.

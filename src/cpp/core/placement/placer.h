@@ -44,7 +44,7 @@ class Placer : SchedulerPart {
   Precedence precedence_{*this, reservations_};
   Admission admission_{*this, precedence_};
   RayQueue queue_{*this, carriers_, reservations_, precedence_};
-  Allocator allocator_{*this, carriers_, precedence_, queue_};
+  Allocator allocator_{*this, carriers_, reservations_, precedence_, queue_};
   Binder binder_{*this, carriers_, queue_};
   std::vector<Home> cancelled_;
   bool held_up_ = false;

@@ -118,13 +118,16 @@ bool Precedence::Outranked(const Rank& rank, const Shape& shape) {
     }
   }
   until = std::max(until.value_or(end), end);
-  const auto [it, is_new] = learnt_.outranked.try_emplace(&shape);
+  const auto has_rival = [&] {
+    return std::any_of(learnt_.rivals.begin(), learnt_.rivals.end(), [&](const auto& each) {
+      return Policy::Outranks(each.second, rank) && Competes(each.first, shape);
+    });
+  };
   // Another queue's batch may come between two of one group.
-  if (!is_new && rank.queue == 0) return it->second;
-  return it->second =
-             std::any_of(learnt_.rivals.begin(), learnt_.rivals.end(), [&](const auto& each) {
-               return Policy::Outranks(each.second, rank) && Competes(each.first, shape);
-             });
+  if (rank.queue != 0) return has_rival();
+  const auto [it, is_new] = learnt_.outranked.try_emplace(&shape);
+  if (is_new) it->second = has_rival();
+  return it->second;
 }
 
 bool Precedence::CouldTakeNominatedRoom(Batch& batch) {

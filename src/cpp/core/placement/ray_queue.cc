@@ -242,8 +242,8 @@ bool RayQueue::WouldTakePlannedRoom(const Demand& demand) {
   return false;
 }
 
-void RayQueue::KeepRoomForGatherer(Batch& batch) {
-  if (!gathering_.Gathers(batch)) return;
+void RayQueue::KeepRoomWhileLeaving(Batch& batch) {
+  if (KeepsOut(batch)) return;
   std::vector<Bundle*> bundles = batches_.Unplaced(batch);
   for (Bundle* bundle : batches_.Members(batch, Carrier::kLeaving)) bundles.push_back(bundle);
   if (const auto plan = MakePlan(cluster_, batches_.DemandOf(batch.group, bundles)))

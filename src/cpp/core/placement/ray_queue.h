@@ -28,9 +28,9 @@ class RayQueue : SchedulerPart {
   bool Wait(Batch& batch, const Demand& demand);
   // There is room for carriers that wait, and Ray should find it at its next attempt.
   void Promise(Batch& batch, const Demand& demand, const Plan& plan);
-  // A gatherer's carriers leave out full nodes, so they are withdrawn when one of those comes free.
-  // This keeps that room from younger batches until they have gone.
-  void KeepRoomForGatherer(Batch& batch);
+  // A batch whose carriers are being withdrawn has no place in Ray's queue, and cannot take room
+  // yet. This keeps the room that it fits from younger batches until they have gone.
+  void KeepRoomWhileLeaving(Batch& batch);
   // Takes all that the batch has out of Ray's queue.
   void Leave(Batch& batch);
   // The batch is about to take room, and lets go of its probe for that.

@@ -41,7 +41,7 @@ void Cycle::Schedule(Batch& batch) {
     admission_.Bars(batch);
     queue_.Review(batch);
     if (batch.Count(Carrier::kLeaving) > 0) {
-      queue_.KeepRoomForGatherer(batch);
+      queue_.KeepRoomWhileLeaving(batch);
       return void(allocator_.Defer(batch));
     }
     if (batch.CountUnplaced() > 0 && !FindRoom(batch, kept)) return;

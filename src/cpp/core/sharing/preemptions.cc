@@ -161,7 +161,17 @@ void Preemptions::Begin(Batch& batch) {
     members.push_back(member);
     heirs.emplace_back(member->shape.get(), &member->record.nominated_nodes);
   }
-  const std::vector<int64_t> matches = MatchHeirs(heirs, given);
+  std::vector<int64_t> matches = MatchHeirs(heirs, given);
+  // An heir would arrive without waiting for the victims that make way below its queue's limit.
+  if (VictimsFillItsQueue(batch)) {
+    const auto is_own = [&](const Victim& each) {
+      return each.group->account() == group.account();
+    };
+    auto unmatched = std::count_if(victims.begin(), victims.end(), is_own) +
+                     std::count_if(givers.begin(), givers.end(), is_own);
+    for (int64_t match : matches) unmatched -= match >= 0 && is_own(givers[match]);
+    if (unmatched > 0) matches.assign(matches.size(), -1);
+  }
   const size_t handed_over = matches.size() - std::count(matches.begin(), matches.end(), -1);
   if (handed_over < victims.size() + givers.size() && !placer_.queue().ClearNominatedNodes() &&
       context_.now_ms - preemption.planned_ms < kPreemptionPatienceMs) {

@@ -7,9 +7,11 @@ namespace rpg {
 
 std::optional<std::vector<Loss>> Statement::CheapestInItsQueue() {
   const Account* account = preemptor_.group.account();
-  // One that moves leaves its queue no further below its limit.
+  // One that moves leaves its queue no further below its limit, and one on a node that is being
+  // emptied is no part of its share.
   const auto counts = [&](const Holding& held) {
-    return held.account == account && !(held.going && TakesWork(held.bundle->record.state));
+    return held.account == account && !(held.going && TakesWork(held.bundle->record.state)) &&
+           holdings_.holders[held.holder].group->ChargeFor(*held.bundle).allotted;
   };
   Resources lack = preemptor_.entitlement.shortfall;
   for (const Loss& loss : losses_) {

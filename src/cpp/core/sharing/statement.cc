@@ -40,6 +40,15 @@ Statement::Statement(const ClusterCache& cluster, const Holdings& holdings,
   for (const auto& [node_id, more] : preemptor.later) {
     if (const Node* node = cluster.Find(node_id)) Occupy(node - cluster.nodes().data(), more, -1);
   }
+  // Room that is counted as taken twice would steer the plan to worse victims on other nodes.
+  for (const auto& [node_id, doubtful] : cluster.in_doubt()) {
+    const Node* node = cluster.Find(node_id);
+    if (node == nullptr) continue;
+    Resources overdrawn;
+    overdrawn.Add(node->room_soon, -1);
+    Occupy(node - cluster.nodes().data(), doubtful.Beyond(doubtful.Beyond(overdrawn.Beyond({}))),
+           -1);
+  }
 
   if (holdings.devices == nullptr || holdings.devices->by_node().empty()) return;
   std::map<std::string, bool> only_whole;
