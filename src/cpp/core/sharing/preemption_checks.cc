@@ -33,16 +33,21 @@ bool PreemptionChecks::FindTrouble(Batch& batch) {
 
 bool PreemptionChecks::MayReclaim(Batch& batch, const std::vector<Victim>& victims,
                                   const Account& account) const {
-  Resources taken;
+  Resources all, largest;
   for (const auto& [of, victim] : victims) {
-    if (of->account() == &account && victim->record.yields &&
-        victim->record.yields->reason == DrainReason::kPreempted)
-      taken.Add(victim->shape->whole().resources);
+    if (of->account() != &account || !victim->record.yields ||
+        victim->record.yields->reason != DrainReason::kPreempted)
+      continue;
+    all.Add(victim->shape->whole().resources);
+    largest.Add(victim->shape->whole().resources.Beyond(largest));
   }
+  const Entitlement entitlement(batch.group, SumOf(batches_.Members(batch)), {}, {});
+  // The queue must be able to spare the last of them. With several resources, each may have been
+  // taken for another, so they are judged together.
+  const Resources& taken = entitlement.need.units().size() == 1 ? largest : all;
   Resources before = account.allotted;
   before.Add(taken);
-  return Entitlement(batch.group, SumOf(batches_.Members(batch)), {}, {})
-      .MayReclaimSome(account, before, taken);
+  return entitlement.MayReclaimSome(account, before, taken);
 }
 
 PreemptionChecks::Trouble PreemptionChecks::CheckVictims(Batch& batch) {

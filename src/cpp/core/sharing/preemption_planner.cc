@@ -42,9 +42,25 @@ bool PreemptionPlanner::Plan(Batch& batch, const Demand& demand) {
   return true;
 }
 
+// Its victims no longer count as held, but those that have yet to be told may well be spared.
+bool PreemptionPlanner::MayKeepVictims(const Account& account) {
+  for (auto& [rank, batch] : batches_.all()) {
+    if (!batch.Preempts() || batch.preemption().begun || batch.group.account() == &account)
+      continue;
+    for (const auto& [of, victim] : bookings_.VictimsOf(batch)) {
+      if (of->account() == &account && of->ChargeFor(*victim).yielding) return true;
+    }
+  }
+  return false;
+}
+
 bool PreemptionPlanner::ShouldReadAgain(const Batch& batch, const Nomination& nomination) {
   Group& group = batch.group;
   if (!nomination.losses.empty() && MayHaveMoreRoom(cluster_, nomination.plan)) return true;
+  const auto is_reclaimed = [](const Loss& loss) { return loss.level.reclaimed; };
+  if (std::any_of(nomination.losses.begin(), nomination.losses.end(), is_reclaimed) &&
+      MayKeepVictims(*group.account()))
+    return true;
   // Room that was just given back often goes to a victim's replacement, which is then idle.
   const auto ends_work = [](const Loss& loss) {
     return loss.level.fate == Level::kPreempted && loss.level.busy;

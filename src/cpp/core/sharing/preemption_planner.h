@@ -34,6 +34,7 @@ class PreemptionPlanner : SchedulerPart {
                                         const Demand& demand);
   bool MightDo(const Batch& batch, const std::vector<Bundle*>& bundles, const Demand& demand);
   // Whether the next snapshot could show that fewer victims, or milder ones, will do.
+  bool MayKeepVictims(const Account& account);
   bool ShouldReadAgain(const Batch& batch, const Nomination& nomination);
   // If some of the victims overstay, this only gives those notice, and returns false. They are then
   // followed like any others that go.
