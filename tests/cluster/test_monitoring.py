@@ -70,9 +70,9 @@ def test_every_panel_and_alert_has_what_it_shows(query):
     }
     (rules,) = yaml.safe_load(ALERTS.read_text())["groups"]
     alerts = {rule["alert"]: rule["expr"] for rule in rules["rules"]}
+    high = ready_group([], name="high", priority=1)  # Before the service first counts the records.
     rpg.set_queues({'te"am': {"guarantee": {"CPU": 2}}})
     low = yielding([{"CPU": 2}] * 4, name='lo"w\n', notice_s=0, queue='te"am')
-    high = ready_group([], name="high", priority=1)
     high.resize(1, {"memory": 1})
     label = "lo%22w%0A"
     until(lambda: query(panels["Held, by group"]).get((label, "CPU")) == 8, 90)
@@ -92,7 +92,9 @@ def test_every_panel_and_alert_has_what_it_shows(query):
 
     silent = alerts.pop("ResizeServiceIsSilent")
     for name, expression in alerts.items():
-        assert query(re.sub(r"> \d+$", "> 0", expression)) and not query(expression), name
+        any_at_all = re.sub(r"> \d+$", "> 0", expression)
+        until(lambda asked=any_at_all: query(asked), 90)
+        assert not query(expression), name
     assert not query(silent)
     stop_service()
     until(lambda: query('ALERTS{alertname="ResizeServiceIsSilent"}'), 200)

@@ -57,8 +57,11 @@ std::string Ledger::WhyNotReclaimable(const Table& table, const BundleRecord& vi
     return of.id == taker.group.id &&
            (each.index == victim.yields->index || (each.batch == batch && batch != kMovedBatch));
   };
-  const auto had = [](const GroupRecord&, const BundleRecord& each) {
-    return IsArriving(each) ||
+  const auto had = [&](const GroupRecord& of, const BundleRecord& each) {
+    const std::string id = CarrierOf(of.id, each);
+    const bool is_landing = each.node_ids.empty() && gcs_.Registered(id) &&
+                            (gcs_.Placed(id) || world_.now() - gcs_.Find(id)->created_ms < 100);
+    return IsArriving(each) || is_landing ||
            (!each.node_ids.empty() && !(IsOusted(each) && !each.yields->group_id.empty()));
   };
   bool within_guarantee = true, above_guarantee = false, ends_at_its_share = false;

@@ -243,7 +243,7 @@ Entitlement Admission::EntitlementOf(const Batch& batch,
     if (!charge.allotted) unallotted.Add(bundle->shape->whole().resources);
     if (!charge.charged) uncharged.Add(bundle->shape->whole().resources);
   }
-  return {batch.group, SumOf(bundles), unallotted, uncharged};
+  return {batch.group, SumOf(batches_.Members(batch)), unallotted, uncharged};
 }
 
 }  // namespace rpg

@@ -22,7 +22,7 @@ class Admission : SchedulerPart {
   void Review();
   // Sets the batch's bar, and returns whether it has one.
   bool Bars(Batch& batch) const;
-  // For those of its members.
+  // Of the whole batch, to room for those of its members.
   Entitlement EntitlementOf(const Batch& batch, const std::vector<Bundle*>& bundles) const;
 
  private:

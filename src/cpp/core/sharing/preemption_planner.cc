@@ -42,10 +42,12 @@ bool PreemptionPlanner::Plan(Batch& batch, const Demand& demand) {
   return true;
 }
 
-// Its victims no longer count as held, but those that have yet to be told may well be spared.
+// Its victims no longer count as held, but they may well be spared if they have yet to be told, or
+// to be judged by new queues.
 bool PreemptionPlanner::MayKeepVictims(const Account& account) {
   for (auto& [rank, batch] : batches_.all()) {
-    if (!batch.Preempts() || batch.preemption().begun || batch.group.account() == &account)
+    if (!batch.Preempts() || batch.group.account() == &account ||
+        (batch.preemption().begun && !batch.preemption().queues_changed))
       continue;
     for (const auto& [of, victim] : bookings_.VictimsOf(batch)) {
       if (of->account() == &account && of->ChargeFor(*victim).yielding) return true;
