@@ -82,7 +82,7 @@ void BesideItsSiblings(Stage& stage) {
     stage.world.Fail("a bundle that had waited was placed with no regard to its sibling");
 }
 
-void AfterWaitingForTheNodeThatDies(Stage& stage) {
+void LoseTheFirstOfTwoNodes(Stage& stage) {
   const std::string id = Ask(stage, 1, Strategy::kStrictSpread);
   StartActors(stage, id, {0}, /*restarts=*/true);
   const std::string first = AddGpus(stage, 2);
@@ -93,6 +93,10 @@ void AfterWaitingForTheNodeThatDies(Stage& stage) {
   Pause(stage);
   Offer(stage, 1, Strategy::kPack);
   Expect(stage, id, "a displaced bundle was not placed again");
+}
+
+void AfterWaitingForTheNodeThatDies(Stage& stage) {
+  LoseTheFirstOfTwoNodes(stage);
   if (stage.world.notes.count("used carrier broke the strategy") != 0)
     stage.world.Fail("an actor was restarted beside a sibling, and so must restart again");
 }
@@ -101,16 +105,7 @@ void AfterWaitingForTheNodeThatDies(Stage& stage) {
 // beside one.
 void AfterLandingBesideASibling(Stage& stage) {
   stage.gcs.QueueTasks(Resources::Requested({{"GPU", 64}}), kBacklogMs);
-  const std::string id = Ask(stage, 1, Strategy::kStrictSpread);
-  StartActors(stage, id, {0}, /*restarts=*/true);
-  const std::string first = AddGpus(stage, 2);
-  Pause(stage);
-  Grow(stage, id, 2);
-  Offer(stage, 2, Strategy::kPack);
-  stage.gcs.KillNode(first);
-  Pause(stage);
-  Offer(stage, 1, Strategy::kPack);
-  Expect(stage, id, "a displaced bundle was not placed again");
+  LoseTheFirstOfTwoNodes(stage);
   if (stage.world.notes.count("restart cut off") != 0)
     stage.world.Fail("a carrier was removed while its actor waited there to restart");
   // It was provoked here, and so counts against no ceiling.
