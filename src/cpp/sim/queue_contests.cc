@@ -132,6 +132,15 @@ void ForAnyShares(Stage& stage) {
   }
 }
 
+void BesideAnotherTenant(Stage& stage) {
+  stage.gcs.Occupy(AddGpus(stage, 4), Resources::Requested({{"GPU", 4}}), kBacklogMs);
+  AddGpus(stage, 8);
+  Set(stage, {Team("a", 6), Team("b", 6)});
+  const std::vector teams{Join(stage, "a"), Join(stage, "b")};
+  for (const auto& id : teams) Want(stage, id, 12);
+  ExpectSplit(stage, teams, "4/4", "what a task holds was shared out");
+}
+
 void ForAnOddGpu(Stage& stage) {
   for (int i = 0; i < 2; ++i) AddGpus(stage, 5);
   Set(stage, {Team("a", 0), Team("b", 0), Team("c", 0)});
@@ -334,10 +343,11 @@ void ForAGuaranteeInUse(Stage& stage) {
 
 void QueueContest(Stage& stage) {
   stage.world.random.Pick<void (*)(Stage&)>(
-      {ThroughADay, ForAnyShares, ForAnyShares, ForAnOddGpu, ForFreeRoom, FromTheQueueFurthestAbove,
-       BesideAMinimum, AgainstAVictimThatOptsOut, AgainstADrainWithoutEnd, AtALimit,
-       ForAGuaranteeInUse, BehindAGangThatCannotFit, ForAGangThatNeedsBothKindsOfVictims,
-       WhenAVictimAtTheLimitIsSpared, ForMovesAtALimit})(stage);
+      {ThroughADay, ForAnyShares, ForAnyShares, BesideAnotherTenant, ForAnOddGpu, ForFreeRoom,
+       FromTheQueueFurthestAbove, BesideAMinimum, AgainstAVictimThatOptsOut,
+       AgainstADrainWithoutEnd, AtALimit, ForAGuaranteeInUse, BehindAGangThatCannotFit,
+       ForAGangThatNeedsBothKindsOfVictims, WhenAVictimAtTheLimitIsSpared,
+       ForMovesAtALimit})(stage);
 }
 
 }  // namespace rpg::sim

@@ -62,14 +62,17 @@ TEST(Simulation, GivesTheRoomToTheRightBatchInEveryContest) {
 TEST(Simulation, KeepsTheRulesOfQueues) {
   std::map<std::string, uint64_t> notes;
   const Options queues{false, false, false, true};
-  for (uint64_t seed = 1; seed <= kSeeds / 4; ++seed) {
+  const auto rares = {"bundle reclaimed", "queue at its limit", "minimum beyond the guarantee",
+                      "drain cut short for a queue"};
+  const auto reached = [&](const char* rare) { return notes[rare] > 0; };
+  for (uint64_t seed = 1;
+       seed <= kSeeds / 4 || (seed <= kSeeds && !std::all_of(rares.begin(), rares.end(), reached));
+       ++seed) {
     const Result result = Simulate(seed, queues);
     ASSERT_EQ(result.failure, "") << "Replay: " << ReplayCommand(seed, queues);
     for (const auto& [what, count] : result.notes) notes[what] += count;
   }
-  for (const char* rare : {"bundle reclaimed", "queue at its limit", "minimum beyond the guarantee",
-                           "drain cut short for a queue"})
-    EXPECT_GT(notes[rare], 0u) << rare;
+  for (const char* rare : rares) EXPECT_TRUE(reached(rare)) << rare;
 }
 
 TEST(Simulation, ReplaysASeedExactly) {
