@@ -123,10 +123,16 @@ bool ClusterCache::Overbooked(const Footprint& footprint) const {
 }
 
 void ClusterCache::Shift(const Footprint& footprint, Resources Node::* room, int sign) {
-  if (sign > 0 && room == &Node::room_soon) most_room_.reset();
+  const bool counts = most_room_ && room == &Node::room_soon;
   for (const auto& [node_id, resources] : footprint) {
     auto it = positions_.find(node_id);
-    if (it != positions_.end()) (nodes_[it->second].*room).Add(resources, sign);
+    if (it == positions_.end()) continue;
+    Resources& there = nodes_[it->second].*room;
+    if (counts) most_room_->second.Add(there.Beyond({}), -1);
+    there.Add(resources, sign);
+    if (!counts) continue;
+    most_room_->first.Add(there.Beyond(most_room_->first));
+    most_room_->second.Add(there.Beyond({}));
   }
 }
 
