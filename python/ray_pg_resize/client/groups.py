@@ -112,6 +112,10 @@ def queue_statuses(patience_s: float | None = None) -> service_pb2.QueuesReply:
     return answer
 
 
+def queue_exists(name: str, patience_s: float | None = None) -> bool:
+    return any(each.settings.name == name for each in queue_statuses(patience_s).queues)
+
+
 @remote.on_cluster
 def survey() -> service_pb2.SurveyReply:
     answer: service_pb2.SurveyReply = session.current().client.call(service_pb2.SurveyRequest())

@@ -12,7 +12,6 @@ from ray_pg_resize.client import groups
 from ray_pg_resize.compat import serve
 from ray_pg_resize.compat.serve_applications import Application, Infos, Verdict
 from ray_pg_resize.errors import ResizeError
-from ray_pg_resize.protocol import DEFAULT_QUEUE
 from ray_pg_resize.serve import plan, settings
 from ray_pg_resize.serve.settings import Settings
 
@@ -40,13 +39,12 @@ def _settings(info: Any) -> Settings:
     return Settings()
 
 
-def _is_unknown(queue: str | None) -> bool:
+def _is_unknown(queue: str) -> bool:
     """This holds up the controller, but only at a deploy that names another queue than before."""
     try:
-        known = groups.queue_statuses(_SERVICE_PATIENCE_S).queues
+        return not groups.queue_exists(queue, _SERVICE_PATIENCE_S)
     except ResizeError:
         return False  # Its group is created once the service is back, if the queue exists.
-    return queue not in (DEFAULT_QUEUE, *(each.settings.name for each in known))
 
 
 def _refused(why: object) -> str:
@@ -125,11 +123,8 @@ class Admission:
                 judged.verdict.refusals[name] = _refused(error)
                 continue
             before = _settings(deployed.get((application.name, name))).queue
-            if (
-                found
-                and (queue := found.settings.queue) not in (None, before)
-                and _is_unknown(queue)
-            ):
+            queue = found.settings.queue if found else None
+            if queue and queue != before and _is_unknown(queue):
                 judged.verdict.refusals[name] = _refused(
                     f"There is no queue {queue!r}. Set it, and deploy again."
                 )

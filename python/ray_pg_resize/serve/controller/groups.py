@@ -138,8 +138,7 @@ class ControllerGroups:
 
     def _open(self, pool: Pool) -> None:
         # A refusal would leave the GCS the record of an anchor, in every round.
-        known = groups.queue_statuses().queues if pool.queue else ()
-        if pool.queue and pool.queue not in (each.settings.name for each in known):
+        if pool.queue and not groups.queue_exists(pool.queue):
             raise ValueError(f"There is no queue {pool.queue!r}.")
         # An anchor with this name was left by an earlier controller, or an interrupted creation.
         leftover = process.group_id_by_name(pool.name, None)
