@@ -14,8 +14,8 @@ WHEEL = $$(echo build/wheel/*.whl)
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
-.PHONY: demo wheel test test-slow test-all test-upgrade test-gpu test-cpp test-cpp-sanitized \
-	mutants lint format stress bench
+.PHONY: demo wheel test test-slow test-all test-upgrade test-libraries test-gpu test-cpp \
+	test-cpp-sanitized mutants lint format stress bench
 
 demo: .venv-demo/installed
 	@PYTHONDONTWRITEBYTECODE= .venv-demo/bin/ray-pg-resize demo
@@ -33,6 +33,9 @@ test-all: .venv/installed
 
 test-upgrade: .venv/installed
 	$(BIN)/python -m pytest tests/upgrade/take_over.py
+
+test-libraries: .venv/installed build/libraries/installed
+	PYTHONPATH=$(abspath build/libraries) $(BIN)/python -m pytest tests/libraries/check_placement.py
 
 test-gpu: .venv/installed
 	$(BIN)/python -m pytest tests/training/test_gpu.py
@@ -101,6 +104,12 @@ build/wheel/built: .venv-build/installed $(BUILT_FROM)
 
 .venv/installed: .venv/needs build/wheel/built
 	@$(BIN)/python -m pip install --quiet --no-deps --force-reinstall $(WHEEL)
+	@touch $@
+
+build/libraries/installed: tests/libraries/requirements.txt | .venv/needs
+	@rm -rf build/libraries
+	@$(BIN)/python -m pip install --quiet --no-deps --target build/libraries --requirement $<
+	@rm -rf build/libraries/tests  # One of them installs its own, which would hide ours.
 	@touch $@
 
 .venv/tools: .venv/needs | .venv/installed

@@ -23,6 +23,7 @@ SECTIONS = {
     "executor": "tasks",
     "habits": "leases",
     "throughput": "leases",
+    "whole_jobs": "whole_jobs",
     "service": "footprint",
     "crowding": "footprint",
     "subscribers": "scale",

@@ -15,6 +15,7 @@ from ray_pg_resize.cli.main import main
 from ray_pg_resize.client import session
 from ray_pg_resize.local import local_cluster
 from tests import support
+from tests.jobs import Job
 
 
 def nodes_of(module):
@@ -73,6 +74,16 @@ def clean(cluster):
     yield cluster
     rpg.uninstall()
     support.remove_everything()
+
+
+@pytest.fixture
+def jobs(clean):
+    """Starts jobs that have settings of their own. Once they have ended, nothing may be left."""
+    started = []
+    yield lambda **settings: started.append(Job(clean.address, **settings)) or started[-1]
+    support.open_gates()
+    for each in started:
+        each.end()
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ EXPECTED = {
     "elastic_training.py": (
         r"24 steps.*agree(?=.*, loss \d).*3 workers.*2 left.*lost the one in bundle 0"
     ),
+    "job_beside_serve.py": r"has 1 GPUs, and the job 3.*4 GPUs.*job 0.*job 3.*1000 rows, each once",
     "node_maintenance.py": r"Counted to \[100, 100\]\nBundles left on the node: 0",
     "ray_data.py": r"takes 1.*Shrinking to 1.*300 rows, each once, from [2-4] bundles",
     "serve_autoscaling.py": r"bundles:  2 ready.*3 bundles on 3 nodes answered",

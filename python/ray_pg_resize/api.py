@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize.bundle import DEFAULT_NOTICE_S, Bundle
+from ray_pg_resize import creating, jobs
+from ray_pg_resize.bundle import DEFAULT_NOTICE_S, Bundle, settings_of
 from ray_pg_resize.client import arguments, groups, remote, session
 from ray_pg_resize.compat import process
 from ray_pg_resize.group import ResizablePlacementGroup, handle_for
 from ray_pg_resize.protocol import DEFAULT_QUEUE, ids
-from ray_pg_resize.submission import context, installing
+from ray_pg_resize.protos import records_pb2
+from ray_pg_resize.submission import context, installing, job
 
 
 def placement_group(
@@ -42,28 +44,25 @@ def placement_group(
     >>> pg.wait(30)
     True
     """
-    if lifetime not in (None, "detached"):
-        raise ValueError(f"Invalid lifetime {lifetime!r}: it must be None or 'detached'.")
-    try:
-        settings = arguments.group_settings(strategy, name, _soft_target_node_id, topology_strategy)
-        specs = arguments.bundle_specs(bundles, bundle_label_selector)
-    except TypeError as error:  # As Ray's own does.
-        raise ValueError(str(error)) from None
-    if (queue := arguments.queue_or_the_jobs(queue)) == DEFAULT_QUEUE:
+    in_a_job = job.is_on()
+    if not in_a_job and (queue := arguments.queue_or_the_jobs(queue)) == DEFAULT_QUEUE:
         queue = None
-    sharing = arguments.sharing(
-        priority=priority,
-        preemptible=preemptible,
-        min_bundles=min_bundles,
-        notice_s=notice_s,
+    given = {
+        "priority": priority,
+        "preemptible": preemptible,
+        "min_bundles": min_bundles,
+        "notice_s": notice_s,
         **({} if queue is None else {"queue": queue}),
-    )
-    # The defaults are left out, so that any stored format will do for them.
-    usual = not (priority or preemptible or min_bundles or queue) and notice_s == DEFAULT_NOTICE_S
-    group_id = groups.create(
-        settings, specs, detached=lifetime == "detached", sharing=None if usual else sharing
-    )
-    return ResizablePlacementGroup.from_hex(group_id)
+    }
+    sharing: records_pb2.Sharing | None = arguments.sharing(**given)
+    # The defaults are left out, so that a job's settings apply, or any stored format will do.
+    usual = settings_of(records_pb2.Sharing())
+    chosen = {name: value for name, value in given.items() if value != usual.get(name)}
+    if in_a_job or not chosen:
+        sharing = arguments.sharing(**chosen) if chosen else None
+    where = _soft_target_node_id, bundle_label_selector, topology_strategy
+    role = records_pb2.RESIZABLE if in_a_job else records_pb2.ALONE
+    return creating.create(role, sharing, bundles, strategy, name, lifetime, *where)
 
 
 @remote.on_cluster
@@ -88,7 +87,7 @@ def get_current_placement_group() -> PlacementGroup | None:
     """The group that this task or actor runs in, resizable or not. It is never a snapshot."""
     if not process.is_ray_client():
         process.connect()
-        if (bundle := context.current_bundle()) is not None:
+        if (bundle := context.current_bundle()) and not ids.is_work_group(bundle[0]):
             return ResizablePlacementGroup.from_hex(bundle[0])
     return ray.util.get_current_placement_group()
 
@@ -118,7 +117,8 @@ def get_current_bundle() -> Bundle | None:
 @remote.on_cluster
 def list_placement_groups() -> list[ResizablePlacementGroup]:
     """The cluster's resizable groups that are not removed, in every namespace."""
-    return [ResizablePlacementGroup.from_hex(each.group.id) for each in groups.summaries()]
+    listed = (each.group for each in groups.summaries() if not jobs.is_a_jobs_own(each))
+    return [ResizablePlacementGroup.from_hex(each.id) for each in listed]
 
 
 def install() -> None:

@@ -188,6 +188,7 @@ def settings_of(sharing: records_pb2.Sharing) -> dict[str, Any]:
         "min_bundles": sharing.min_bundles,
         "notice_s": sharing.notice_s if sharing.HasField("notice_s") else DEFAULT_NOTICE_S,
         **({"queue": sharing.queue} if sharing.queue else {}),
+        **({"limit": _sorted(sharing.limit.resources)} if sharing.limit.resources else {}),
     }
 
 

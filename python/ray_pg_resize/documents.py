@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -149,3 +149,12 @@ def written_size(value: Any, sizes: dict[int, float]) -> float:
         inner = [*value, *value.values()] if isinstance(value, dict) else value
         sizes[id(value)] = 1.0 + sum(written_size(each, sizes) for each in inner)
     return sizes[id(value)]
+
+
+def once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"it names {name[:80]!r} twice")
+        found[name] = value
+    return found

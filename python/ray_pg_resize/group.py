@@ -20,7 +20,7 @@ from ray_pg_resize.bundle import (
     is_handed_back,
     settings_of,
 )
-from ray_pg_resize.client import arguments, explain, remote, session
+from ray_pg_resize.client import arguments, explain, groups, remote, session
 from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.client.connection import LONGEST_POLL_S, NoAnswerError
 from ray_pg_resize.client.watch import OverRayClient, Watch
@@ -177,7 +177,7 @@ class ResizablePlacementGroup(PlacementGroup):
             "queue": queue,
         }
         sharing = arguments.sharing(**{name: v for name, v in given.items() if v is not None})
-        self._change(service_pb2.ConfigureRequest(sharing=sharing))
+        groups.configure(self._group_id, sharing)
 
     @property
     @remote.on_cluster
@@ -305,9 +305,7 @@ class ResizablePlacementGroup(PlacementGroup):
     @remote.on_cluster
     def bundle_specs(self) -> list[dict[str, float]]:
         """Each bundle's resources, at its index. A removed bundle's are ``{}``."""
-        group = self._cached()
-        bundles = map(group.bundle, range(group.view.next_index))
-        return [bundle.resources if bundle else {} for bundle in bundles]
+        return self._cached().specs()
 
     @property
     def bundle_cache(self) -> list[dict[str, float]]:  # type: ignore[override]
@@ -318,7 +316,8 @@ class ResizablePlacementGroup(PlacementGroup):
     @remote.on_cluster
     def bundle_count(self) -> int:
         """The length of ``bundle_specs``, which counts removed bundles too."""
-        return self._cached().view.next_index
+        group = self._cached()
+        return len(group.specs()) if group.is_fixed else group.view.next_index
 
     @property
     @remote.on_cluster

@@ -1,6 +1,6 @@
-"""Does what ``install()`` does, as soon as the process has imported Ray.
+"""Acts on RAY_PG_RESIZE_INSTALL and RAY_PG_RESIZE_JOB as soon as the process has imported Ray.
 
-ray_pg_resize_install.pth imports this as Python starts, if RAY_PG_RESIZE_INSTALL is set.
+ray_pg_resize_install.pth imports this as Python starts, if either is set.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ray_pg_resize.protocol import INSTALL_VARIABLE
+from ray_pg_resize.protocol import INSTALL_VARIABLE, JOB_VARIABLE
 
 
 def _placement_group(*args: Any, **kwargs: Any) -> Any:
@@ -20,14 +20,26 @@ def _placement_group(*args: Any, **kwargs: Any) -> Any:
     return placement_group(*args, **kwargs)
 
 
-def _install() -> None:
-    try:
-        from ray_pg_resize.activation import handle_for
-        from ray_pg_resize.submission import installing
+def _job_settings() -> str:
+    """A worker follows its job's driver, whatever its node or its runtime environment says."""
+    in_worker = "".join(getattr(sys, "argv", ())[:1]).endswith("/workers/default_worker.py")
+    return "" if in_worker else os.environ.get(JOB_VARIABLE, "").strip()
 
-        installing.install(_placement_group, handle_for)
+
+def _install() -> None:
+    settings = _job_settings()
+    try:
+        from ray_pg_resize import activation
+        from ray_pg_resize.submission import installing, job
+
+        if _installs:
+            installing.install(_placement_group, activation.handle_for)
+        if settings:
+            job.begin_in_driver(settings)
+            activation.activate_for_a_job()
     except ImportError as error:  # Ray itself must still work.
-        print(f"{INSTALL_VARIABLE} has no effect: {error}", file=sys.stderr)
+        variable = JOB_VARIABLE if settings else INSTALL_VARIABLE
+        print(f"{variable} has no effect: {error}", file=sys.stderr)
 
 
 class _AfterRay:
@@ -59,7 +71,8 @@ class _AfterRay:
 
 
 _value = os.environ.get(INSTALL_VARIABLE, "").strip().lower()
-if _value in ("1", "true", "yes", "on"):
+_installs = _value in ("1", "true", "yes", "on")
+if _installs or _job_settings():
     sys.meta_path.insert(0, _AfterRay())
-elif _value not in ("", "0", "false", "no", "off"):
+if not _installs and _value not in ("", "0", "false", "no", "off"):
     print(f"{INSTALL_VARIABLE} has no effect: it is {_value!r}, not 1 or 0.", file=sys.stderr)

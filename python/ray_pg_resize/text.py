@@ -53,7 +53,8 @@ def sharing_in_words(sharing: records_pb2.Sharing) -> str:
     floor = f" down to {own['min_bundles']}" if own["min_bundles"] else ""
     yields = f", preemptible{floor} with {own['notice_s']:g} s notice"
     queue = f"queue {sharing.queue!r}, " * bool(sharing.queue)
-    return f"{queue}priority {own['priority']}{yields * own['preemptible']}"
+    limit = f", limit {amounts_in_words(own['limit'])}" if "limit" in own else ""
+    return f"{queue}priority {own['priority']}{yields * own['preemptible']}{limit}"
 
 
 def until(time_ms: int) -> str:

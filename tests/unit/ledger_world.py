@@ -3,8 +3,6 @@
 Messages between two parties keep their order, as they do on one connection.
 """
 
-import heapq
-import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -15,6 +13,7 @@ from ray_pg_resize.client.wishes import Wish
 from ray_pg_resize.compat.leases import Reading
 from ray_pg_resize.protocol import ids
 from ray_pg_resize.protos import records_pb2
+from tests.unit.clock import Clock
 
 State = records_pb2.BundleRecord
 GROUP = ids.make_group_id("0" * 12, "01000000", False)
@@ -211,26 +210,16 @@ class Broker:
         self.ledger.verified(began_at, self.world.now)
 
 
-class World:
+class World(Clock):
     def __init__(self, rng, *cpus, worker_start_s=0.0):
-        self.rng, self.worker_start_s, self.now = rng, worker_start_s, 0.0
-        self.events, self.order = [], itertools.count()
+        super().__init__()
+        self.rng, self.worker_start_s = rng, worker_start_s
         self.bundles, self.owners, self.asked, self.looks = [], [], set(), 0
         self.version, self.last_report, self.homes, self.broker = 1, (0, set()), [], None
         for each in cpus:
             self.add(each)
         self.broker = Broker(self, ())
         self.at(0, self.report)
-
-    def at(self, delay_s, action, *args):
-        heapq.heappush(self.events, (self.now + delay_s, next(self.order), action, args))
-
-    def run(self, seconds):
-        end = self.now + seconds
-        while self.events and self.events[0][0] <= end:
-            self.now, _, action, args = heapq.heappop(self.events)
-            action(*args)
-        self.now = end
 
     def owner(self, cpus=1, *selectors):
         return Owner(self, Wish(_view.Need({"CPU": cpus}), selectors))

@@ -38,6 +38,15 @@ def load(values):
     return core
 
 
+def show_no_nodes(core):
+    (poll,) = (
+        e
+        for e in core.tell(NOW_MS + 10**11, core_pb2.Tick())
+        if isinstance(e, core_pb2.ReadCluster)
+    )
+    core.tell(NOW_MS, core_pb2.ClusterSnapshot(op=poll.op))
+
+
 def tables(core):
     found = {}
     for summary in ask(core, service_pb2.ListGroupsRequest()).groups:
@@ -168,17 +177,26 @@ def test_format_8_opens_whole():
     core = load(sample(8)[1])
     (group,) = tables(core).values()
     assert settings_of(group.group.sharing)["queue"] == "batch"
-    (poll,) = (
-        e
-        for e in core.tell(NOW_MS + 10**11, core_pb2.Tick())
-        if isinstance(e, core_pb2.ReadCluster)
-    )
-    core.tell(NOW_MS, core_pb2.ClusterSnapshot(op=poll.op))
+    show_no_nodes(core)
     batch = ask(core, service_pb2.ListQueuesRequest()).queues[0]
     own = batch.settings
     assert (own.name, own.guarantee, own.limit) == ("batch", {"GPU": 1}, {"GPU": 2})
     assert (own.weight, own.priority, own.max_notice_s) == (3, -1, 30)
     assert (batch.held, batch.waiting) == ({"GPU": 2}, {"GPU": 1})
+
+
+def test_format_9_opens_whole():
+    core = load(sample(9)[1])
+    groups = tables(core)
+    work = next(each.group for name, each in groups.items() if name.startswith("job-"))
+    assert (work.settings.role, ids.is_work_group(work.id)) == (records_pb2.WORK, True)
+    assert settings_of(work.sharing)["limit"] == {"CPU": 3}
+    assert groups["resizable"].group.settings.role == records_pb2.RESIZABLE
+    replacement = groups["fixed"].bundles[-1]
+    assert (replacement.index, replacement.HasField("origin"), replacement.origin) == (2, True, 0)
+    show_no_nodes(core)
+    job = ask(core, service_pb2.GetJobRequest(group_id=work.id))
+    assert (job.other_groups, job.in_other_groups) == (2, {"CPU": 2, "GPU": 1})
 
 
 @pytest.mark.parametrize(
@@ -190,6 +208,7 @@ def test_format_8_opens_whole():
         ({"left": ["x" * records.PIECE_BYTES]}, 3),
         ({"bundles": [{"transfer": {}}], "left": ["x" * records.PIECE_BYTES]}, 4),
         ({"group": {"closing": True}}, 4),
+        ({"group": {"settings": {"role": "FIXED"}, "sharing": {"queue": "a"}}}, 9),
         ({"group": {"sharing": {"priority": 1}}}, 5),
         ({"group": {"rest": {}}}, 5),
         ({"bundles": [{"nominated_nodes": ["a"]}]}, 5),

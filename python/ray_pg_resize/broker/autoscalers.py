@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from ray_pg_resize.broker.autoscaling import Autoscaling
 from ray_pg_resize.broker.background import spawn
-from ray_pg_resize.broker.desk import Desk
 from ray_pg_resize.broker.desks import Desks
+from ray_pg_resize.broker.group_desk import GroupDesk
 from ray_pg_resize.broker.record import Record
 from ray_pg_resize.client import _view
 from ray_pg_resize.protos import broker_pb2, records_pb2
@@ -18,7 +18,7 @@ class Autoscalers:
     def __init__(self, desks: Desks, record: Record) -> None:
         self._desks, self._record = desks, record
         # By the autoscaling's id. These outlast their groups.
-        self._desk_of: dict[str, Desk] = {}
+        self._desk_of: dict[str, GroupDesk] = {}
 
     def owners(self) -> list[records_pb2.Process]:
         return [each.owner for each in self._record.stored.autoscaled]
@@ -36,7 +36,11 @@ class Autoscalers:
 
     async def _run(self, settings: broker_pb2.Autoscaled) -> None:
         desk = await self._desks.of(settings.group_id)
-        if desk is not None and settings.id not in desk.autoscaling and self._find(settings.id):
+        if (
+            isinstance(desk, GroupDesk)
+            and settings.id not in desk.autoscaling
+            and self._find(settings.id)
+        ):
             desk.autoscaling[settings.id] = Autoscaling(desk.group, desk.ledger, settings)
             self._desk_of[settings.id] = desk
 

@@ -8,11 +8,18 @@ import time
 
 from ray_pg_resize import errors
 from ray_pg_resize.broker.desk import Desk
+from ray_pg_resize.broker.group_desk import GroupDesk
+from ray_pg_resize.broker.job_desk import JobDesk
 from ray_pg_resize.broker.lanes import Place
+from ray_pg_resize.broker.nodes import Nodes
 from ray_pg_resize.broker.raylets import Raylets
 from ray_pg_resize.client import session
+from ray_pg_resize.client.cached_group import CachedGroup
+from ray_pg_resize.compat.async_gcs import AsyncGcs
 from ray_pg_resize.protocol import ids
-from ray_pg_resize.protos import service_pb2
+from ray_pg_resize.protos import records_pb2, service_pb2
+
+_FIND_JOBS_EVERY_S = 60
 
 
 def _places_in(group_id: str) -> list[Place]:
@@ -34,15 +41,17 @@ def _served_before() -> dict[str, list[Place]]:
     request = service_pb2.ListGroupsRequest(with_submitters=True)
     found = {}
     for summary in session.current().client.call(request).groups:
-        if any(each.worker_id == ids.BROKER_ID for each in summary.submitters):
+        group = summary.group
+        is_a_jobs = group.settings.role == records_pb2.WORK and group.state != group.REMOVED
+        if is_a_jobs or any(each.worker_id == ids.BROKER_ID for each in summary.submitters):
             with contextlib.suppress(errors.GroupRemovedError):
-                found[summary.group.id] = _places_in(summary.group.id)
+                found[group.id] = _places_in(group.id)
     return found
 
 
 class Desks:
-    def __init__(self, raylets: Raylets) -> None:
-        self._raylets = raylets
+    def __init__(self, raylets: Raylets, gcs: AsyncGcs) -> None:
+        self._raylets, self._gcs, self._nodes = raylets, gcs, Nodes(gcs)
         #: By the group's id, until it is removed.
         self.open: dict[str, Desk] = {}
         self._opening: dict[str, asyncio.Task[Desk | None]] = {}
@@ -65,8 +74,21 @@ class Desks:
                 break
             await asyncio.sleep(0.5)
         self.inherited_nodes = {place.node_id for places in served.values() for place in places}
+        if any(map(ids.is_work_group, served)):  # A task that is blocked has no bundle.
+            await self._nodes.read(time.monotonic())
+            self.inherited_nodes.update(self._nodes.all())
         await asyncio.gather(*(self._open(*each) for each in served.items()))
         self.taken_over_at = time.monotonic()
+
+    async def keep_finding_jobs(self) -> None:
+        """A driver may die between creating its job's group and asking for a desk."""
+        while True:
+            await asyncio.sleep(_FIND_JOBS_EVERY_S)
+            with contextlib.suppress(errors.ServiceUnavailableError):
+                call, request = session.current().client.call, service_pb2.ListGroupsRequest()
+                for each in (await asyncio.to_thread(call, request)).groups:
+                    if ids.is_work_group(each.group.id) and each.group.state != each.group.REMOVED:
+                        await self.of(each.group.id)
 
     async def of(self, group_id: str) -> Desk | None:
         """None if the group is gone. It waits for a service that is away."""
@@ -85,7 +107,7 @@ class Desks:
                 if group.view.removed or group.settings.manager:
                     return None
                 # Before it joins, or its first report would call every bundle idle.
-                desk = desk or Desk(group, self._raylets, inherited)
+                desk = desk or self._desk_for(group, inherited)
                 await asyncio.to_thread(group.join)
             except errors.ServiceUnavailableError:
                 await asyncio.sleep(0.5)
@@ -95,6 +117,12 @@ class Desks:
                 self.open[group_id] = desk
                 desk.advance()
                 return desk
+
+    def _desk_for(self, group: CachedGroup, inherited: list[Place] | None) -> Desk:
+        if group.settings.role != records_pb2.WORK:
+            return GroupDesk(group, self._raylets, inherited)
+        nodes = None if inherited is None else set(self.inherited_nodes)
+        return JobDesk(group, self._raylets, self._gcs, self._nodes, nodes)
 
     def forget_removed(self) -> None:
         self.open = {id: desk for id, desk in self.open.items() if not desk.group.view.removed}

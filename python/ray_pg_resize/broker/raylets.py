@@ -15,7 +15,14 @@ from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
 _TRY_AGAIN_AFTER_S = 0.2
 # How long the GCS may take to say that a node is dead, once its raylet has ceased to answer.
 _DEATH_IS_KNOWN_IN_S = 5.0
-_METHODS = leases.REQUEST, leases.CANCEL, leases.RETURN, leases.WHY_FAILED, leases.LOAD
+_METHODS = (
+    leases.REQUEST,
+    leases.CANCEL,
+    leases.RETURN,
+    leases.WHY_FAILED,
+    leases.LOAD,
+    leases.WORKERS,
+)
 
 
 class RayletError(Exception):

@@ -18,6 +18,7 @@ from ray_pg_resize.broker.autoscalers import Autoscalers
 from ray_pg_resize.broker.background import spawn
 from ray_pg_resize.broker.calls import Calls
 from ray_pg_resize.broker.desks import Desks
+from ray_pg_resize.broker.job_desk import JobDesk
 from ray_pg_resize.broker.raylets import Raylets
 from ray_pg_resize.broker.record import Record
 from ray_pg_resize.client import _view, session
@@ -57,7 +58,7 @@ class _AnyOtherCall(grpc.GenericRpcHandler):
 class Broker:
     def __init__(self, gcs: AsyncGcs, record: Record) -> None:
         self._gcs, self._raylets = gcs, Raylets(gcs)
-        self._desks = Desks(self._raylets)
+        self._desks = Desks(self._raylets, gcs)
         self._calls = Calls(self._desks, self._raylets)
         self._autoscalers = Autoscalers(self._desks, record)
         self._announcer = Announcer(gcs, record)
@@ -89,6 +90,7 @@ class Broker:
         spawn(server.wait_for_termination())
         spawn(self._news.follow_deaths())
         spawn(self._follow_nodes())
+        spawn(self._desks.keep_finding_jobs())
         spawn(self._announcer.repeat_moves())
 
     async def _answer(self, request: Message, _context: Any) -> Message:
@@ -100,6 +102,13 @@ class Broker:
             case broker_pb2.StartAutoscalingRequest():
                 await asyncio.shield(self._autoscalers.start(request.autoscaled))
                 return broker_pb2.StartAutoscalingReply()
+            case broker_pb2.OpenJobRequest():
+                await self._desks.of(request.group_id)
+                return broker_pb2.OpenJobReply()
+            case broker_pb2.LendRequest():
+                if isinstance(desk := await self._desks.of(request.group_id), JobDesk):
+                    await desk.lend(request.lease_id)
+                return broker_pb2.LendReply()
         assert isinstance(request, broker_pb2.StopAutoscalingRequest)
         needs = [_view.Need(each.resources) for each in request.still_to_come]
         await asyncio.shield(self._autoscalers.stop(request.id, needs))

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ray_pg_resize import jobs
 from ray_pg_resize.cli.quiet import starting_ray
+from ray_pg_resize.protocol import JOB_VARIABLE
 
 if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
@@ -30,6 +32,7 @@ def connect(address: str | None, namespace: str | None) -> None:
             f"such as ray://10.0.0.1:10001, not {address!r}."
         )
     os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")
+    os.environ.pop(JOB_VARIABLE, None)  # It is no job that anyone should see.
     import ray
 
     try:
@@ -64,7 +67,8 @@ def summaries(namespace: str | None) -> list[service_pb2.GroupSummary]:
         raise click.ClickException(
             "The service has been stopped. Start it with: ray-pg-resize restart-service"
         )
-    found = [s for s in groups.summaries() if namespace in (None, s.group.settings.ray_namespace)]
+    listed = jobs.folded(groups.summaries())
+    found = [each for each in listed if namespace in (None, each.group.settings.ray_namespace)]
     return sorted(found, key=lambda each: (each.group.settings.name, each.group.id))
 
 
@@ -109,6 +113,15 @@ def find_groups(name: str, namespace: str | None) -> list[service_pb2.GroupSumma
     raise click.ClickException(
         f"There is no resizable placement group {name!r}{where}. See: ray-pg-resize list"
     )
+
+
+def with_members(found: list[service_pb2.GroupSummary]) -> list[service_pb2.GroupSummary]:
+    """A job is followed by its own placement groups."""
+    from ray_pg_resize.client import groups
+
+    if not any(map(jobs.is_a_jobs_own, found)):
+        return found
+    return [*found, *jobs.members(found[0], groups.summaries())]
 
 
 def find_group(name: str, namespace: str | None) -> service_pb2.GroupSummary:

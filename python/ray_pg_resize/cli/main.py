@@ -16,6 +16,7 @@ from ray_pg_resize.cli import (
     parsing,
     queues,
     render,
+    running,
     serve,
     sharing,
     upgrading,
@@ -34,10 +35,12 @@ from ray_pg_resize.cli.options import (
 )
 from ray_pg_resize.cli.parsing import Parsed
 from ray_pg_resize.cli.progress import await_bundles
-from ray_pg_resize.text import printable, ranges
+from ray_pg_resize.text import printable, ranges, state_counts
 
 if TYPE_CHECKING:
     from ray_pg_resize.protos import service_pb2
+
+_MOST_OF_A_JOB = 10
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -45,8 +48,8 @@ if TYPE_CHECKING:
 def main() -> None:
     """See and resize Ray placement groups while their work keeps running.
 
-    GROUP is a group's name, the start of its id, a Serve application's name, or APP/DEPLOYMENT. A
-    BUNDLE is written CPU=2,GPU=1,memory=4GiB or as JSON.
+    GROUP is a group's name, the start of its id, a job's id, a Serve application's name, or
+    APP/DEPLOYMENT. A BUNDLE is written CPU=2,GPU=1,memory=4GiB or as JSON.
     """
 
 
@@ -58,6 +61,7 @@ for command in (
     operating.resume_node,
     queues.queues,
     queues.usage,
+    running.run,
     sharing.set_sharing,
     sharing.move,
     sharing.top,
@@ -86,7 +90,7 @@ def list_groups(namespace: str | None, format: str) -> None:
 def show(summaries: list[service_pb2.GroupSummary], format: str) -> None:
     """Draw a group's bundles on their nodes, or those of a Serve application."""
     described = []
-    for summary in summaries:
+    for summary in connection.with_members(summaries):
         bundles = handle(summary).bundles()
         if format != "table":
             data = [render.bundle_data(each) for each in bundles]
@@ -237,11 +241,14 @@ def transfer(
 @on_cluster
 def explain(summaries: list[service_pb2.GroupSummary], format: str) -> None:
     """Say why each waiting bundle waits, who has its room, and what holds each drain."""
+    members = connection.with_members(summaries)[len(summaries) :]
+    unsettled = [each for each in members if each.wanted or "draining" in state_counts(each)]
+    summaries = summaries + unsettled[:_MOST_OF_A_JOB]
     found = [{"id": each.group.id, **handle(each).explain(as_data=True)} for each in summaries]
     if format != "table":
         return render.dump(found if found[1:] else found[0], format)
     for summary, each in zip(summaries, found, strict=True):
-        heading = [f"{summary.group.settings.name}:"] * bool(found[1:])
+        heading = [f"{summary.group.settings.name or summary.group.id[:12]}:"] * bool(found[1:])
         render.console().print("\n".join(map(printable, heading + each["explanation"])))
 
 

@@ -123,8 +123,8 @@ selects = click.option(
 )
 
 
-def shares(command: Command) -> Command:
-    """The options for a group's sharing settings, each None unless it is given."""
+def ranks(command: Command) -> Command:
+    """The options for the settings that a group and a job both have, each None unless given."""
     for option in (
         click.option(
             "--notice",
@@ -132,9 +132,6 @@ def shares(command: Command) -> Command:
             "notice_s",
             type=Parsed(parsing.duration),
             help="How long a preempted or moved bundle may drain.",
-        ),
-        click.option(
-            "--min-bundles", type=int, help="How many READY bundles preemption leaves it."
         ),
         click.option(
             "--preemptible/--no-preemptible",
@@ -146,6 +143,20 @@ def shares(command: Command) -> Command:
     ):
         command = option(command)
     return command
+
+
+def shares(command: Command) -> Command:
+    floor = click.option(
+        "--min-bundles", type=int, help="How many READY bundles preemption leaves it."
+    )
+    return ranks(floor(command))
+
+
+limits = click.option(
+    "--limit",
+    type=Parsed(parsing.limit),
+    help="The most that a job may hold, such as CPU=64,GPU=8, or none.",
+)
 
 
 def handle(summary: service_pb2.GroupSummary) -> rpg.ResizablePlacementGroup:

@@ -13,6 +13,8 @@ from typing import Any
 
 import click
 
+from ray_pg_resize.documents import once_each
+
 _AMOUNT = re.compile(
     r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]*)", re.ASCII | re.IGNORECASE
 )
@@ -48,15 +50,6 @@ def _pairs(text: str, example: str) -> Iterator[tuple[str, Any]]:
             yield name.strip(), value.strip()
 
 
-def _unique(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in result:
-            raise ValueError(f"it names {name!r} twice")
-        result[name] = value
-    return result
-
-
 def amount_of(name: str, value: object) -> float:
     in_bytes = name.lower() in ("memory", "object_store_memory")
     amount = _scaled(str(value), _BYTES if in_bytes else {"": 1})
@@ -67,15 +60,24 @@ def amount_of(name: str, value: object) -> float:
 
 
 def bundle(text: str) -> dict[str, float]:
-    given = _unique(_pairs(text, "CPU=2,GPU=1,memory=4GiB"))
+    given = once_each(_pairs(text, "CPU=2,GPU=1,memory=4GiB"))
     resources = {name: amount_of(name, value) for name, value in given.items()}
     if not any(resources.values()):
         raise ValueError("it must reserve something, such as CPU=1")
     return resources
 
 
+def limit(text: str) -> dict[str, float]:
+    if text.strip().lower() == "none":
+        return {}
+    given = once_each(_pairs(text, "CPU=64,GPU=8"))
+    if not given:
+        raise ValueError("it must name a resource, such as GPU=8, or be none")
+    return {name: amount_of(name, value) for name, value in given.items()}
+
+
 def selector(text: str) -> dict[str, str]:
-    return _unique(_pairs(text, "zone=a or 'zone=!in(a,b)'"))
+    return once_each(_pairs(text, "zone=a or 'zone=!in(a,b)'"))
 
 
 def indexes(text: str) -> list[int]:

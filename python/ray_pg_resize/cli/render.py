@@ -207,7 +207,7 @@ def heading(summary: service_pb2.GroupSummary) -> str:
     data = group_data(summary)
     waiting = waiting_work(summary.waiting)
     sharing = sharing_in_words(summary.group.sharing) * bool(
-        data["priority"] or data["preemptible"] or "queue" in data
+        data["priority"] or data["preemptible"] or "queue" in data or "limit" in data
     )
     parts = (
         data["name"],

@@ -10,12 +10,14 @@ import click
 from rich.live import Live
 
 import ray_pg_resize as rpg
+from ray_pg_resize import jobs
 from ray_pg_resize.cli import connection, overview, parsing, render, serve
 from ray_pg_resize.cli.options import (
     agreed_drain,
     agrees,
     confirm,
     handle,
+    limits,
     on_cluster,
     shares,
     stops,
@@ -85,22 +87,30 @@ def preview(group_id: str, format: str, **request: Any) -> None:
 @click.command("set")
 @click.argument("group")
 @shares
+@limits
 @on_cluster
 def set_sharing(summary: service_pb2.GroupSummary, format: str, **settings: Any) -> None:
-    """Change how a group shares the cluster, while it runs."""
-    if all(value is None for value in settings.values()):
+    """Change how a group or a job shares the cluster, while it runs."""
+    from ray_pg_resize.client import arguments, groups
+
+    given = {name: value for name, value in settings.items() if value is not None}
+    if not given:
         raise click.UsageError(
-            "Give --priority, --preemptible, --min-bundles, --notice or --queue."
+            "Give --priority, --preemptible, --min-bundles, --notice, --queue or --limit."
         )
+    if settings.pop("limit") is not None and not jobs.is_a_jobs_own(summary):
+        raise click.UsageError("Only a job has a --limit.")
+    if "min_bundles" in given and jobs.is_a_jobs_own(summary):
+        raise click.UsageError("A job has no --min-bundles.")
     if summary.group.settings.manager:
         if any(settings.pop(name) is not None for name in ("min_bundles", "notice_s", "queue")):
             raise click.UsageError("A Serve deployment takes only --priority and --preemptible.")
         from ray_pg_resize.serve.discovery import deployments_in
 
         users = deployments_in(summary.group.settings.name)
-        given = click.get_current_context().params["group"]
-        return serve.change(users[0] if len(users) == 1 else given, format, **settings)
-    handle(summary).configure(**settings)
+        typed = click.get_current_context().params["group"]
+        return serve.change(users[0] if len(users) == 1 else typed, format, **settings)
+    groups.configure(summary.group.id, arguments.sharing(**given))
     summary = connection.find_group(summary.group.id, None)
     if format != "table":
         return render.dump(render.group_data(summary), format)
@@ -156,7 +166,7 @@ def _survey() -> service_pb2.SurveyReply:
     # A service that has only just started has yet to read the nodes.
     while not (answer := groups.survey()).nodes and time.monotonic() < deadline:
         time.sleep(0.1)
-    return answer
+    return jobs.folded_survey(answer)
 
 
 @click.command()

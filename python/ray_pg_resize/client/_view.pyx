@@ -55,6 +55,7 @@ cdef extern from "view/view.h" namespace "rpg":
     bool AwaitsCarrier(const BundleRecord&)
     bool HasForeignId(const BundleRecord&)
     bool StartsWork(const BundleRecord&)
+    uint32_t OriginOf(const BundleRecord&)
 
     cdef cppclass GroupRecord:
         GroupState state
@@ -89,6 +90,7 @@ cdef extern from "view/view.h" namespace "rpg":
         const GroupRecord& group()
         const BundleRecord* Find(int64_t)
         vector[uint32_t] Indexes(bool) except +
+        vector[uint32_t] AnsweringTo(const vector[uint32_t]&) except +
         vector[uint32_t] Busy() except +
         uint32_t ActorsIn(uint32_t)
         bool HasDraining()
@@ -265,6 +267,7 @@ cdef class View:
             or record.node_draining
             or record.transfer.has_value()
             or record.replaces.has_value()
+            or AwaitsCarrier(dereference(record))
         ):
             return None
         cdef BundleRecord copy = dereference(record)
@@ -291,6 +294,13 @@ cdef class View:
 
     def indexes(self, bint with_draining):
         return self.view.get().Indexes(with_draining)
+
+    def origin(self, int64_t index):
+        cdef const BundleRecord* record = self.view.get().Find(index)
+        return index if record == NULL else OriginOf(dereference(record))
+
+    def answering_to(self, vector[uint32_t] indexes):
+        return self.view.get().AnsweringTo(indexes)
 
     def busy(self):
         return self.view.get().Busy()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import datetime
+import difflib
 import math
 import numbers
 import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -23,6 +24,7 @@ from ray_pg_resize.protos import records_pb2, service_pb2
 MOST_BUNDLES = 10_000
 # The core would refuse more, but only after all of it had been converted and sent.
 _MOST_KEYS, _MOST_NAME_BYTES, _MOST_NAMES_IN_A_BATCH = 64, 2048, 200_000
+_MOST_AMOUNTS = 16
 _LATEST_S = 1e12
 _NODE_LABEL = "ray.io/node-id"
 _USUAL_NAMES = {
@@ -93,6 +95,28 @@ def flag(value: Any, what: str) -> bool:
 def usual_name(resource: str) -> str:
     """Ray's own resource, if that is probably what was meant."""
     return _USUAL_NAMES.get(resource.strip().lower(), resource)
+
+
+def amounts(given: Any, place: str) -> dict[str, float]:
+    """Of a limit or a guarantee."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{place} must be a dict such as {{'GPU': 4}}.")
+    if len(given) > _MOST_AMOUNTS:
+        raise ValueError(f"{place} names more than {_MOST_AMOUNTS} resources.")
+    for name in given:
+        if (usual := usual_name(text(name, f"A resource in {place}"))) != name:
+            raise ValueError(
+                f"{place} names {name!r}, but names are matched exactly. Did you mean {usual!r}?"
+            )
+    return {name: number(n, f"{place}.{name[:80]}") for name, n in given.items()}
+
+
+def check_keys(given: Iterable[Any], known: Sequence[str], place: str) -> None:
+    for key in given:
+        if key not in known:
+            close = difflib.get_close_matches(str(key)[:80].lower(), known, 1)
+            advice = f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}."
+            raise ValueError(f"Unknown key {place}.{str(key)[:80]}. {advice}")
 
 
 def part(resources: Any, selector: Any, what: str) -> records_pb2.Part:
@@ -222,6 +246,7 @@ def sharing(**given: Any) -> records_pb2.Sharing:
         "min_bundles": integer,
         "notice_s": seconds,
         "queue": text,
+        "limit": lambda value, what: {"resources": amounts(value, what)},
     }
     values: dict[str, Any] = {name: readers[name](value, name) for name, value in given.items()}
     result = records_pb2.Sharing(**values)

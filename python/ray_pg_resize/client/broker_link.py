@@ -143,6 +143,12 @@ class BrokerLink:
             with self._lock:
                 self._connect(deadline)
 
+    def start_call(self, request: Any) -> Any:
+        """One attempt at one of the broker's own methods, with no deadline, as a gRPC future."""
+        if self._channel is None:
+            self.reconnect()
+        return _method(self._channel, request).future(request, metadata=transport.metadata())
+
     def start_as_owner(self, method: str, request: bytes) -> Any:
         """One attempt at a call that Ray would make to a raylet, as a gRPC future."""
         if self._channel is None:
@@ -151,11 +157,14 @@ class BrokerLink:
         return call.future(request, metadata=transport.metadata())
 
 
-def _call(channel: Any, request: Any, timeout_s: float) -> Any:
+def _method(channel: Any, request: Any) -> Any:
     name = type(request).__name__.removesuffix("Request")
-    method = channel.unary_unary(
+    return channel.unary_unary(
         f"/{protocol.BROKER_SERVICE_NAME}/{name}",
         type(request).SerializeToString,
         getattr(broker_pb2, f"{name}Reply").FromString,
     )
-    return method(request, timeout_s, transport.metadata())
+
+
+def _call(channel: Any, request: Any, timeout_s: float) -> Any:
+    return _method(channel, request)(request, timeout_s, transport.metadata())

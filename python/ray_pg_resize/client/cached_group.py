@@ -62,6 +62,7 @@ class CachedGroup:
         self._on_update, self._report_soon = on_update, report_soon
         self.settings = records_pb2.GroupSettings()
         self.settings.CopyFrom(update.group.settings)
+        self.sharing = records_pb2.Sharing.FromString(update.group.sharing.SerializeToString())
         self.view = _view.View(random.SystemRandom().randrange(1, 1 << 32))
         self.view.apply(update, True)
         #: Called from any thread with each update, once the view has it.
@@ -113,6 +114,8 @@ class CachedGroup:
                 self._note_gone(record)
         if self._own_actors:
             self._say_why_actors_end(update)
+        if update.group.version > self.view.version:
+            self.sharing = records_pb2.Sharing.FromString(update.group.sharing.SerializeToString())
         lost = self.view.apply(update, in_order)
         for index in lost:
             if not self.view.is_live(index):
@@ -134,6 +137,8 @@ class CachedGroup:
 
     @property
     def title(self) -> str:
+        if self.settings.role == records_pb2.WORK:
+            return f"job {self.settings.job_id}"
         name = f"{self.settings.name!r} ({self.id})" if self.settings.name else self.id
         return f"placement group {name}"
 
@@ -215,6 +220,19 @@ class CachedGroup:
         return Bundle(
             index, total_of(parts), STATES[state], node_id, draining, False, by_node=shares
         )
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it stands in for a native group, so that a replacement has the old index."""
+        return self.settings.role == records_pb2.FIXED
+
+    def specs(self) -> list[dict[str, float]]:
+        """Each bundle's resources, at the index that it answers to."""
+        view = self.view
+        bundles = filter(None, map(self.bundle, view.indexes(True)))
+        found = {view.origin(each.index): each.resources for each in bundles}
+        count = max(found, default=-1) + 1 if self.is_fixed else view.next_index
+        return [found.get(index, {}) for index in range(count)]
 
     def replaced_by(self, index: int) -> int | None:
         """The index of the bundle that this one was added to take the place of."""

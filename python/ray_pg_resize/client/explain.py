@@ -20,6 +20,7 @@ from ray_pg_resize.text import (
     bundles_named,
     group_named,
     ranges,
+    sharing_in_words,
     until,
     waiting_work,
 )
@@ -242,4 +243,9 @@ def explain(
         lines += _queue_in_words(group, client)
     lines += _drains_in_words(answer, gcs)
     lines += _waiting_in_words(answer.waiting)
-    return {"explanation": lines or ["No bundle is waiting."], **_data(answer)}
+    lines = lines or ["No bundle is waiting."]
+    if ids.is_work_group(group_id):
+        job = client.call(service_pb2.GetJobRequest(group_id=group_id))
+        held, settings = amounts_in_words(job.held), sharing_in_words(job.sharing)
+        lines.insert(0, f"The job holds {held}, and has {settings}.")
+    return {"explanation": lines, **_data(answer)}

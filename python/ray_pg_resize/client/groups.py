@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import uuid
 from typing import Any
 
 import ray
@@ -62,12 +63,18 @@ def create(
         here.client.locate(here.client.patience_s, start=True)
     job_id = ray.get_runtime_context().get_job_id()
     group_id = ids.make_group_id(os.urandom(6).hex(), job_id, bool(settings.manager))
+    if is_for_work := settings.role == records_pb2.WORK:
+        group_id = ids.work_group_of(job_id)
     _create_anchor(here.gcs, group_id, settings.name, detached=detached)
     request = service_pb2.CreateGroupRequest(
-        group_id=group_id, settings=settings, bundles=specs, process=here.process, sharing=sharing
+        group_id=group_id, settings=settings, bundles=specs, sharing=sharing
     )
     try:
-        here.admit(here.client.call(request).update, joined=True)
+        if is_for_work:  # A driver with only tasks need not hear of each bundle.
+            here.client.call(request)
+        else:
+            request.process.CopyFrom(here.process)
+            here.admit(here.client.call(request).update, joined=True)
     except BaseException:
         # The caller gets no handle. If the group was created after all, it goes with its anchor.
         process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
@@ -84,6 +91,15 @@ def remove(group_id: str, manager: str = "") -> None:
     process.remove_native_group(ray.PlacementGroupID.from_hex(group_id))
     if group := here.groups.get(group_id):
         group.refresh()
+
+
+@remote.on_cluster
+def configure(group_id: str, sharing: records_pb2.Sharing) -> None:
+    session.current().call(
+        service_pb2.ConfigureRequest(
+            group_id=group_id, request_id=uuid.uuid4().hex, sharing=sharing
+        )
+    )
 
 
 @remote.on_cluster

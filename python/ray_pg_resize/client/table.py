@@ -57,8 +57,22 @@ def _needs_other_nodes(group: records_pb2.GroupRecord, bundles: Sequence[Any]) -
     )
 
 
-def _table(update: records_pb2.Update, anchor: dict[str, Any]) -> dict[str, Any]:
-    group, bundles = update.group, update.bundles
+def _under_old_indexes(bundles: Sequence[Any]) -> list[Any]:
+    """For each index of a FIXED group, the newest bundle that has a node, or else the newest."""
+    chosen = {}
+    for each in sorted(bundles, key=lambda b: (b.state != b.REMOVED, bool(b.node_ids), b.index)):
+        if each.HasField("origin"):
+            each.index = each.origin
+            each.state = each.RESCHEDULING if each.state == each.PENDING else each.state
+        chosen[each.index] = each
+    return [chosen[index] for index in sorted(chosen)]
+
+
+def _table(
+    update: records_pb2.Update, anchor: dict[str, Any], *, own_indexes: bool = False
+) -> dict[str, Any]:
+    group = update.group
+    bundles = update.bundles if own_indexes else _under_old_indexes(update.bundles)
     live = [each for each in bundles if each.state != each.REMOVED]
     states = {each.index: STATES[each.state].value for each in bundles}
     state = records_pb2.GroupRecord.State.Name(group.state)
@@ -94,7 +108,8 @@ def table_of(anchor: dict[str, Any]) -> dict[str, Any]:
 
 
 def table_of_snapshot(snapshot_id: str, group_id: str, indexes: Sequence[int]) -> dict[str, Any]:
-    table = table_of(process.native_table(ray.PlacementGroupID.from_hex(group_id)))
+    anchor = process.native_table(ray.PlacementGroupID.from_hex(group_id))
+    table = _table(_read(group_id), anchor, own_indexes=True)
     # The table forgets bundles that are long removed.
     gone = {
         "bundles": {},
@@ -114,6 +129,8 @@ def fold_groups(native: dict[str, Any]) -> dict[str, Any]:
     known = {each.group.id for each in groups.summaries(with_removed=True)}
     tables = {}
     for group_id, table in native.items():
+        if ids.is_work_group(group_id):
+            continue
         if group_id in known:
             tables[group_id] = _table(_read(group_id), table)
         elif ids.kind_of(group_id) == ids.ANCHOR:

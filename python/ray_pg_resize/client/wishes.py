@@ -25,11 +25,15 @@ class Wish(NamedTuple):
     #: In a group that has no bundles it waits, rather than fail.
     patient: bool = False
     is_actor: bool = False
+    #: Only in a job's WORK group: it takes the nodes in turn, or these ones, where they have room.
+    spread: bool = False
+    preferred_nodes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, need: _view.Need, terms: broker_pb2.Terms) -> Wish:
         selectors = tuple(tuple(sorted(each.labels.items())) for each in terms.selectors)
-        return cls(need, selectors, frozenset(terms.among) or None, terms.patient, terms.is_actor)
+        among, where = frozenset(terms.among) or None, (terms.spread, tuple(terms.preferred_nodes))
+        return cls(need, selectors, among, terms.patient, terms.is_actor, *where)
 
     def terms(self) -> broker_pb2.Terms:
         return broker_pb2.Terms(
@@ -37,14 +41,16 @@ class Wish(NamedTuple):
             among=sorted(self.among or ()),
             patient=self.patient,
             is_actor=self.is_actor,
+            spread=self.spread,
+            preferred_nodes=self.preferred_nodes,
         )
 
     @property
     def is_choosy(self) -> bool:
         return bool(self.selectors) or self.among is not None
 
-    def allows(self, index: int) -> bool:
-        return self.among is None or index in self.among
+    def allows(self, view: _view.View, index: int) -> bool:
+        return self.among is None or index in self.among or view.origin(index) in self.among
 
 
 def label_for(terms: broker_pb2.Terms) -> str:
@@ -60,7 +66,9 @@ def has_a_home(view: _view.View, wish: Wish) -> bool:
 
 def _matching(view: _view.View, wish: Wish, indexes: Iterable[int], labels: Labels) -> list[int]:
     """Those on the nodes that the first selector with any match allows."""
-    nodes = {index: node for index in indexes if wish.allows(index) and (node := view.node(index))}
+    nodes = {
+        index: node for index in indexes if wish.allows(view, index) and (node := view.node(index))
+    }
     for written in wish.selectors:
         selector = _view.Selector(dict(written))
         allowed = {node for node in set(nodes.values()) if selector.matches(labels(node))}
@@ -79,7 +87,7 @@ def last_resorts(view: _view.View, wish: Wish) -> list[int]:
     """The draining bundles that still run a task, because no other bundle could."""
     if wish.is_actor or not view.has_draining or has_a_home(view, wish):
         return []
-    return list(filter(wish.allows, view.large_enough(wish.need, _DRAINING)))
+    return [each for each in view.large_enough(wish.need, _DRAINING) if wish.allows(view, each)]
 
 
 def usable_last_resorts(view: _view.View, wish: Wish, labels: Labels) -> list[int]:

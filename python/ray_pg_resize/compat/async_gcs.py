@@ -96,7 +96,7 @@ def _actor(data: Any) -> ActorInfo:
         placement_group_id=data.placement_group_id.hex(),
         resources=resources,
         may_restart=data.max_restarts != 0,
-        starting=data.state != _Actor.ALIVE,
+        starting=data.state != _Actor.ALIVE and not data.address.worker_id,
         lost_its_room=data.state == _Actor.DEAD and _lost_its_room(data),
     )
 
@@ -109,6 +109,7 @@ class AsyncGcs:
         self._resources = stubs.NodeResourceInfoGcsServiceStub(channel)
         self._nodes = stubs.NodeInfoGcsServiceStub(channel)
         self._actors = stubs.ActorInfoGcsServiceStub(channel)
+        self._jobs = stubs.JobInfoGcsServiceStub(channel)
         self._workers = stubs.WorkerInfoGcsServiceStub(channel)
         self._pubsub = stubs.ControlPlanePubSubGcsServiceStub(channel)
         # The live nodes' entries, and their total resources. Both rarely change.
@@ -371,6 +372,26 @@ class AsyncGcs:
                 if data.placement_group_id.strip(b"\xff"):
                     actors[data.actor_id] = _actor(data)
         return list(actors.values())
+
+    async def job_has_ended(self, job_id: str) -> bool:
+        request = messages.GetAllJobInfoRequest(
+            job_or_submission_id=job_id,
+            skip_submission_job_info_field=True,
+            skip_is_running_tasks_field=True,
+        )
+        found = (await self._call(self._jobs.GetAllJobInfo, request)).job_info_list
+        return all(each.is_dead for each in found)
+
+    async def has_detached_actors(self, job_id: str) -> bool:
+        """Live ones, besides those that serve the whole cluster."""
+        for state in LIVE_ACTOR_STATES:
+            filters = {"state": state, "job_id": bytes.fromhex(job_id)}
+            request = messages.GetAllActorInfoRequest(filters=filters)
+            for data in (await self._call(self._actors.GetAllActorInfo, request)).actor_table_data:
+                module = data.function_descriptor.python_function_descriptor.module_name
+                if data.is_detached and not process.serves_the_cluster(module):
+                    return True
+        return False
 
     async def kill_actor(self, actor_id: str) -> None:
         request = messages.KillActorViaGcsRequest(

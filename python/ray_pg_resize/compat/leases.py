@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ray_pg_resize.compat import ray_names
 from ray_pg_resize.compat.gcs import common
-from ray_pg_resize.compat.process import bundle_tag, own_address, worker
+from ray_pg_resize.compat.process import bundle_tag, own_address, read_tag, worker
 
 with ray_names():
     from ray.core.generated import node_manager_pb2
@@ -21,7 +21,7 @@ with ray_names():
 
 SERVICE = "ray.rpc.NodeManagerService"
 REQUEST, CANCEL, RETURN = "RequestWorkerLease", "CancelWorkerLease", "ReturnWorkerLease"
-WHY_FAILED, LOAD = "GetWorkerFailureCause", "GetResourceLoad"
+WHY_FAILED, LOAD, WORKERS = "GetWorkerFailureCause", "GetResourceLoad", "GetNodeStats"
 
 #: An owner asks the first live node that this label's selector names, and not its own raylet.
 NODE_LABEL = "ray.io/node-id"
@@ -81,19 +81,39 @@ class Request:
 
     @property
     def is_nested(self) -> bool:
-        return bool(self._spec.depth > 1)
+        return self.depth > 1
 
-    def for_carrier(self, carrier: str) -> bytes:
+    @property
+    def depth(self) -> int:
+        return int(self._spec.depth)
+
+    @property
+    def function(self) -> bytes:
+        return bytes(self._spec.function_descriptor.SerializeToString())
+
+    def _needing(self, resources: Mapping[str, float]) -> Any:
         request = messages.RequestWorkerLeaseRequest.FromString(self._serialized)
         request.grant_or_reject = request.is_selected_based_on_locality = False
         spec = request.lease_spec
         spec.ClearField("label_selector")
-        strategy = spec.scheduling_strategy.placement_group_scheduling_strategy
-        strategy.placement_group_id = bytes.fromhex(carrier)
-        renamed = _in_group({**self.resources, _MARKER: 1}, carrier)
         for amounts in (spec.required_resources, spec.required_placement_resources):
             amounts.clear()
-            amounts.update(renamed)
+            amounts.update(resources)
+        return request
+
+    def for_carrier(self, carrier: str, resources: Mapping[str, float] | None = None) -> bytes:
+        request = self._needing(_in_group({**(resources or self.resources), _MARKER: 1}, carrier))
+        strategy = request.lease_spec.scheduling_strategy.placement_group_scheduling_strategy
+        strategy.placement_group_id = bytes.fromhex(carrier)
+        return bytes(request.SerializeToString())
+
+    def for_node(self, node_id: str) -> bytes:
+        """For a worker there that takes no resources, and is in no group."""
+        request = self._needing({})
+        request.lease_spec.scheduling_strategy.default_scheduling_strategy.SetInParent()
+        request.lease_spec.label_selector.label_constraints.add(
+            label_key=NODE_LABEL, operator="LABEL_OPERATOR_IN", label_values=[node_id]
+        )
         return bytes(request.SerializeToString())
 
 
@@ -166,16 +186,33 @@ class Reply:
         return "" if intended else str(self._reply.scheduling_failure_message)
 
     def is_in(self, carrier: str) -> bool:
-        """A raylet answers an id that it has granted before with that grant, wherever it was."""
-        return any(each.name.endswith(carrier) for each in self._reply.resource_mapping)
+        """A raylet answers an id that it has granted before with that grant, wherever it was.
 
-    def tagged(self, group_id: str, index: int) -> bytes:
-        self._reply.resource_mapping.add(name=bundle_tag(group_id, index))
+        With no carrier, whether it is a grant at all.
+        """
+        mapping = self._reply.resource_mapping
+        return any(each.name.endswith(carrier) for each in mapping) if carrier else self.is_grant
+
+    def show_cpus(self, cpus: float) -> None:
+        """Its tasks see that many as theirs, whatever the raylet has given them."""
+        mapping = self._reply.resource_mapping
+        for position in reversed(range(len(mapping))):
+            if mapping[position].name.startswith("CPU_group_"):
+                del mapping[position]
+        if cpus:
+            mapping.add(name="CPU", resource_ids=[{"index": 0, "quantity": cpus}])
+
+    def tagged(self, holder: str, index: int) -> bytes:
+        self._reply.resource_mapping.add(name=bundle_tag(holder, index))
         return bytes(self._reply.SerializeToString())
 
     @property
     def tagged_index(self) -> int:
-        return int(self._reply.resource_mapping[-1].name.split("_")[2])
+        return read_tag(self._reply.resource_mapping[-1].name)[1]
+
+
+def grant_without_a_worker(node_id: str) -> Reply:
+    return Reply(_Reply(worker_address={"node_id": bytes.fromhex(node_id)}).SerializeToString())
 
 
 # The other calls.
@@ -272,4 +309,20 @@ def readings(load: bytes) -> dict[str, Reading]:
     for carrier, available in free.items():
         used = data.resources_total.get(f"{_MARKER}_group_{carrier}", 0) - available.pop(_MARKER, 0)
         found[carrier] = Reading(available, int(used + 1e-6))
+    return found
+
+
+def running_for(job_id: str, stats: bytes) -> dict[bytes, tuple[int, dict[str, float]]]:
+    """From the answer to WORKERS: the index and the resources of each task of that job whose tag
+    names its lease, by the lease's id."""
+    found = {}
+    for each in messages.GetNodeStatsReply.FromString(stats).core_workers_stats:
+        used = each.used_resources if each.job_id.hex() == job_id else {}
+        amounts = {name: sum(s.allocation for s in used[name].resource_slots) for name in used}
+        for tag in (name for name, amount in amounts.items() if not amount):
+            holder, index = read_tag(tag)
+            if len(holder) > _ID_DIGITS:
+                resources = {name.partition("_group_")[0]: n for name, n in amounts.items()}
+                del resources[_MARKER]
+                found[bytes.fromhex(holder)] = index, resources
     return found

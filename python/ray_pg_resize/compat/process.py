@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from ray_pg_resize.compat import check_ray_version, ray_names, require
+from ray_pg_resize.protocol import JOB_VARIABLE
 
 with ray_names():
     import psutil  # Ray brings it.
@@ -39,6 +40,7 @@ _table, _table_by_name = (
 )
 
 _own_address: list[Any] = [None, b""]
+_GROUP_ID_DIGITS = 2 * ray.PlacementGroupID.size()
 
 #: In a runtime environment, it sets the CPU priority of the worker.
 NICENESS_VARIABLE = "RAY_worker_niceness"
@@ -105,7 +107,7 @@ def has_runtime_env() -> bool:
 
 def variables_for_a_plain_driver() -> dict[str, str]:
     """For a child that imports what this process does, and whose job has no runtime environment."""
-    sources = RAY_JOB_CONFIG_JSON_ENV_VAR, RAY_RUNTIME_ENV_HOOK
+    sources = RAY_JOB_CONFIG_JSON_ENV_VAR, RAY_RUNTIME_ENV_HOOK, JOB_VARIABLE
     return {
         **{name: value for name, value in os.environ.items() if name not in sources},
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -153,6 +155,30 @@ def in_worker() -> bool:
     return bool(worker.mode == worker_module.WORKER_MODE)
 
 
+def in_actor() -> bool:
+    return in_worker() and not worker.actor_id.is_nil()
+
+
+def own_actor() -> Any:
+    """The instance."""
+    return worker.actors[worker.actor_id]
+
+
+def is_rays_own_job() -> bool:
+    """The dashboard's, for one."""
+    return worker.connected and _is_internal(worker.current_cluster_and_job)
+
+
+@functools.lru_cache(maxsize=1)
+def _is_internal(_job: object) -> bool:
+    return str(worker.namespace).startswith("_ray_internal_")
+
+
+def serves_the_cluster(module: str) -> bool:
+    """Whether a detached actor of that module is for all jobs, and not the one that started it."""
+    return module.startswith(("ray.", "ray_pg_resize."))
+
+
 def worker_id() -> str:
     return str(worker.core_worker.get_worker_id().hex())
 
@@ -171,9 +197,18 @@ def native_group_id() -> str:
     return str(worker.core_worker.get_placement_group_id().hex())
 
 
-def bundle_tag(group_id: str, index: int) -> str:
-    """The name of a resource with no units, by which a lease tells its tasks where they are."""
-    return f"bundle_group_{index}_{group_id}"
+def bundle_tag(holder: str, index: int) -> str:
+    """The name of a resource with no units, by which a lease tells its tasks where they are.
+
+    The holder is the group's id, or in a job's WORK group the lease's own.
+    """
+    return f"bundle_group_{index}_{holder}"
+
+
+def read_tag(name: str) -> tuple[str, int]:
+    """The holder and the index. The first is empty unless it is a tag."""
+    found = re.fullmatch(r"bundle_group_(\d+)_(\w+)", name)
+    return (found[2], int(found[1])) if found else ("", -1)
 
 
 def job_id() -> str:
@@ -185,11 +220,15 @@ def keep_standard_output_from_drivers() -> None:
     print(f"{LOG_PREFIX_JOB_ID}{ray.JobID.nil().hex()}", flush=True)
 
 
-def tagged_index() -> int | None:
-    for name, units in worker.core_worker.resource_ids().items():
-        if not units and name.startswith("bundle_group_"):
-            return int(name.split("_")[2])
-    return None
+def own_tag() -> tuple[str, int] | None:
+    tags = (read_tag(name) for name, n in worker.core_worker.resource_ids().items() if not n)
+    return next((each for each in tags if each[0]), None)
+
+
+def own_job_lease() -> bytes:
+    """Its id, or nothing unless this is a task in a job's WORK group. Any thread may ask."""
+    holder = (own_tag() or ("",))[0]
+    return bytes.fromhex(holder) if len(holder) > _GROUP_ID_DIGITS else b""
 
 
 def correct_retry_notices(sign: str) -> None:

@@ -88,6 +88,11 @@ def max_retries(options: Options) -> int:
     return int(os.environ.get("RAY_TASK_MAX_RETRIES", 3) if given is None else given)
 
 
+def spills(node_affinity: Any) -> bool:
+    """Whether its work goes elsewhere when the node is merely busy."""
+    return bool(node_affinity._spill_on_unavailable)
+
+
 def captures_by_default() -> bool:
     return bool(worker.should_capture_child_tasks_in_placement_group)
 
@@ -112,6 +117,10 @@ def name_of(target: Any) -> str:
     if isinstance(target, RemoteFunction):
         return str(target._function.__name__)
     return str(target.__ray_metadata__.class_name)
+
+
+def module_of(cls: Any) -> str:
+    return str(cls.__ray_metadata__.actor_creation_function_descriptor.module_name)
 
 
 def with_body(function: Any, tag: str, wrap: Callable[[Any], Any]) -> Any:

@@ -3,7 +3,7 @@
 #: Here rather than in metadata, which a runtime environment's py_modules leaves behind.
 RELEASE = "0.3.0"
 #: A process and the service must have the same. Raise it with any change to what they exchange.
-PROTOCOL = 3
+PROTOCOL = 4
 
 #: With the protocol in each method's path, no call of another protocol is ever answered.
 SERVICE_NAME = f"ray_pg_resize.v{PROTOCOL}.ResizeService"
@@ -18,6 +18,7 @@ BROKER_ACTOR_NAME = "ray-pg-resize-broker"
 BROKER_KEY = b"broker"
 BROKER_PORT_VARIABLE = "RAY_PG_RESIZE_BROKER_PORT"
 INSTALL_VARIABLE = "RAY_PG_RESIZE_INSTALL"
+JOB_VARIABLE = "RAY_PG_RESIZE_JOB"
 QUEUE_VARIABLE = "RAY_PG_RESIZE_QUEUE"
 DEFAULT_QUEUE = "default"
 

@@ -33,6 +33,15 @@ def make_group_id(str random, str job_id, bint managed):
     return MakeGroupId(random, job_id, managed)
 
 
+def work_group_of(str job_id):
+    """It begins with the job's id, by which people name it."""
+    return MakeGroupId(job_id + "0000", job_id, False)
+
+
+def is_work_group(str id):
+    return KindOf(id) == IdKind.kAnchor and id == work_group_of(id[-8:])
+
+
 cdef string ours(str id) except *:
     if KindOf(id) == IdKind.kForeign:
         raise ValueError(f"{id!r} is not the id of a resizable placement group")

@@ -35,6 +35,11 @@ def inheriting(value: Any) -> Any:
     return _Call("ray_pg_resize.submission.context:distrust_ids", activating(value))
 
 
+def in_a_job(value: Any, limit: dict[str, float]) -> Any:
+    """Unpickles as ``value``, in a worker whose own work then counts against its job's settings."""
+    return _Call("ray_pg_resize.activation:arrive_in_a_job", value, limit)
+
+
 def entering(members: Any) -> Any:
     """Unpickles as None, in an actor that then knows itself to be in that snapshot."""
     return _Call("ray_pg_resize.submission.members:enter_as_actor", members)

@@ -6,7 +6,7 @@ import heapq
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from ray_pg_resize.protocol import DEFAULT_QUEUE
+from ray_pg_resize.protocol import DEFAULT_QUEUE, ids
 from ray_pg_resize.protos import records_pb2, service_pb2
 
 Decision = records_pb2.Decision
@@ -34,6 +34,13 @@ def _is_routine(decision: Decision) -> bool:
     return not decision.actor_ids and (asked_for or decision.event in _ROUTINE)
 
 
+def _is_within_a_job(decision: Decision) -> bool:
+    """A job's bundles and FIXED groups come and go with its tasks."""
+    party = decision.group
+    of_the_whole = not decision.indexes and ids.is_work_group(party.group_id)
+    return party.name == f"job-{party.job_id}" and not of_the_whole
+
+
 def _queue_of(decision: Decision) -> str:
     return decision.group.queue or DEFAULT_QUEUE * bool(decision.group.group_id)
 
@@ -47,7 +54,10 @@ class History:
     def add(self, decisions: Iterable[Decision]) -> None:
         """They are stored, and numbered in order."""
         for each in decisions:
-            (self._routine if _is_routine(each) else self._notable).add(each)
+            if not _is_routine(each):
+                self._notable.add(each)
+            elif not _is_within_a_job(each):
+                self._routine.add(each)
             self.last_number = each.number
 
     def __iter__(self) -> Iterator[Decision]:
@@ -57,7 +67,7 @@ class History:
     def matching(self, request: service_pb2.GetHistoryRequest) -> list[Decision]:
         found = [each for each in self if each.at_ms >= request.since_ms]
         if group := request.group:
-            named = [each for each in found if each.group.name == group]
+            named = [each for each in found if each.group.name in (group, f"job-{group.lower()}")]
             by_id = len(group) >= _SHORTEST_ID and not named
             start = group.lower()
             found = [e for e in found if e.group.group_id.startswith(start)] if by_id else named

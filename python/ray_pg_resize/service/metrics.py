@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
+from ray_pg_resize import jobs
 from ray_pg_resize.bundle import BundleState, counts_of, queues_data
 from ray_pg_resize.compat.async_gcs import AsyncGcs, GcsError
 from ray_pg_resize.protos import records_pb2, service_pb2
@@ -179,6 +180,7 @@ class Metrics:
                 for summary in reply.list_groups.groups
                 if summary.group.state != records_pb2.GroupRecord.REMOVED
             ]
+            live = jobs.folded(live)
             self._by_group.update(live)
             self._by_queue.update(
                 (await self._host.request(service_pb2.ListQueuesRequest())).queues

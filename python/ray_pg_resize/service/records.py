@@ -13,7 +13,7 @@ from ray_pg_resize._core import shared_form
 from ray_pg_resize.protos import records_pb2
 from ray_pg_resize.service.history import History
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 #: No value that this release stores is much larger.
 PIECE_BYTES = 1 << 20
 
@@ -31,6 +31,8 @@ def _oldest_format_for(message: records_pb2.Entries) -> int:
     changes = [change for entry in message.entries for change in entry.changes]
     bundles = [bundle for change in changes for bundle in change.bundles]
     groups = [change.group for change in changes]
+    if any(each.settings.role for each in groups):
+        return 9
     if any(each.sharing.queue for each in groups) or any(
         entry.queues.queues for entry in message.entries
     ):

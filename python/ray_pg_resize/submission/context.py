@@ -6,6 +6,7 @@ import contextlib
 import functools
 from typing import Any, TypeVar
 
+import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -72,8 +73,9 @@ def current_bundle() -> tuple[str, int] | None:
     """The group and index of the bundle that this code runs in. A Serve replica has none."""
     carrier = process.native_group_id()
     if ids.kind_of(carrier) != ids.CARRIER:
-        index = process.tagged_index() if ids.kind_of(carrier) == ids.ANCHOR else None
-        return None if index is None else (carrier, index)
+        tag = process.own_tag() if ids.kind_of(carrier) == ids.ANCHOR else None
+        # A job's task goes from bundle to bundle.
+        return None if tag is None or ids.is_work_group(carrier) else (carrier, tag[1])
     found = ids.group_of(carrier), ids.number_of(carrier)
     if _sent_inherited_work:
         found = _bundle_of(carrier, process.current_work())
@@ -114,8 +116,8 @@ def ours(group: object) -> str | None:
     return group_id_of(group)
 
 
-def target_of(options: Options) -> tuple[str, Any] | None:
-    """The group or snapshot, and the index, that a submission is for, by Ray's own rules."""
+def _group_options(options: Options) -> tuple[Any, Any, bool]:
+    """The group that a submission names, its index, and whether it goes to its parent's instead."""
     strategy = options.get("scheduling_strategy")
     if strategy is None:
         group = options.get("placement_group", "default")
@@ -125,13 +127,23 @@ def target_of(options: Options) -> tuple[str, Any] | None:
         group, index = strategy.placement_group, strategy.placement_group_bundle_index
         capture = strategy.placement_group_capture_child_tasks
     else:
-        return None
+        return None, -1, False
     if not isinstance(group, str):
-        group_id = ours(group)
-        return None if group_id is None else (group_id, index)
-    if not process.in_worker() or not (
-        submission.captures_by_default() if capture is None else capture
-    ):
-        return None
-    parent = current_group_id()
-    return None if parent is None else (parent, index)
+        return group, index, False
+    if not process.in_worker():
+        return None, index, False
+    return None, index, submission.captures_by_default() if capture is None else capture
+
+
+def target_of(options: Options) -> tuple[str, Any] | None:
+    """The group or snapshot, and the index, that a submission is for, by Ray's own rules."""
+    group, index, captured = _group_options(options)
+    group_id = current_group_id() if captured else ours(group)
+    return None if group_id is None or ids.is_work_group(group_id) else (group_id, index)
+
+
+def group_named_by(options: Options) -> PlacementGroup | None:
+    """The group of any kind that a submission is for."""
+    group, _, captured = _group_options(options)
+    group = ray.util.get_current_placement_group() if captured else group
+    return None if group is None or group.is_empty else group

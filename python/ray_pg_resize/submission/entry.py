@@ -90,6 +90,35 @@ def _is_unplaced(group: CachedGroup, index: int, wish: Wish) -> bool:
     return not group.view.node(index) and wishes.has_a_home(group.view, wish)
 
 
+def _answering_to(group: CachedGroup, index: int) -> int | None:
+    """In a FIXED group, the newest bundle with that index, if any."""
+    if index == -1 or not group.is_fixed:
+        return None
+    if not group.view.answering_to([index]):
+        group.refresh()
+    return max(group.view.answering_to([index]), default=None)
+
+
+def _bind_to_the_named(claim: Claim, index: int, wish: Wish, may_wait: bool) -> int | None:
+    """None if the actor must wait for that bundle instead."""
+    group = claim.group
+    while True:
+        newest = _answering_to(group, index)
+        now = index if newest is None else newest
+        if _awaits_arrival(group, now, wish, claim.cls) and may_wait:
+            return None
+        # A replacement is dropped if the bundle that it was for is spared.
+        if now != index and not group.view.node(now) and may_wait:
+            return None
+        try:
+            claim.bind(now)
+        except errors.InvalidBundleIndexError:
+            if _answering_to(group, index) == newest:
+                raise
+        else:
+            return now
+
+
 def _must_match(group: CachedGroup, wish: Wish, what: str) -> list[int]:
     """The bundles that will do, for choosy work that is bound at the call."""
     labels = session.current().labels_of
@@ -113,6 +142,7 @@ def submit_task(
     function, group, index, wish = _resolve(given, options, group_id, index, need)
     waits = (
         index == -1
+        or _answering_to(group, index) is not None
         or _awaits_arrival(group, index, wish, given)
         or (_is_unplaced(group, index, wish) and not options.get("label_selector"))
     )
@@ -128,6 +158,7 @@ def submit_task(
     if index == -1 and wish.is_choosy:
         index = group.view.best_among(need, _must_match(group, wish, submission.name_of(given)))
         options = routing.without_selectors(options)
+    index = _answering_to(group, index) or index
     index = binding.bind(group, index, need, lambda: submission.name_of(function))
     return routing.submit_bound(function, args, kwargs, options, group, index, need)
 
@@ -142,14 +173,16 @@ def create_actor(
     need = _view.Need(submission.actor_resources(options)[0])
     cls, group, index, wish = _resolve(cls, options, group_id, index, need)
     may_wait = _may_wait(cls, options) and waiting_actors.can_wait(options)
-    if index != -1 and not (_awaits_arrival(group, index, wish, cls) and may_wait):
+    if index != -1:
         claim = Claim(group, cls, options)
-        claim.bind(index)
-        return claim.create_bound(index, args, kwargs)
+        if (named := _bind_to_the_named(claim, index, wish, may_wait)) is not None:
+            return claim.create_bound(named, args, kwargs)
     claim = Claim(group, cls, routing.without_selectors(options))
     if not may_wait:
         among = _must_match(group, wish, claim.name) if wish.is_choosy else []
         return claim.create_bound(claim.any_bundle(among), args, kwargs)
     if (free := claim.bind_if_free(wish)) is not None:
         return claim.create_bound(free, args, kwargs)
+    brokered.check(group, wish, claim.name)
+    brokered.sent_to(group)
     return waiting_actors.current().add(claim, wish._replace(is_actor=True), args, kwargs)

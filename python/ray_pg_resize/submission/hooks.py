@@ -17,11 +17,11 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_pg_resize.compat import process, submission
+from ray_pg_resize.compat import libraries, process, submission
 from ray_pg_resize.compat.redirect import Redirect
 from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protocol import CUT_OFF, ids
-from ray_pg_resize.submission import members
+from ray_pg_resize.submission import job, members
 from ray_pg_resize.submission.context import current_group_id, group_id_of, ours, target_of
 
 #: Makes a ResizablePlacementGroup or a snapshot from its PlacementGroupID.
@@ -41,6 +41,13 @@ def _entry() -> ModuleType:
     return entry
 
 
+@functools.cache
+def _job_work() -> ModuleType:
+    from ray_pg_resize.submission import job_work
+
+    return job_work
+
+
 def describe(remote: Any) -> tuple[Any, Options]:
     """The function or actor class, and the options, that ``.options()`` keeps hidden."""
     token = _describing.set(True)
@@ -55,6 +62,8 @@ def _route_task(function: Any, args: Any, kwargs: Any, options: Options) -> Any:
     if _describing.get():
         return function, options
     target = target_of(options)
+    if target is None and job.is_on():
+        return _job_work().submit_task(function, args, kwargs, options)
     # Ray Client's server unpickles the group, and so routes the call in turn.
     if target is None or process.is_ray_client():
         return submission.submit_task(function, args, kwargs, **options)
@@ -65,6 +74,8 @@ def _route_actor(cls: Any, args: Any, kwargs: Any, options: Options) -> Any:
     if _describing.get():
         return cls, options
     target = target_of(options)
+    if target is None and job.is_on():
+        return _job_work().create_actor(cls, args, kwargs, options)
     if target is None or process.is_ray_client():
         return submission.create_actor(cls, args, kwargs, **options)
     return _entry().create_actor(cls, args, kwargs, options, *target)
@@ -72,6 +83,8 @@ def _route_actor(cls: Any, args: Any, kwargs: Any, options: Options) -> Any:
 
 def _whole_group_id(native_id: Any) -> Any:
     group_id = current_group_id()
+    if ids.is_work_group(group_id or native_id.hex()):
+        return ray.PlacementGroupID.nil()
     return native_id if group_id is None else ray.PlacementGroupID.from_hex(group_id)
 
 
@@ -158,3 +171,4 @@ def activate(make_handle: MakeHandle) -> None:
             process.correct_retry_notices(CUT_OFF)
             submission.route_submissions(_route_task, _route_actor)
             _active = True
+            libraries.adapt_to_resizable_groups(group_id_of)

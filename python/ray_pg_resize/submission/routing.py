@@ -15,15 +15,15 @@ from ray_pg_resize.client.cached_group import CachedGroup
 from ray_pg_resize.compat import process, submission
 from ray_pg_resize.compat.submission import Options
 from ray_pg_resize.protocol import pickles
-from ray_pg_resize.submission import tracker
+from ray_pg_resize.submission import job, tracker
 
 
 class _Exports:
     """This is how the package comes to be active in a worker whose code never imports it."""
 
     def __init__(self) -> None:
-        self._own = submission.Exports(pickles.activating)
-        self._inherited = submission.Exports(pickles.inheriting)
+        self._own = submission.Exports(lambda value: job.carrying(pickles.activating(value)))
+        self._inherited = submission.Exports(lambda value: job.carrying(pickles.inheriting(value)))
         process.before_disconnect(self._own.clear)
         process.before_disconnect(self._inherited.clear)
 

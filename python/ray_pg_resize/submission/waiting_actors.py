@@ -23,7 +23,7 @@ from ray_pg_resize.client import broker_link, session, wishes
 from ray_pg_resize.client.wishes import Wish
 from ray_pg_resize.compat import creation, leases, process, signals, submission, tasks
 from ray_pg_resize.errands import Errands
-from ray_pg_resize.submission import brokered, routing
+from ray_pg_resize.submission import routing
 from ray_pg_resize.submission.claims import Claim
 
 logger = logging.getLogger("ray_pg_resize")
@@ -65,8 +65,6 @@ class WaitingActors(Errands):
     def add(self, claim: Claim, wish: Wish, args: Any, kwargs: Any) -> Any:
         """Returns the actor's handle."""
         group, options = claim.group, dict(claim.options)
-        brokered.check(group, wish, claim.name)
-        brokered.sent_to(group)
         self._session.broker.labels(wish.terms(), group.id)  # It starts the broker.
         if options.get("name") is None:
             options.update(name=f"waiting-{uuid.uuid4().hex}", namespace=protocol.NAMESPACE)

@@ -83,7 +83,9 @@ class Core {
                          cluster_,   poller_,     natives_, placer_,   usage_,
                          lifecycle_, candidates_, yields_,  backfill_, reads_};
   QueueHandler queue_handler_{shared_, journal_, placer_.admission(), lifecycle_, meter_};
-  Router router_{context_, groups_, usage_, reads_, resizes_, node_drains_, queue_handler_};
+  JobHandler job_handler_{shared_, placer_.precedence(), usage_};
+  Router router_{context_, groups_,      usage_,         reads_,
+                 resizes_, node_drains_, queue_handler_, job_handler_};
 };
 
 }  // namespace rpg

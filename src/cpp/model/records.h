@@ -110,8 +110,19 @@ inline std::string QueueOf(const GroupRecord& group) {
   return SharingOf(group).queue.value_or(kDefaultQueue);
 }
 
+// Whether its work knows nothing of bundles that come and go, and the job is named in its place.
+inline bool IsAJobsOwn(const GroupSettings& settings) {
+  return settings.role == Role::kWork || settings.role == Role::kFixed;
+}
+inline std::string NameOf(const GroupSettings& settings) {
+  return IsAJobsOwn(settings) ? "job-" + settings.job_id : settings.name;
+}
+inline uint32_t OriginOf(const BundleRecord& record) {
+  return record.origin.value_or(record.index);
+}
+
 inline Party PartyOf(const GroupRecord& group) {
-  return {group.id, group.settings.name, PriorityOf(group), group.settings.job_id,
+  return {group.id, NameOf(group.settings), PriorityOf(group), group.settings.job_id,
           SharingOf(group).queue.value_or("")};
 }
 

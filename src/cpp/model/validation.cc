@@ -71,12 +71,16 @@ std::string CheckQueueName(const std::string& name) {
          ": a name has 1 to 100 bytes, with no control character and no space at either end.";
 }
 
+std::string CheckQuota(const std::string& name, double amount) {
+  return name == "object_store_memory" ? "no bundle can reserve 'object_store_memory'"
+                                       : CheckResource(name, amount);
+}
+
 std::string CheckQueue(const Queue& queue) {
   for (const auto& [key, amounts] :
        {std::pair("guarantee", &queue.guarantee), {"limit", &queue.limit}}) {
     for (const auto& [name, amount] : *amounts) {
-      std::string why = CheckResource(name, amount);
-      if (name == "object_store_memory") why = "no bundle can reserve 'object_store_memory'";
+      const std::string why = CheckQuota(name, amount);
       if (!why.empty()) return "in its " + std::string(key) + ", " + why;
     }
   }
@@ -121,6 +125,10 @@ std::string CheckSettings(const GroupSettings& settings) {
   if (!IsStrategy(settings.strategy)) {
     return "Invalid strategy: it must be PACK, SPREAD, STRICT_PACK or STRICT_SPREAD.";
   }
+  if (settings.role < Role::kAlone || settings.role > Role::kResizable ||
+      (settings.role != Role::kAlone && !settings.manager.empty())) {
+    return "Invalid role: it is unknown, or the group has a manager.";
+  }
   if (settings.name.size() > kLongestName) return "Invalid name: it is longer than 1024 bytes.";
   if (settings.manager.size() > kLongestName) return "Invalid manager: it is too long.";
   if (!settings.manager_actor_id.empty() && !IsHex(settings.manager_actor_id, 32)) {
@@ -164,6 +172,13 @@ std::string CheckSharing(const Sharing& sharing) {
       offered && (offered->indexes.size() > kMostBundles ||
                   !std::is_sorted(offered->indexes.begin(), offered->indexes.end()))) {
     return "Invalid offered: it must have at most 10000 indexes, in rising order.";
+  }
+  if (const auto& limit = sharing.limit) {
+    if (limit->resources.size() > kMostKeys)
+      return "Invalid limit: it names more than 64 resources.";
+    for (const auto& [name, amount] : limit->resources) {
+      if (auto why = CheckQuota(name, amount); !why.empty()) return "Invalid limit: " + why + ".";
+    }
   }
   return sharing.queue ? CheckQueueName(*sharing.queue) : "";
 }

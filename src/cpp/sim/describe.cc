@@ -21,7 +21,7 @@ struct Describer {
         "GetGroup",    "ListGroups",      "WaitReady",     "UseBundle",   "ClaimBundle",
         "Explain",     "TransferBundles", "FindBundle",    "MoveBundles", "Configure",
         "Preview",     "Survey",          "DrainNode",     "ResumeNode",  "SetQueues",
-        "ListQueues",  "TakeUsage"};
+        "ListQueues",  "TakeUsage",       "GetJob"};
     return Op(kNames[request.body.index()], request.call);
   }
   std::string operator()(const Abandon& abandon) { return Op("abandon", abandon.call); }

@@ -108,8 +108,10 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
   CheckDecisions(entry);
   for (const auto& [id, victim] : ousted_) CheckOusting(tables_.at(id), victim);
   ousted_.clear();
-  for (const auto& [id, record] : std::exchange(admitted_, {}))
-    CheckAdmission(tables_.at(id), record);
+  for (const auto& [id, record] : std::exchange(admitted_, {})) {
+    if (!queues_.empty()) CheckAdmission(tables_.at(id), record);
+    CheckJobsLimit(tables_.at(id), record);
+  }
   for (const auto& [id, heir] : std::exchange(arrivals_, {})) CheckArrival(id, heir, step_ms);
   for (const Change& change : entry.changes) {
     if (!change.bundles.empty()) CheckStrategy(tables_.at(change.group.id));
@@ -129,8 +131,19 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
                                    IsPreemptible(table.group) != IsPreemptible(change.group))) {
     unsettled_ms_ = mandate.step_ms;
   }
+  const auto limit_of = [](const GroupRecord& group) {
+    return SharingOf(group).limit.value_or(JobLimit{}).resources;
+  };
+  if (table.group.version != 0 && limit_of(table.group) != limit_of(change.group))
+    limit_set_ms_ = mandate.step_ms;
   table.group = change.group;
   table.removal_asked |= !gcs_.Registered(id);
+  // What is asked of a job is asked of all its groups.
+  const Table* work = WorkGroupOf(table.group);
+  table.removal_asked |=
+      work != nullptr && (work->removal_asked || !gcs_.Registered(work->group.id));
+  const bool configured =
+      id == mandate.configured || (work != nullptr && work->group.id == mandate.configured);
   if ((table.group.state == GroupState::kRemoved || table.group.closing) && !table.removal_asked) {
     return world_.Fail(id + " was removed, but nobody asked");
   }
@@ -163,7 +176,7 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
     if (!snapshot) ExpectDecision(id, row.record, *record, mandate.step_ms);
     if (record->succeeds) table.successors.insert(record->index);
     if (record->generation != row.record.generation) CheckRenewal(carrier_id, row.record);
-    if (mandate.notice_s && id == mandate.configured) ShortenNotice(row, *record, mandate);
+    if (mandate.notice_s && configured) ShortenNotice(row, *record, mandate);
     if (!TakesWork(record->state)) CheckEnd(table, row, *record, mandate);
     const bool arrives = IsAt(row.record, TransferStage::kArriving) && record->transfer &&
                          !IsAt(*record, TransferStage::kArriving);
@@ -179,7 +192,7 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
       const bool is_new = table.replacements.count(record->index) == 0
                               ? !record->transfer || !row.record.nominated_nodes.empty()
                               : record->replaces && !IsMove(*record);
-      if (is_new && !queues_.empty()) admitted_.emplace_back(id, *record);
+      if (is_new) admitted_.emplace_back(id, *record);
     }
 
     Tally(table, row.record, -1);
@@ -227,6 +240,7 @@ void Ledger::Append(Table& table, const BundleRecord& record, Mandate& mandate) 
     mandate.added.push_back(record.index);
     mandate.resized.insert(*record.spec);
   }
+  if (record.replaces || !record.origin) CheckOrigin(table, record);
   if (!record.reused_carrier.empty()) CheckReuse(table.group.id, record);
   expected_.emplace(Event::kAdded, table.group.id, record.index);
   BundleRecord fresh = record;

@@ -2,6 +2,8 @@
 // lets them change only as the request that caused the change asked.
 #pragma once
 
+#include <functional>
+
 #include "model/ids.h"
 #include "sim/gcs.h"
 #include "sim/work.h"
@@ -51,6 +53,13 @@ class Ledger {
   // The row of a carrier's bundle, unless it is removed, never was, or has another id by now.
   const Row* LiveRow(const std::string& carrier_id) const;
 
+  // These two are in job_rules.cc. The second adds the specs, unless they `are_counted` already, to
+  // the job's live bundles that pass the test.
+  using RowTest = std::function<bool(const GroupRecord&, const BundleRecord&)>;
+  const Table* WorkGroupOf(const GroupRecord& group) const;
+  bool ExceedsJobsLimit(const GroupRecord& group, const std::vector<const BundleSpec*>& specs,
+                        bool are_counted, const RowTest& counts) const;
+
   // As the core had measured it, in the step whose entry is stored next. A run settles only if that
   // comes to be right.
   Resources capacity;
@@ -89,6 +98,9 @@ class Ledger {
   void CheckAdmission(const Table& table, const BundleRecord& record);
   std::string WhyNotReclaimable(const Table& table, const BundleRecord& victim) const;
   bool GuardsMoreThanItsGuarantee(const Table& table, const BundleRecord& victim) const;
+  // These are in job_rules.cc.
+  void CheckJobsLimit(const Table& table, const BundleRecord& record);
+  void CheckOrigin(const Table& table, const BundleRecord& record);
   // These are in history.cc.
   void ExpectDecision(const std::string& group_id, const BundleRecord& before,
                       const BundleRecord& record, int64_t step_ms);
@@ -117,7 +129,7 @@ class Ledger {
   std::map<std::string, Cordon> cordons_;
   std::vector<Queue> queues_;
   // When the queues last changed, or how a group counts in them.
-  int64_t unsettled_ms_ = 0;
+  int64_t unsettled_ms_ = 0, limit_set_ms_ = 0;
   // The group and index that each transferred carrier went to last.
   std::map<std::string, std::pair<std::string, uint32_t>> heirs_;
   // Within one entry: the bundles that have stopped waiting for a transfer.

@@ -1,4 +1,5 @@
-// simulate [--seeds N] [--first S] [--large | --contests] [--queues] [--trace] [--keep-going]
+// simulate [--seeds N] [--first S] [--large | --contests] [--queues] [--jobs] [--trace]
+// [--keep-going]
 #include <unistd.h>
 
 #include <chrono>
@@ -36,6 +37,8 @@ int main(int argc, char** argv) {
       options.contests = true;
     } else if (flag == "--queues") {
       options.queues = true;
+    } else if (flag == "--jobs") {
+      options.jobs = true;
     } else if (flag == "--trace") {
       options.trace = true;
     } else if (flag == "--keep-going") {
@@ -43,8 +46,8 @@ int main(int argc, char** argv) {
     } else if ((flag != "--seeds" && flag != "--first") || ++i == argc ||
                !ParseNumber(argv[i], flag == "--seeds" ? seeds : first)) {
       std::fputs(
-          "usage: simulate [--seeds N] [--first S] [--large | --contests] [--queues] [--trace] "
-          "[--keep-going]\n",
+          "usage: simulate [--seeds N] [--first S] [--large | --contests] [--queues] [--jobs] "
+          "[--trace] [--keep-going]\n",
           stderr);
       return 2;
     }

@@ -544,20 +544,53 @@ QUEUE_MUTANTS = {
     ),
     "never-mix-victims": ("core/policy/entitlement.cc", "if (!beyond_share_) return", "return"),
     "let-ray-pass-a-limit": ("core/placement/ray_queue.cc", "batch.quota.competes ||", ""),
-    "show-what-is-beyond-a-limit": ("core/placement/ray_queue.cc", "batch.quota.shown;", "true;"),
+    "show-what-is-beyond-a-limit": (
+        "core/placement/ray_queue.cc",
+        "= batch.quota.shown &&",
+        "= true &&",
+    ),
     "transfer-round-a-limit": (
         "core/requests/resize_handler.cc",
-        "CheckTransferToQueue(*group, *to, SumOf(bundles))",
-        "std::string()",
+        "{CheckTransferToQueue, CheckTransferToJob}",
+        "{CheckTransferToJob}",
     ),
     "configure-round-a-limit": (
         "core/requests/resize_handler.cc",
-        "why = CheckChangeOfQueue(queues_, *group, request.sharing);",
+        "why = CheckChangeOfQueue(queues_, groups, request.sharing);",
         "",
     ),
     "forget-queues-on-restart": ("core/state/journal.cc", "group.OpenAccount(queues_);", ""),
 }
-MUTANTS |= QUEUE_MUTANTS
+# These are tried with --jobs.
+JOB_MUTANTS = {
+    "ignore-a-jobs-limit": (
+        "core/placement/admission.cc",
+        "if (BarsForItsJob(batch)) return true;",
+        "",
+    ),
+    "let-ray-place-beyond-a-jobs-limit": (
+        "core/placement/ray_queue.cc",
+        " || batch.job_quota.competes ||",
+        " ||",
+    ),
+    "forget-a-jobs-groups-on-restart": (
+        "core/lifecycle/lifecycle.cc",
+        "if ((group.settings().role == Role::kWork) == work_groups) JoinJob(group);",
+        "if (group.settings().role == Role::kWork && work_groups) JoinJob(group);",
+    ),
+    "keep-a-jobs-first-limit": (
+        "core/state/group.cc",
+        "if (has_new_limit) job_->limit = changes.limit->resources;",
+        "",
+    ),
+    "forget-the-old-index-at-a-second-replacement": (
+        "core/state/group.cc",
+        "record.origin = OriginOf(At(replaces->index).record);",
+        "record.origin = replaces->index;",
+    ),
+}
+MUTANTS |= QUEUE_MUTANTS | JOB_MUTANTS
+FLAGS = dict.fromkeys(QUEUE_MUTANTS, ("--queues",)) | dict.fromkeys(JOB_MUTANTS, ("--jobs",))
 
 
 def compile_file(root, source):
@@ -580,9 +613,9 @@ def link(root, program):
     subprocess.run(["g++", *root.glob("**/*.o"), "-o", root / program], check=True)
 
 
-def simulate(program, first, seeds, queues):
+def simulate(program, first, seeds, flags):
     """Returns the first failure, as "seed N failed ...", or None."""
-    command = [program, "--first", str(first), "--seeds", str(seeds), *["--queues"] * queues]
+    command = [program, "--first", str(first), "--seeds", str(seeds), *flags]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     return run.stdout.splitlines()[0] if run.returncode else None
 
@@ -598,8 +631,8 @@ def try_mutant(root, name, seeds):
     link(root, "mutant")
     path.write_text(text)
     compiled.write_bytes(sound)
-    failure = simulate(root / "mutant", 1, seeds, name in QUEUE_MUTANTS)
-    if failure and simulate(root / "sound", failure.split()[1], 1, name in QUEUE_MUTANTS):
+    failure = simulate(root / "mutant", 1, seeds, FLAGS.get(name, ()))
+    if failure and simulate(root / "sound", failure.split()[1], 1, FLAGS.get(name, ())):
         sys.exit(f"The unchanged code fails too, so this proves nothing: {failure}")
     return failure
 

@@ -1,7 +1,6 @@
 // The queues as the stored tables show them, for the rules about them.
 #pragma once
 
-#include <functional>
 #include <set>
 
 #include "sim/fair_shares.h"
@@ -13,10 +12,11 @@ double AmountOf(const BundleSpec& spec, const std::string& resource);
 
 class QueueBooks {
  public:
-  using Test = std::function<bool(const GroupRecord&, const BundleRecord&)>;
+  using Test = Ledger::RowTest;
 
   QueueBooks(const Ledger& ledger, Resources capacity);
 
+  const Ledger& ledger() const { return ledger_; }
   const std::set<std::string>& named() const { return named_; }
   bool Name(const BundleSpec& spec) const;
   const Queue& SettingsOf(const GroupRecord& group) const;

@@ -132,7 +132,11 @@ void NoteWhoWaits(const Stage& stage, const Table& table, RayLine& line) {
     if (record.succeeds && stage.gcs.Placed(CarrierOf(table.group.id, record))) continue;
     line.highest = std::max(line.highest, priority);
     const bool plain = record.spec->parts == std::vector<Part>{{{{"CPU", 1}}, {}}};
-    if (plain && sizes[record.batch] == 1 && !IsConstrained(table.group.settings) &&
+    const auto all = [](auto&, auto&) { return true; };
+    if (plain && sizes[record.batch] == 1 &&
+        !stage.ledger.ExceedsJobsLimit(table.group, {record.spec.get()}, /*are_counted=*/true,
+                                       all) &&
+        !IsConstrained(table.group.settings) &&
         IsOpen(stage, stage.gcs.raylets().at(stage.head_id))) {
       line.highest_for_cpus = std::max(line.highest_for_cpus, priority);
     }

@@ -10,30 +10,38 @@ Quota QuotaFor(const QueueBooks& books, const GroupRecord& group, const BundleRe
   const bool may_pass =
       (moves && first.replaces->drain_timeout_s <= books.SettingsOf(group).max_notice_s) ||
       first.succeeds || HasInherited(first);
+  const auto others = [&](const QueueBooks::Test& counts) {
+    return [&, counts](const GroupRecord& of, const BundleRecord& each) {
+      return counts(of, each) && !(of.id == group.id && each.batch == first.batch &&
+                                   each.node_ids.empty() && !each.used);
+    };
+  };
+  const auto is_charged = [&](const GroupRecord& of, const BundleRecord& each) {
+    return books.HasRoom(of, each) || each.batch == kMovedBatch || each.succeeds ||
+           HasInherited(each) || (IsMove(each) && each.replaces->node_drains);
+  };
+  const auto judge = [&](const auto& exceeds) {
+    quota.barred |= is_new && exceeds(others(QueueBooks::Stays)) && !may_pass;
+    quota.may_be_barred |= is_new && exceeds(others(is_charged));
+    quota.is_short |= is_new && exceeds(others([](auto&, auto&) { return true; }));
+  };
+  judge([&](const QueueBooks::Test& counts) {
+    return books.ledger().ExceedsJobsLimit(group, batch, /*are_counted=*/false, counts);
+  });
+  quota.may_be_outranked = quota.is_short;
   for (const auto& name : books.named()) {
     double need = 0;
     for (const BundleSpec* spec : batch) need += AmountOf(*spec, name);
     if (need == 0) continue;
     quota.may_be_outranked = true;
-    const auto exceeds = [&](const QueueBooks::Test& counts) {
-      const auto is_other = [&](const GroupRecord& of, const BundleRecord& each) {
-        return counts(of, each) && !(of.id == group.id && each.batch == first.batch &&
-                                     each.node_ids.empty() && !each.used);
-      };
+    judge([&](const QueueBooks::Test& counts) {
       const auto is_fixed = [&](const GroupRecord& of, const BundleRecord& each) {
-        return is_other(of, each) && !IsPreemptible(of);
+        return counts(of, each) && !IsPreemptible(of);
       };
-      return is_new &&
-             (need + books.Sum(group, name, is_other) > books.LimitOf(group, name) + kSlip ||
-              (!IsPreemptible(group) && need + books.Sum(group, name, is_fixed) >
-                                            books.ShareOf(group, name).guarantee + kSlip));
-    };
-    quota.barred |= exceeds(QueueBooks::Stays) && !may_pass;
-    quota.may_be_barred |= exceeds([&](const GroupRecord& of, const BundleRecord& each) {
-      return books.HasRoom(of, each) || each.batch == kMovedBatch || each.succeeds ||
-             HasInherited(each) || (IsMove(each) && each.replaces->node_drains);
+      return need + books.Sum(group, name, counts) > books.LimitOf(group, name) + kSlip ||
+             (!IsPreemptible(group) && need + books.Sum(group, name, is_fixed) >
+                                           books.ShareOf(group, name).guarantee + kSlip);
     });
-    quota.is_short |= exceeds([](auto&, auto&) { return true; });
   }
   return quota;
 }

@@ -1,4 +1,4 @@
-// What the queues mean for a batch that still waits once all is quiet.
+// What the queues and its job's limit mean for a batch that still waits once all is quiet.
 #pragma once
 
 #include "sim/queue_books.h"

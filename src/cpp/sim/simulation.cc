@@ -24,7 +24,7 @@ void Storm(Stage& stage) {
   if (!stage.large)
     stage.host.tuning = {random.Pick<size_t>({2, 4, 100}), random.Pick<int64_t>({2000, 20000}),
                          random.Pick<int64_t>({2000, 10000}), random.Pick<size_t>({1, 4})};
-  stage.shares = random.Chance(0.5) || stage.queues;
+  stage.shares = random.Chance(0.5) || stage.queues || stage.jobs;
   if (!stage.large && random.Chance(0.2)) stage.host.tuning.looks_in_a_pass = 2;
   stage.host.tuning.ids_before_reuse = random.Pick<size_t>({1, SIZE_MAX});
   stage.cordons = random.Chance(0.25);
@@ -69,8 +69,10 @@ void Calm(Stage& stage) {
 Result Simulate(uint64_t seed, const Options& options) {
   Stage stage(seed, options.large, options.trace);
   stage.queues = options.queues;
+  stage.jobs = options.jobs;
   try {
-    const bool is_contest = !options.large && stage.world.random.Chance(options.contests ? 1 : 0.1);
+    const bool is_contest =
+        !options.large && !options.jobs && stage.world.random.Chance(options.contests ? 1 : 0.1);
     is_contest ? Contest(stage) : Storm(stage);
     Calm(stage);
   } catch (const std::exception& error) {
@@ -96,7 +98,7 @@ std::string OverItsCeiling(const std::map<std::string, uint64_t>& notes, uint64_
 std::string ReplayCommand(uint64_t seed, const Options& options) {
   return "bazel/run run //src/cpp/sim:simulate -- --seeds 1 --first " + std::to_string(seed) +
          (options.large ? " --large" : "") + (options.contests ? " --contests" : "") +
-         (options.queues ? " --queues" : "") + " --trace";
+         (options.queues ? " --queues" : "") + (options.jobs ? " --jobs" : "") + " --trace";
 }
 
 }  // namespace rpg::sim

@@ -12,6 +12,7 @@ struct Options {
   bool trace = false;     // Prints every input and effect.
   bool contests = false;  // Only those, where otherwise one seed in ten is one.
   bool queues = false;    // Queues are set.
+  bool jobs = false;      // Most groups belong to a job that has a limit.
 };
 
 struct Result {

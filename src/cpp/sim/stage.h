@@ -29,13 +29,14 @@ struct Stage {
   bool shares = false;   // Whether groups have priorities.
   bool cordons = false;  // Whether nodes are emptied for maintenance.
   bool queues = false;   // Whether groups are in queues.
+  bool jobs = false;     // Whether most are of a job that has a limit.
   World world;
   Gcs gcs{world};
   Work work;
   Ledger ledger{world, gcs, work};
   Host host{world, gcs, work, ledger};
   std::deque<Client> clients;
-  std::string head_id;
+  std::string head_id, work_group_id;
   std::vector<std::string> node_ids, group_ids;
 };
 

@@ -54,6 +54,30 @@ Sharing AnySharing(Stage& stage) {
   return sharing;
 }
 
+JobLimit AnyLimit(Random& random) {
+  JobLimit limit;
+  if (random.Chance(0.9)) limit.resources["CPU"] = random.Between(0, 16) / 2.0;
+  if (random.Chance(0.2)) limit.resources["GPU"] = random.Between(0, 1);
+  return limit;
+}
+
+void CreateJob(Stage& stage) {
+  GroupSettings settings;
+  settings.role = Role::kWork;
+  Sharing sharing = AnySharing(stage);
+  sharing.limit = AnyLimit(stage.world.random);
+  sharing.queue.reset();
+  const size_t before = stage.group_ids.size();
+  Create(stage, settings, {}, sharing);
+  if (stage.group_ids.size() > before) stage.work_group_id = stage.group_ids.back();
+}
+
+// As the job's own processes do, it asks only once it has seen that the job is there.
+bool HasAJob(Stage& stage) {
+  const auto it = stage.ledger.tables().find(stage.work_group_id);
+  return it != stage.ledger.tables().end() && it->second.group.state == GroupState::kCreated;
+}
+
 void CreateAnyGroup(Stage& stage) {
   Random& random = stage.world.random;
   GroupSettings settings;
@@ -65,6 +89,8 @@ void CreateAnyGroup(Stage& stage) {
   if (settings.strategy == Strategy::kStrictPack && random.Chance(0.3)) {
     settings.soft_target_node_id = random.Pick(stage.node_ids);
   }
+  if (stage.jobs && HasAJob(stage) && settings.manager.empty() && random.Chance(0.8))
+    settings.role = random.Pick<Role>({Role::kFixed, Role::kResizable});
   auto bundles = random.Chance(0.5) ? AnyBatch(stage, settings) : std::vector<BundleSpec>{};
   if (!stage.shares) return Create(stage, settings, std::move(bundles));
   // Room is short sooner if some groups are large.
@@ -103,6 +129,7 @@ void ActOn(Stage& stage, Client& client, const View& view) {
     client.Call(Preview{
         id, AddBundles{id, "", "", 0, AnyBatch(stage, view.group().settings)}, {}, manager});
     client.Call(Survey{});
+    if (stage.jobs) client.Call(GetJob{stage.work_group_id, true});
   } else if (dice < -17) {
     Sharing sharing = AnySharing(stage);
     if (sharing.queue && random.Chance(0.7)) sharing.queue.reset();
@@ -112,6 +139,7 @@ void ActOn(Stage& stage, Client& client, const View& view) {
         if (random.Chance(0.5)) sharing.offered->indexes.push_back(each);
       }
     }
+    if (id == stage.work_group_id && random.Chance(0.5)) sharing.limit = AnyLimit(random);
     client.Call(Configure{id, request_id, manager, since, sharing});
   } else if (dice < -12) {
     std::vector<int64_t> indexes{index};
@@ -128,7 +156,10 @@ void ActOn(Stage& stage, Client& client, const View& view) {
     for (int i = 0; i < 3 && (to == id || IsManaged(to)); ++i) to = random.Pick(stage.group_ids);
     client.Call(TransferBundles{id, request_id, since, indexes, to, drain_s});
   } else if (dice < 24) {
-    client.Call(AddBundles{id, request_id, manager, since, AnyBatch(stage, view.group().settings)});
+    AddBundles add{id, request_id, manager, since, AnyBatch(stage, view.group().settings)};
+    while (id == stage.work_group_id && add.first_choices.size() < add.bundles.size())
+      add.first_choices.push_back(random.Chance(0.5) ? "" : random.Pick(stage.node_ids));
+    client.Call(add);
   } else if (dice < 44) {
     std::vector<int64_t> indexes{index};
     if (random.Chance(0.3)) indexes.push_back(AnyIndex(random, view));
@@ -168,6 +199,10 @@ void Create(Stage& stage, const GroupSettings& settings, std::vector<BundleSpec>
 }
 
 void CreateGroups(Stage& stage) {
+  if (stage.jobs) {
+    CreateJob(stage);
+    stage.world.RunFor(stage.world.random.Between(0, 1000));
+  }
   for (auto i = stage.world.random.Between(1, 3) + stage.shares; i > 0; --i) CreateAnyGroup(stage);
   if (!stage.large) return;
   GroupSettings settings;

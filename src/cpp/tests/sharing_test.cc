@@ -163,6 +163,40 @@ TEST_F(Victims, ButNotBelowMinBundlesIfTheirActorsMustRestartThere) {
   EXPECT_EQ(group().SuccessorOf(2), 3u);
 }
 
+class StartingVictim : public Victims {
+ protected:
+  void SetUp() override {
+    Victims::SetUp();
+    Set({{}, {}, 2, /*notice_s=*/1});
+    for (uint32_t index : {0, 1, 2})
+      actors_.push_back({ActorId('1' + index), false, CarrierId(kGroup, index), {}, true});
+    Restart();
+    Recount(actors_);
+    Works({});
+    RivalAsks({Cpus(1)});
+    After(1000);
+  }
+  std::string Read(bool starting) {
+    actors_[2].starting = starting;
+    Tell(ActorList{UINT64_MAX, {actors_[2]}});
+    return Table();
+  }
+
+  std::vector<ActorInfo> actors_;
+};
+
+TEST_F(StartingVictim, KeepsItsCarrierUntilItsActorHasAWorker) {
+  EXPECT_TRUE(Has(Read(/*starting=*/true), "2:DRAINING"));
+  EXPECT_FALSE(Has(Read(/*starting=*/false), "2:DRAINING"));
+}
+
+TEST_F(StartingVictim, GoesAllTheSameAfterTenSeconds) {
+  After(9000);
+  EXPECT_TRUE(Has(Read(/*starting=*/true), "2:DRAINING"));
+  After(1000);
+  EXPECT_FALSE(Has(Table(), "2:DRAINING"));
+}
+
 TEST_F(Victims, GetTheCarrierBackThatTheirPreemptorLetsGoOf) {
   RivalAsks({Cpus(1)});
   Works({});

@@ -75,6 +75,18 @@ TEST(Simulation, KeepsTheRulesOfQueues) {
   for (const char* rare : rares) EXPECT_TRUE(reached(rare)) << rare;
 }
 
+TEST(Simulation, KeepsAJobWithinItsLimit) {
+  std::map<std::string, uint64_t> notes;
+  for (uint64_t seed = 1; seed <= kSeeds / 5; ++seed) {
+    const Options jobs{false, false, false, /*queues=*/seed % 2 == 0, true};
+    const Result result = Simulate(seed, jobs);
+    ASSERT_EQ(result.failure, "") << "Replay: " << ReplayCommand(seed, jobs);
+    for (const auto& [what, count] : result.notes) notes[what] += count;
+  }
+  for (const char* rare : {"job's bundle admitted", "bundle back under its old index"})
+    EXPECT_GT(notes[rare], 0u) << rare;
+}
+
 TEST(Simulation, ReplaysASeedExactly) {
   const auto trace = [] {
     testing::internal::CaptureStdout();

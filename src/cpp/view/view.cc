@@ -200,6 +200,20 @@ std::vector<uint32_t> View::Indexes(bool with_draining) const {
   return indexes;
 }
 
+std::vector<uint32_t> View::AnsweringTo(const std::vector<uint32_t>& indexes) const {
+  const std::set<uint32_t> named(indexes.begin(), indexes.end());
+  std::set<uint32_t> found;
+  for (uint32_t index : named) {
+    if (slots_.count(index) != 0) found.insert(index);
+  }
+  if (group_.settings.role == Role::kFixed) {
+    for (const auto& [index, slot] : slots_) {
+      if (named.count(OriginOf(slot.record)) != 0) found.insert(index);
+    }
+  }
+  return {found.begin(), found.end()};
+}
+
 std::vector<uint32_t> View::Busy() const {
   std::vector<uint32_t> busy;
   for (const auto& [index, count] : work_) {

@@ -65,8 +65,10 @@ class View {
   // Whether a bundle that takes work is large enough.
   bool CouldHold(const Resources& need) { return chooser_.Choose(need).has_value(); }
   bool AnyCouldHold(const Resources& need, const std::vector<uint32_t>& indexes) const {
-    return std::any_of(indexes.begin(), indexes.end(),
-                       [&](uint32_t index) { return !chooser_.Among(need, {index}).empty(); });
+    const auto holds = [&](uint32_t index) { return !chooser_.Among(need, {index}).empty(); };
+    if (std::any_of(indexes.begin(), indexes.end(), holds)) return true;
+    const std::vector<uint32_t> all = AnsweringTo(indexes);
+    return std::any_of(all.begin(), all.end(), holds);
   }
   // The bundles in that state that are large enough, in order.
   std::vector<uint32_t> LargeEnough(const Resources& need, BundleState state) const;
@@ -75,6 +77,8 @@ class View {
   // Null unless the bundle is live.
   const BundleRecord* Find(int64_t index) const;
   std::vector<uint32_t> Indexes(bool with_draining) const;
+  // The live bundles that answer to those indexes, in order. In a FIXED group replacements do too.
+  std::vector<uint32_t> AnsweringTo(const std::vector<uint32_t>& indexes) const;
   std::vector<uint32_t> Busy() const;
   // For a report's field of that name.
   uint64_t ClearVersion() const;

@@ -7,26 +7,63 @@ namespace {
 constexpr int64_t kEvictionMs = 10000;
 // The same for one that its owner has removed, and may be waiting to see gone.
 constexpr int64_t kHandBackMs = 3000;
+// For a victim's actors to get their workers, after its deadline.
+constexpr int64_t kWorkerStartMs = 10000;
 constexpr size_t kRemovedGroupsKept = 100;
 
 }  // namespace
+
+const Job* Lifecycle::FindJob(const std::string& job_id) const {
+  const auto it = jobs_.find(job_id);
+  return it == jobs_.end() ? nullptr : it->second.get();
+}
+
+std::vector<Group*> Lifecycle::GroupsUnder(Group& group) {
+  std::vector<Group*> groups{&group};
+  if (group.settings().role != Role::kWork) return groups;
+  for (const auto& id : group.job()->group_ids) {
+    if (id != group.id() && !groups_.at(id).record().closing) groups.push_back(&groups_.at(id));
+  }
+  return groups;
+}
+
+void Lifecycle::JoinJob(Group& group) {
+  const GroupSettings& settings = group.settings();
+  if (settings.role == Role::kAlone || group.removed()) return;
+  if (settings.role == Role::kWork) {
+    const JobLimit limit = SharingOf(group.record()).limit.value_or(JobLimit{});
+    jobs_[settings.job_id] = std::make_shared<Job>(Job{group.id(), {}, limit.resources});
+  }
+  if (const auto job = jobs_.find(settings.job_id); job != jobs_.end()) group.JoinJob(job->second);
+}
 
 Group& Lifecycle::Create(const CreateGroup& request) {
   GroupRecord record;
   record.id = request.group_id;
   record.settings = request.settings;
   record.sharing = request.sharing;
+  if (record.settings.role > Role::kWork) {
+    const Group& work = groups_.at(jobs_.at(record.settings.job_id)->work_group_id);
+    record.sharing = Changed(SharingOf(work.record()), request.sharing.value_or(Sharing{}));
+    record.sharing->limit.reset();
+  }
   Group& group = groups_.try_emplace(request.group_id, context_, std::move(record)).first->second;
   group.OpenAccount(queues_);
+  JoinJob(group);
   group.SetState(request.bundles.empty() ? GroupState::kCreated : GroupState::kPending);
   auto& sharing = context_.Decide(Event::kGroupCreated, PartyOf(group.record())).sharing;
-  if ((sharing = request.sharing)) sharing->offered.reset();
+  if ((sharing = group.record().sharing)) sharing->offered.reset();
   Watch(group);
   AddBatch(group, request.bundles);
   return group;
 }
 
 void Lifecycle::Recover() {
+  for (bool work_groups : {true, false}) {
+    for (auto& [id, group] : groups_) {
+      if ((group.settings().role == Role::kWork) == work_groups) JoinJob(group);
+    }
+  }
   for (auto& [id, group] : groups_) Recover(group);
   placer_.carriers().Requeue();
   for (auto& [id, group] : groups_) RecoverTransfers(group);
@@ -73,6 +110,13 @@ void Lifecycle::AddBatch(Group& group, const std::vector<BundleSpec>& specs) {
   for (const auto& spec : specs)
     bundles.push_back(&group.Append(spec, batch, {}, {}, usage_.ids().Take(group)));
   placer_.Add(group, bundles);
+}
+
+void Lifecycle::AddAlone(Group& group, const BundleSpec& spec, const std::string& first_choice) {
+  const uint32_t index = group.record().next_index;
+  AddBatch(group, {spec});
+  if (!first_choice.empty())
+    placer_.batches().Of(group, group.At(index)).batch->first_choice = {first_choice};
 }
 
 std::pair<Group*, Bundle*> Lifecycle::PeerOf(const Group& group, const Bundle& bundle) {
@@ -279,11 +323,17 @@ std::vector<uint32_t> Lifecycle::Shrink(Group& group, const std::vector<uint32_t
     }
     changed.push_back(index);
   }
+  // Its tasks turn over quickly, and what waits below its limit should not lose time at each turn.
+  if (group.settings().role == Role::kWork && !placer_.batches().all().empty())
+    placer_.batches().wants_snapshot = true;
   return changed;
 }
 
 void Lifecycle::Remove(Group& group) {
   if (group.removed()) return;
+  for (Group* other : GroupsUnder(group)) {
+    if (other != &group) Remove(*other);
+  }
   for (auto& [index, bundle] : group.bundles()) {
     if (bundle.record.state == BundleState::kRemoved) continue;
     if (!group.record().closing) MarkRequested(group, bundle);
@@ -294,6 +344,8 @@ void Lifecycle::Remove(Group& group) {
     return group.MarkClosing();
   }
   closing_.erase(group.id());
+  if (group.job() != nullptr) group.job()->group_ids.erase(group.id());
+  if (group.settings().role == Role::kWork) jobs_.erase(group.settings().job_id);
   group.SetState(GroupState::kRemoved);
   context_.Decide(Event::kGroupRemoved, PartyOf(group.record()));
   removed_groups_.push_back(group.id());
@@ -326,12 +378,35 @@ int64_t Lifecycle::NextWake() const {
   return drain_deadlines_.empty() ? kNever : std::get<0>(*drain_deadlines_.begin());
 }
 
-void Lifecycle::EndDrains() {
-  while (NextWake() <= context_.now_ms) {
-    const auto [deadline, id, index] = *drain_deadlines_.begin();
-    Group& group = groups_.at(id);
-    Expire(group, *group.Find(index));
+void Lifecycle::ExpireOverdue() {
+  auto overdue = std::exchange(overdue_, {});
+  for (const auto& [drain, op] : overdue) {
+    const auto& [deadline, id, index] = drain;
+    Group* group = FindGroup(groups_, id);
+    const Bundle* bundle = group == nullptr ? nullptr : group->FindLive(index);
+    if (bundle != nullptr && bundle->record.drain_deadline_ms == deadline)
+      drain_deadlines_.insert(drain);
   }
+  while (NextWake() <= context_.now_ms) {
+    const auto drain = *drain_deadlines_.begin();
+    const auto& [deadline, id, index] = drain;
+    Group& group = groups_.at(id);
+    Bundle& bundle = *group.Find(index);
+    const auto [it, is_new] = overdue.emplace(drain, context_.last_op);
+    if (IsOusted(bundle.record) && !IsLeaving(bundle.record) &&
+        context_.now_ms - deadline < kWorkerStartMs &&
+        usage_.actors().AwaitWorkers(group, bundle, it->second)) {
+      if (is_new) usage_.actors().ReadAwaited(group, bundle);
+      overdue_.insert(*it);
+      drain_deadlines_.erase(drain);
+    } else {
+      Expire(group, bundle);
+    }
+  }
+}
+
+void Lifecycle::EndDrains() {
+  ExpireOverdue();
   auto dirty = usage_.TakeDirty();
   dirty.insert(context_.unpublished.begin(), context_.unpublished.end());
   for (const auto& id : dirty) {

@@ -22,6 +22,12 @@ class Lifecycle {
         placer_(placer),
         usage_(usage) {}
 
+  // Null unless the job has a WORK group that is not removed.
+  const Job* FindJob(const std::string& job_id) const;
+  // Those that a change to the group applies to: all the job's for a WORK group, or else itself.
+  std::vector<Group*> GroupsUnder(Group& group);
+
+  // A job's group has the job's settings, where the request gives none.
   Group& Create(const CreateGroup& request);
   // Takes up the groups that were loaded from the store.
   void Recover();
@@ -32,6 +38,8 @@ class Lifecycle {
     context_.Because({Origin::kOwnerGone}, [&] { Remove(group); });
   }
   void AddBatch(Group& group, const std::vector<BundleSpec>& specs);
+  // A batch of one, which goes on that node if it names one that has room.
+  void AddAlone(Group& group, const BundleSpec& spec, const std::string& first_choice);
   // Removes the bundles, or drains them for up to `drain_s`. Returns those that this changed.
   std::vector<uint32_t> Shrink(Group& group, const std::vector<uint32_t>& indexes, double drain_s);
   // Drains a READY bundle, and adds a bundle to `to` that then inherits its carrier.
@@ -65,6 +73,7 @@ class Lifecycle {
 
  private:
   void Watch(const Group& group);
+  void JoinJob(Group& group);
   void Recover(Group& group);
   void RecoverTransfers(Group& group);
   void Drain(Group& group, Bundle& bundle, BundleRecord record, int64_t deadline_ms);
@@ -73,6 +82,8 @@ class Lifecycle {
   void HandBack(Group& group, Bundle& bundle);
   // The bundle's time is up. Its work ends with its carrier, unless another bundle is to have that.
   void Expire(Group& group, Bundle& bundle);
+  // Expires the bundles whose deadlines have passed, once none of a victim's actors is starting.
+  void ExpireOverdue();
   void Evict(Group& group, Bundle& bundle);
   void OnDrained(Group& group, Bundle& bundle);
   void Remove(Group& group, Bundle& bundle, TransferStage for_heir = TransferStage::kLost);
@@ -85,7 +96,10 @@ class Lifecycle {
   Placer& placer_;
   Usage& usage_;
   std::set<std::tuple<int64_t, std::string, uint32_t>> drain_deadlines_;
-  std::multimap<std::string, std::string> managed_;  // Live groups, by their manager's actor.
+  // The ones that have passed and wait for actors, each with the last op before it passed.
+  std::map<std::tuple<int64_t, std::string, uint32_t>, uint64_t> overdue_;
+  std::multimap<std::string, std::string> managed_;   // Live groups, by their manager's actor.
+  std::map<std::string, std::shared_ptr<Job>> jobs_;  // By Ray's id.
   std::set<std::string> closing_;
   std::deque<std::string> removed_groups_;
 };

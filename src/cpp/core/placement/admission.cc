@@ -40,6 +40,7 @@ Resources SumOf(const std::vector<Bundle*>& bundles) {
 // What is free, and what resizable groups have.
 void Admission::Measure() {
   sound_ = true;
+  ShowWithinJobsLimits();
   if (queues_.empty()) return;
   std::vector<Resources> by_node;
   for (const Node& node : cluster_.nodes()) {
@@ -179,11 +180,15 @@ void Admission::ShareOutTheQuota(const Account& account, std::vector<Applicant>&
       bar = BarOn(batch, each.asked, shown.charged, shown.fixed);
     if ((batch.quota.shown = !bar || bar.kind == Bar::kCapacity)) add(shown, each, each.asked, 1);
   }
+  const auto applies = [](const Applicant& each) { return !each.barred && !each.asked.empty(); };
+  const bool several = std::count_if(applicants.begin(), applicants.end(), applies) > 1;
   for (const Applicant& each : applicants) {
-    if (each.barred || each.asked.empty()) continue;
+    if (!applies(each)) continue;
     add(all, each, each.asked, -1);
-    each.batch->quota.competes =
-        static_cast<bool>(BarOn(*each.batch, each.asked, all.charged, all.fixed));
+    // A move may pass the limit, but not wait in Ray with the quota that another batch needs.
+    each.batch->quota.competes = static_cast<bool>(
+        several ? BarFor(account, each.asked, all.charged, is_fixed(each) ? &all.fixed : nullptr)
+                : BarOn(*each.batch, each.asked, all.charged, all.fixed));
     add(all, each, each.asked, 1);
     if (each.batch->quota.competes && !each.in_line.empty())
       batches_.dirty.insert(each.batch->rank);
@@ -215,8 +220,46 @@ void Admission::RankInOrder(const Account& account, const std::vector<Applicant>
   }
 }
 
+// The first in order are shown to the autoscaler, as far as the limit goes.
+void Admission::ShowWithinJobsLimits() {
+  std::map<const Job*, Resources> shown;
+  for (auto& [rank, batch] : batches_.all()) {
+    const Job* job = batch.group.job();
+    if (job == nullptr || job->limit.empty()) continue;
+    Resources& total = shown.try_emplace(job, job->charged).first->second;
+    Resources asked;
+    for (const Bundle* member : batches_.Unplaced(batch)) {
+      if (!batch.group.ChargeFor(*member).charged && NeedsAdmission(batch.group, *member))
+        asked.Add(member->shape->whole().resources);
+    }
+    total.Add(asked);
+    if (!(batch.job_quota.shown = job->Exceeded(asked, total).empty())) total.Add(asked, -1);
+  }
+}
+
+// While the job wants more than it may have, Ray must place none of it by itself.
+bool Admission::BarsForItsJob(Batch& batch) const {
+  batch.job_quota.competes = false;
+  const Job* job = batch.group.job();
+  if (job == nullptr || job->limit.empty()) return false;
+  Resources asked, total = job->charged, wanted = job->wanted;
+  for (const Bundle* member : batches_.Unplaced(batch)) {
+    if (!NeedsAdmission(batch.group, *member)) continue;
+    const Resources& resources = member->shape->whole().resources;
+    const Charge charge = batch.group.ChargeFor(*member);
+    asked.Add(resources);
+    if (!charge.in_line) total.Add(resources);
+    if (!charge.in_line && !charge.demand) wanted.Add(resources);  // The new end of a move.
+  }
+  const std::string over = job->Exceeded(asked, total);
+  if (!over.empty()) batch.bar = {Bar::kJobLimit, over};
+  batch.job_quota.competes = batch.bar || !job->Exceeded(asked, wanted).empty();
+  return static_cast<bool>(batch.bar);
+}
+
 bool Admission::Bars(Batch& batch) const {
   batch.bar = {};
+  if (BarsForItsJob(batch)) return true;
   // The default queue's guarantee is not known before the first snapshot.
   if (queues_.empty() || batch.CountUnplaced() == 0 || !cluster_.NewerThan(0)) return false;
   if (batch.quota.kept) return static_cast<bool>(batch.bar = batch.quota.kept);

@@ -1,5 +1,5 @@
-// Applies the queues to the batches that wait: it ranks them, and bars those that their queues may
-// not have. With no queues set it does nothing.
+// Applies the queues and the jobs' limits to the batches that wait: it ranks them, and bars those
+// that a queue or a job may not have.
 #pragma once
 
 #include "core/placement/precedence.h"
@@ -35,6 +35,8 @@ class Admission : SchedulerPart {
   };
 
   Applicant ApplicantFor(Batch& batch) const;
+  bool BarsForItsJob(Batch& batch) const;
+  void ShowWithinJobsLimits();
   void ShareOutTheQuota(const Account& account, std::vector<Applicant>& applicants);
   void RankInOrder(const Account& account, const std::vector<Applicant>& applicants);
 

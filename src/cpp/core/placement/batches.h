@@ -148,7 +148,7 @@ struct Batch {
       phase{};
   std::set<uint32_t> members{};
   std::array<size_t, 9> carriers{};      // How many members are in each Carrier state.
-  std::set<std::string> first_choice{};  // The nodes that a move was asked to go to.
+  std::set<std::string> first_choice{};  // The nodes that it was asked to go to.
   Reservation reservation{};
   InQueue queue{};
   Reach reach{};
@@ -165,6 +165,10 @@ struct Batch {
     bool competes = false, shown = true;
     Bar kept{};
   } quota{};
+  // The same for its job's limit.
+  struct {
+    bool competes = false, shown = false;
+  } job_quota{};
   Bar bar{};
   bool held_back = false;  // It would fit, but for room that is kept for another.
   bool lost_room = false;

@@ -186,7 +186,7 @@ std::vector<Explanation> ExplainWaiting(const Group& group, const ClusterCache& 
       continue;
     }
     if (const Bar& bar = assignment.batch->bar; bar && !assignment.batch->Preempts()) {
-      note(index, shape, {Obstacle::kQueue, InWords(bar, *group.account()) + "."});
+      note(index, shape, {Obstacle::kQueue, InWords(bar, group) + "."});
       continue;
     }
     if (assignment.batch->held_back) {

@@ -110,7 +110,9 @@ bool Precedence::Outranked(const Rank& rank, const Shape& shape) {
     Batch& batch = it->second;
     const size_t with_room = batch.Count(Carrier::kPlanned) + batch.Count(Carrier::kCreating) +
                              batch.Count(Carrier::kLanded) + batch.Count(Carrier::kHeld);
-    if (batch.Is<phase::New>() || with_room == batch.members.size()) continue;
+    if (batch.Is<phase::New>() || with_room == batch.members.size() ||
+        batch.bar.kind == Bar::kJobLimit)
+      continue;
     const Reach& reach = ReachOf(batch);
     for (const auto& each : reach.shapes) {
       learnt_.rivals.try_emplace({each, reach.missing, reach.stranger, batch.rank.queue},

@@ -43,7 +43,7 @@ void RayQueue::Forgo(Batch& batch) {
 }
 
 bool RayQueue::KeepsOut(Batch& batch) {
-  return batch.bar || batch.quota.competes ||
+  return batch.bar || batch.quota.competes || batch.job_quota.competes ||
          context_.now_ms < batches_.Of(batch.group).expects_heirs_until_ms ||
          precedence_.StandsAside(batch);
 }
@@ -183,8 +183,8 @@ bool RayQueue::Wait(Batch& batch, const Demand& demand) {
 
 void RayQueue::WaitOutOfLine(Batch& batch) {
   Leave(batch);
-  // The autoscaler must buy no node for what a queue may not have.
-  batch.queue.unshown = batch.quota.shown;
+  // The autoscaler must buy no node for what a queue or a job may not have.
+  batch.queue.unshown = batch.quota.shown && (!batch.job_quota.competes || batch.job_quota.shown);
 }
 
 void RayQueue::StandProbe(Batch& batch, const Demand& demand) {

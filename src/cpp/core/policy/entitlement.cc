@@ -56,6 +56,12 @@ std::string InWords(const Bar& bar, const Account& account) {
          ". A preemptible group may borrow more";
 }
 
+std::string InWords(const Bar& bar, const Group& group) {
+  if (bar.kind != Bar::kJobLimit) return InWords(bar, *group.account());
+  return "job " + group.settings().job_id + " would be above its limit of " +
+         Number(group.job()->limit.at(bar.resource)) + " " + Quoted(bar.resource);
+}
+
 Tier TierOf(const Account& account, const Resources& need, const Resources& total) {
   ShareOut(account.queues);
   if (AnyOf(need, [&](auto& name) { return total.Get(name) > account.share.Get(name); }))

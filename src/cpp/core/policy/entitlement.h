@@ -15,7 +15,7 @@ enum class Tier {
   kUnranked,
 };
 
-// Why a queue may not have more, even if there is room.
+// Why a queue or a job may not have more, even if there is room.
 struct Bar {
   enum Kind {
     kNone,
@@ -23,6 +23,7 @@ struct Bar {
     kGuarantee,  // The group is not preemptible,
     kCapacity,   // and is in the default queue, whose guarantee grows with the cluster.
     kKept,       // What is left of either is kept for a higher priority.
+    kJobLimit,
   };
   Kind kind = kNone;
   std::string resource{};
@@ -37,6 +38,8 @@ Bar BarFor(const Account& account, const Resources& more, const Resources& charg
 Bar BarFor(const Group& group, const Resources& more);
 // Such as "queue 'batch' would be above its limit of 8 'GPU'".
 std::string InWords(const Bar& bar, const Account& account);
+// The same for any bar of the group.
+std::string InWords(const Bar& bar, const Group& group);
 // For a batch that asks for `need`, after which its queue would have `total`.
 Tier TierOf(const Account& account, const Resources& need, const Resources& total);
 // How far `total` is above the queue's share, as a part of the capacity, in the resource of `need`

@@ -22,22 +22,30 @@ std::string CheckQueueExists(const Queues& queues, const Sharing& sharing) {
          (queues.settings().size() > kMostNamed ? " and more." : ".");
 }
 
-std::string CheckChangeOfQueue(Queues& queues, const Group& group, const Sharing& changes) {
+std::string CheckChangeOfQueue(Queues& queues, const std::vector<Group*>& groups,
+                               const Sharing& changes) {
   if (queues.empty()) return "";
-  const Account& to = queues.accounts().at(changes.queue.value_or(QueueOf(group.record())));
-  const bool stays = &to == group.account(), was_preemptible = IsPreemptible(group.record());
-  const bool preemptible = changes.preemptible.value_or(was_preemptible);
-  if (stays && (preemptible || !was_preemptible)) return "";
-  Resources own;
-  for (const auto& [index, bundle] : group.bundles()) {
-    if (group.ChargeFor(bundle).charged) own.Add(bundle.shape->whole().resources);
+  std::map<const Account*, std::pair<Resources, Resources>> sums;
+  for (const Group* group : groups) {
+    const Account& to = queues.accounts().at(changes.queue.value_or(QueueOf(group->record())));
+    const bool stays = &to == group->account(), was_preemptible = IsPreemptible(group->record());
+    const bool preemptible = changes.preemptible.value_or(was_preemptible);
+    if (stays && (preemptible || !was_preemptible)) continue;
+    Resources own;
+    for (const auto& [index, bundle] : group->bundles()) {
+      if (group->ChargeFor(bundle).charged) own.Add(bundle.shape->whole().resources);
+    }
+    auto& [charged, fixed] = sums.try_emplace(&to, to.charged, to.fixed).first->second;
+    if (stays) charged.Add(own, -1);
+    const Bar bar = BarFor(to, own, charged, preemptible ? nullptr : &fixed);
+    if (bar && !(stays && bar.kind == Bar::kLimit)) {
+      return "Cannot configure a group that has " + Describe(queues.NamedPartOf(own).ToAmounts()) +
+             " so: " + InWords(bar, to) + ". Shrink the group first.";
+    }
+    charged.Add(own);
+    if (!preemptible) fixed.Add(own);
   }
-  Resources charged = to.charged;
-  if (stays) charged.Add(own, -1);
-  const Bar bar = BarFor(to, own, charged, preemptible ? nullptr : &to.fixed);
-  if (!bar || (stays && bar.kind == Bar::kLimit)) return "";
-  return "Cannot configure a group that has " + Describe(queues.NamedPartOf(own).ToAmounts()) +
-         " so: " + InWords(bar, to) + ". Shrink the group first.";
+  return "";
 }
 
 std::string CheckTransferToQueue(const Group& from, const Group& to, const Resources& resources) {

@@ -8,7 +8,8 @@ namespace rpg {
 
 // Each says why the queues refuse the request, if they do.
 std::string CheckQueueExists(const Queues& queues, const Sharing& sharing);
-std::string CheckChangeOfQueue(Queues& queues, const Group& group, const Sharing& changes);
+std::string CheckChangeOfQueue(Queues& queues, const std::vector<Group*>& groups,
+                               const Sharing& changes);
 std::string CheckTransferToQueue(const Group& from, const Group& to, const Resources& resources);
 
 class QueueHandler : SchedulerPart {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/requests/checks.h"
+#include "core/requests/job_handler.h"
 #include "core/requests/queue_handler.h"
 #include "core/requests/transfers.h"
 #include "core/sharing/reports.h"
@@ -152,6 +153,8 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
     std::string why = CheckSettings(request.settings);
     if (why.empty()) why = CheckSharing(request.sharing.value_or(Sharing{}));
     if (why.empty()) why = CheckQueueExists(queues_, request.sharing.value_or(Sharing{}));
+    if (why.empty()) why = CheckOwnsLimit(request.settings, request.sharing.value_or(Sharing{}));
+    if (why.empty()) why = CheckRole(lifecycle_, groups_, request.settings);
     if (why.empty()) why = CheckBundles(request.bundles, request.settings);
     if (why.empty() &&
         (KindOf(id) != IdKind::kAnchor || IsManaged(id) == request.settings.manager.empty())) {
@@ -178,11 +181,18 @@ void ResizeHandler::Handle(uint64_t call, const CreateGroup& request) {
 void ResizeHandler::Handle(uint64_t call, const AddBundles& request) {
   Group* group = Admit(call, request, request.manager);
   if (group == nullptr || !AdmitBatch(call, *group, request.bundles)) return;
+  const auto& choices = request.first_choices;
+  if (!choices.empty() && choices.size() != request.bundles.size()) {
+    return context_.Refuse(call, Refusal::kInvalidArgument,
+                           "Invalid first_choices: there must be one for each bundle.");
+  }
   Receipt receipt;
   receipt.request_id = request.request_id;
   receipt.first_added = group->record().next_index;
   receipt.added_count = request.bundles.size();
-  lifecycle_.AddBatch(*group, request.bundles);
+  if (choices.empty()) lifecycle_.AddBatch(*group, request.bundles);
+  for (size_t i = 0; i < choices.size(); ++i)
+    lifecycle_.AddAlone(*group, request.bundles[i], choices[i]);
   Acknowledge(call, *group, std::move(receipt), request.since);
 }
 
@@ -249,11 +259,17 @@ void ResizeHandler::Handle(uint64_t call, const Configure& request) {
   if (group == nullptr || !AdmitManager(call, *group, request.manager)) return;
   std::string why = CheckSharing(request.sharing);
   if (why.empty()) why = CheckQueueExists(queues_, request.sharing);
+  if (why.empty()) why = CheckOwnsLimit(group->settings(), request.sharing);
   if (!why.empty()) return context_.Refuse(call, Refusal::kInvalidArgument, why);
-  why = CheckChangeOfQueue(queues_, *group, request.sharing);
+  const std::vector<Group*> groups = lifecycle_.GroupsUnder(*group);
+  why = CheckChangeOfQueue(queues_, groups, request.sharing);
   if (!why.empty()) return context_.Refuse(call, Refusal::kLimit, why);
-  lifecycle_.Configure(*group, request.sharing);
-  candidates_.Notice(*group);
+  Sharing changes = request.sharing;
+  for (Group* each : groups) {
+    lifecycle_.Configure(*each, changes);
+    candidates_.Notice(*each);
+    changes.limit.reset();
+  }
   Acknowledge(call, *group, {request.request_id}, request.since);
 }
 
@@ -341,8 +357,10 @@ void ResizeHandler::Handle(uint64_t call, const TransferBundles& request) {
   if (auto why = CheckArrivals(cluster_, batches_, *to, bundles); !why.empty()) {
     return refuse(why);
   }
-  if (auto why = CheckTransferToQueue(*group, *to, SumOf(bundles)); !why.empty())
-    return context_.Refuse(call, Refusal::kLimit, cannot + ": " + why + ".");
+  for (const auto check : {CheckTransferToQueue, CheckTransferToJob}) {
+    if (auto why = check(*group, *to, SumOf(bundles)); !why.empty())
+      return context_.Refuse(call, Refusal::kLimit, cannot + ": " + why + ".");
+  }
   std::vector<const BundleSpec*> specs;
   for (const Bundle* bundle : bundles) specs.push_back(&bundle->shape->spec);
   if (!AdmitGrowth(call, {to, specs})) return;

@@ -17,7 +17,7 @@ bool Is(const Request& request) {
 
 bool Router::MustWait(const Request& request) const {
   if (!queues_.CanJudge() &&
-      (Is<SetQueues>(request) ||
+      (Is<SetQueues, GetJob>(request) ||
        (queues_.AnySet() && Is<ListQueues, Configure, TransferBundles>(request)))) {
     return true;
   }
@@ -54,6 +54,8 @@ void Router::On(const Request& request) {
           context_.Because(cause, [&] { nodes_.Handle(request.call, body); });
         } else if constexpr (kIsOneOf<Kind, SetQueues, ListQueues, TakeUsage>) {
           context_.Because(cause, [&] { queues_.Handle(request.call, body); });
+        } else if constexpr (kIsOneOf<Kind, GetJob>) {
+          jobs_.Handle(request.call, body);
         } else {
           reads_.Handle(request.call, body);
         }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/maintenance/node_drains.h"
+#include "core/requests/job_handler.h"
 #include "core/requests/queue_handler.h"
 #include "core/requests/resize_handler.h"
 
@@ -11,14 +12,15 @@ namespace rpg {
 class Router {
  public:
   Router(Context& context, const Groups& groups, const Usage& usage, ReadHandler& reads,
-         ResizeHandler& resizes, NodeDrains& nodes, QueueHandler& queues)
+         ResizeHandler& resizes, NodeDrains& nodes, QueueHandler& queues, JobHandler& jobs)
       : context_(context),
         groups_(groups),
         usage_(usage),
         reads_(reads),
         resizes_(resizes),
         nodes_(nodes),
-        queues_(queues) {}
+        queues_(queues),
+        jobs_(jobs) {}
 
   void On(const Request& request);
   void On(const Abandon& abandon);
@@ -36,6 +38,7 @@ class Router {
   ResizeHandler& resizes_;
   NodeDrains& nodes_;
   QueueHandler& queues_;
+  JobHandler& jobs_;
   std::vector<Request> waiting_;
 };
 

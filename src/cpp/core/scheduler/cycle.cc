@@ -61,7 +61,8 @@ bool Cycle::FindRoom(Batch& batch, const Backfill::Scope& kept) {
   backfill_.OnNoRoom(batch, demand, kept, candidates_.AnyFor(batch.group));
 
   // 2. Take it back from a gang that holds only part of its room, or move and preempt victims.
-  const bool decided = queue_.gathering().ReclaimFromGatherer(batch, demand) ||
+  const bool decided = batch.bar.kind == Bar::kJobLimit ||
+                       queue_.gathering().ReclaimFromGatherer(batch, demand) ||
                        precedence_.Hopeless(batch) || preemptions_.Plan(batch, demand);
   if (batch.Preempts()) return false;
   if (!decided && batch.Is<phase::New>() && allocator_.Defer(batch)) {
@@ -116,12 +117,11 @@ bool Cycle::IsKnown(Batch& batch) {
   return false;
 }
 
-// Ray restarts an actor whose carrier is removed, unless it is waiting there for its worker.
 bool Cycle::AwaitsRestarts(const Group& group, const Bundle& misplaced) {
   constexpr int64_t kLongestRestartMs = 30000;
   const Landing& landing = batches_.Of(group).landed.at(misplaced.record.index);
   return misplaced.record.used && context_.now_ms - landing.at_ms < kLongestRestartMs &&
-         actors_.AwaitRestarts(group, misplaced, landing.op);
+         actors_.AwaitWorkers(group, misplaced, landing.op);
 }
 
 // While a member is meant for a dead node, it cannot be told where its siblings may land.

@@ -48,7 +48,9 @@ bool IsMovable(const Group& group, const Batches& batches) {
   // Ray could put a sibling where a replacement is to go.
   const bool unsettled =
       placement.Unsure() || !placement.waiting.empty() || !placement.leaving.empty();
-  return IsPreemptible(group.record()) && group.settings().strategy != Strategy::kStrictPack &&
+  // To a job, a move is the same loss as a preemption.
+  return IsPreemptible(group.record()) && !IsAJobsOwn(group.settings()) &&
+         group.settings().strategy != Strategy::kStrictPack &&
          !(IsConstrained(group.settings()) && unsettled);
 }
 
@@ -76,7 +78,8 @@ void AddHoldings(Holdings& holdings, Group& group, const ClusterCache& cluster,
           (TakesWork(record.state) && notice_ms != kNever && usage.KeepsActors(group, bundle));
       if (account != nullptr) holdings.StockOf(*account);
       holdings.Add(cluster,
-                   {0, &bundle, busy, going, false, false, keeps_id, wait_ms, account, overstays});
+                   {0, &bundle, busy, going, false, false, keeps_id, wait_ms, account, overstays,
+                    IsAJobsOwn(group.settings()) && !usage.ActorsIn(group, bundle).empty()});
     };
     if (record.state == BundleState::kDraining) {
       if (record.yields && !record.yields->group_id.empty()) continue;

@@ -31,6 +31,7 @@ struct Holding {
   const Account* account = nullptr;
   // Its owner drains it for longer than a notice, which only another queue may cut short.
   bool overstays = false;
+  bool has_a_jobs_actors = false;  // Its tasks would run again, and so go first.
 };
 
 // What a queue has that is not on its way out, and how much of that is protected by min_bundles or

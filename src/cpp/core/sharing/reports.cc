@@ -14,7 +14,7 @@ class VictimList {
   void Add(const Group& group, const BundleRecord& record, DrainReason reason, bool busy = false) {
     Victims& alike = lists_[{group.id(), reason}];
     if (alike.indexes.empty())
-      alike = {group.id(), group.settings().name,        group.priority(), {}, reason, 0,
+      alike = {group.id(), NameOf(group.settings()),     group.priority(), {}, reason, 0,
                false,      PartyOf(group.record()).queue};
     alike.indexes.push_back(record.index);
     alike.busy |= busy;
@@ -50,7 +50,8 @@ void EachHeld(const Group& group, const Batches& batches, Visit visit) {
 Ground GroundOf(const Group& holder, const Resources& held, const Group& group,
                 const Entitlement& entitlement, bool all_leave, bool any_offered) {
   if (all_leave) return Ground::kLeaving;
-  if (&holder == &group) return Ground::kOwn;
+  if (&holder == &group || (IsAJobsOwn(holder.settings()) && holder.job() == group.job()))
+    return Ground::kOwn;
   if (!IsPreemptible(holder.record()) && !any_offered) return Ground::kNotPreemptible;
   if (const Account* account = holder.AccountFor(held);
       account != nullptr && account != group.account()) {
@@ -104,7 +105,7 @@ std::vector<RoomHolder> HoldersFor(const Bundle& waiting, const Group& group, co
     if (held.empty()) continue;
     taken.Add(held, -1);
     note({id,
-          holder.settings().name,
+          NameOf(holder.settings()),
           holder.priority(),
           {},
           GroundOf(holder, held, group, entitlement, all_leave, any_offered),

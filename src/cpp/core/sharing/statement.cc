@@ -223,6 +223,7 @@ void Statement::Offer(std::vector<Option>& options, size_t holding, std::optiona
   Option option{
       {holding,
        {Level::kPreempted, holdings_.HolderOf(holding).priority, held.busy, held.wait_ms}}};
+  option.loss.level.ends_a_jobs_actors = held.has_a_jobs_actors;
   const Shape& shape = *held.bundle->shape;
   if (shape.parts.size() == 1 || !node) {
     option.whole = &shape.whole().resources;

@@ -24,12 +24,12 @@ struct Level {
   bool busy = false;
   int64_t wait_ms = 0;  // At most, until its room is free.
   double excess = 0;    // Of its queue, if that is another than the batch's. See ExcessOf.
-  bool reclaimed = false, below_minimum = false;
+  bool reclaimed = false, below_minimum = false, ends_a_jobs_actors = false;
 
   // One that may never go is the last resort.
   auto Key() const {
     return std::tuple(wait_ms == kNever, fate, !reclaimed, -excess, below_minimum, priority, busy,
-                      wait_ms);
+                      ends_a_jobs_actors, wait_ms);
   }
   bool operator<(const Level& other) const { return Key() < other.Key(); }
   bool operator==(const Level& other) const { return Key() == other.Key(); }

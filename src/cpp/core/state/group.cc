@@ -97,18 +97,24 @@ std::shared_ptr<const Shape> Group::ShapeOf(const BundleRecord& record,
   return alike != shapes_.end() ? alike->second.shape : std::make_shared<const Shape>(*record.spec);
 }
 
+void Group::Recharge(const Bundle& bundle, const Charge& before) {
+  const Resources& resources = bundle.shape->whole().resources;
+  const Charge after = ChargeFor(bundle);
+  if (account_ != nullptr) account_->Shift(resources, before, after);
+  if (job_ != nullptr) job_->Shift(resources, before, after);
+}
+
 Bundle& Group::Put(BundleRecord record) {
   auto [it, added] = bundles_.try_emplace(record.index);
   Bundle& bundle = it->second;
   if (!added) Tally(bundle, -1);
-  const Charge before = added || account_ == nullptr ? Charge{} : ChargeFor(bundle);
+  const Charge before = added || !IsCounted() ? Charge{} : ChargeFor(bundle);
   bundle.shape = ShapeOf(record, bundle);
   const bool just_released = record.released && !bundle.record.released;
   record.spec = {bundle.shape, &bundle.shape->spec};
   bundle.record = std::move(record);
   Tally(bundle, 1);
-  if (account_ != nullptr)
-    account_->Shift(bundle.shape->whole().resources, before, ChargeFor(bundle));
+  if (IsCounted()) Recharge(bundle, before);
   if (just_released) released_.push_back(it->first);
   if (released_.size() > kRemovedKept) {
     Tally(bundles_.at(released_.front()), -1);
@@ -136,6 +142,8 @@ Bundle& Group::Append(const BundleSpec& spec, uint32_t batch, std::optional<Tran
   record.batch = batch;
   record.added_ms = context_.now_ms;
   record.transfer = std::move(transfer);
+  if (replaces && settings().role == Role::kFixed)
+    record.origin = OriginOf(At(replaces->index).record);
   record.replaces = std::move(replaces);
   record.reused_carrier = std::move(reused_carrier);
   Bundle& bundle = Put(std::move(record));
@@ -176,17 +184,24 @@ void Group::Note(Bundle& bundle, BundleRecord record) {
   Touch(true);
 }
 
-void Group::Configure(const Sharing& changes) {
-  Sharing sharing = SharingOf(record_);
+Sharing Changed(Sharing sharing, const Sharing& changes) {
   if (changes.priority) sharing.priority = changes.priority;
   if (changes.preemptible) sharing.preemptible = changes.preemptible;
   if (changes.min_bundles) sharing.min_bundles = changes.min_bundles;
   if (changes.notice_s) sharing.notice_s = changes.notice_s;
   if (changes.offered) sharing.offered = changes.offered;
   if (changes.queue) sharing.queue = changes.queue;
+  if (changes.limit) sharing.limit = changes.limit;
+  return sharing;
+}
+
+void Group::Configure(const Sharing& changes) {
+  const Sharing sharing = Changed(SharingOf(record_), changes);
+  const bool has_new_limit = changes.limit && changes.limit->resources != job_->limit;
+  if (has_new_limit) job_->limit = changes.limit->resources;
   const auto settings = [this] {
-    return Sharing{priority(), IsPreemptible(record_),  MinBundlesOf(record_), NoticeOf(record_),
-                   {},         SharingOf(record_).queue};
+    return Sharing{priority(), IsPreemptible(record_),   MinBundlesOf(record_),   NoticeOf(record_),
+                   {},         SharingOf(record_).queue, SharingOf(record_).limit};
   };
   const Sharing before = settings();
   const bool recount =
@@ -197,9 +212,10 @@ void Group::Configure(const Sharing& changes) {
   record_.sharing = sharing;
   if (recount) OpenAccount(account_->queues);
   if (const Sharing now = settings();
+      has_new_limit ||
       std::tie(now.priority, now.preemptible, now.min_bundles, now.notice_s, now.queue) !=
-      std::tie(before.priority, before.preemptible, before.min_bundles, before.notice_s,
-               before.queue)) {
+          std::tie(before.priority, before.preemptible, before.min_bundles, before.notice_s,
+                   before.queue)) {
     context_.Decide(Event::kSettingsChanged, PartyOf(record_)).sharing = now;
   }
   SetState(record_.state);
@@ -212,12 +228,17 @@ void Group::OpenAccount(Queues& queues) {
     account_->Shift(bundle.shape->whole().resources, {}, ChargeFor(bundle));
 }
 
+void Group::JoinJob(std::shared_ptr<Job> job) {
+  job_ = std::move(job);
+  job_->group_ids.insert(id());
+  for (const auto& [index, bundle] : bundles_)
+    job_->Shift(bundle.shape->whole().resources, {}, ChargeFor(bundle));
+}
+
 void Group::SetFooting(uint32_t index, Footing footing) {
   Bundle& bundle = bundles_.at(index);
   const Footing before = std::exchange(bundle.footing, footing);
-  if (account_ == nullptr || before == footing) return;
-  account_->Shift(bundle.shape->whole().resources, ChargeOf(record_, bundle.record, before),
-                  ChargeFor(bundle));
+  if (IsCounted() && before != footing) Recharge(bundle, ChargeOf(record_, bundle.record, before));
 }
 
 void Group::SetRest(Rest rest) {

@@ -5,7 +5,7 @@
 #include <array>
 #include <deque>
 
-#include "core/state/queues.h"
+#include "core/state/job.h"
 #include "core/state/shape.h"
 #include "core/step/context.h"
 #include "model/ids.h"
@@ -38,6 +38,8 @@ class Group {
   Account* AccountFor(const Bundle& bundle) const {
     return AccountFor(bundle.shape->whole().resources);
   }
+  // Null unless it was created in a job that has settings of its own.
+  Job* job() const { return job_.get(); }
   Charge ChargeFor(const Bundle& bundle) const {
     return ChargeOf(record_, bundle.record, bundle.footing);
   }
@@ -81,6 +83,8 @@ class Group {
   void Configure(const Sharing& changes);
   // Adds its bundles to its queue's account, which must not have them yet.
   void OpenAccount(Queues& queues);
+  // The same for its job's sums.
+  void JoinJob(std::shared_ptr<Job> job);
   void SetFooting(uint32_t index, Footing footing);
   void SetRest(Rest rest);
   void SetState(GroupState state);
@@ -105,6 +109,8 @@ class Group {
  private:
   Bundle& Put(BundleRecord record);
   void Tally(const Bundle& bundle, int sign);
+  bool IsCounted() const { return account_ != nullptr || job_ != nullptr; }
+  void Recharge(const Bundle& bundle, const Charge& before);
   std::shared_ptr<const Shape> ShapeOf(const BundleRecord& record, const Bundle& before) const;
   void Log(const Bundle& bundle);
   void NoteCause(BundleRecord& record) const;
@@ -114,6 +120,7 @@ class Group {
   Context& context_;
   GroupRecord record_;
   Account* account_ = nullptr;
+  std::shared_ptr<Job> job_;
   std::map<uint32_t, Bundle> bundles_;
   std::array<uint32_t, 5> counts_{};
   std::map<BundleSpec, std::set<uint32_t>> by_spec_;
@@ -137,6 +144,9 @@ class Group {
 inline std::string CarrierOf(const Group& group, const Bundle& bundle) {
   return CarrierOf(group.id(), bundle.record);
 }
+
+// `sharing`, with the settings that `changes` gives in place of its own.
+Sharing Changed(Sharing sharing, const Sharing& changes);
 
 using Groups = std::map<std::string, Group>;
 using Cordons = std::map<std::string, Cordon>;  // By node id.

@@ -11,7 +11,7 @@ namespace {
 
 // The settings that earlier bundles were checked against.
 auto Promises(const GroupSettings& settings) {
-  return std::tie(settings.strategy, settings.topology_label, settings.manager);
+  return std::tie(settings.strategy, settings.topology_label, settings.manager, settings.role);
 }
 
 std::string CheckGroup(const GroupRecord& group, const Group* before) {
@@ -68,6 +68,7 @@ bool SharesSoundly(const BundleRecord& record) {
 std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
                         const BundleRecord* before) {
   if (record.index >= group.next_index) return "the group never had that index";
+  if (OriginOf(record) > record.index) return "it replaces a later bundle";
   if (record.version > group.version) return "it is newer than its group";
   if (record.state < BundleState::kPending || record.state > BundleState::kRemoved) {
     return "its state is unknown";

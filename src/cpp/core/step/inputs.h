@@ -14,7 +14,8 @@ struct Request {
   uint64_t call = 0;
   std::variant<CreateGroup, AddBundles, RemoveBundles, Resize, RemoveGroup, GetGroup, ListGroups,
                WaitReady, UseBundle, ClaimBundle, Explain, TransferBundles, FindBundle, MoveBundles,
-               Configure, Preview, Survey, DrainNode, ResumeNode, SetQueues, ListQueues, TakeUsage>
+               Configure, Preview, Survey, DrainNode, ResumeNode, SetQueues, ListQueues, TakeUsage,
+               GetJob>
       body;
   std::string job_id{};  // The caller's, if it says.
 };

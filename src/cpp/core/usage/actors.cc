@@ -183,13 +183,22 @@ bool Actors::AnyMayRestart(const Group& group, const Bundle& bundle) const {
                      [&](auto& key) { return actors_.at(key).may_restart; });
 }
 
-bool Actors::AwaitRestarts(const Group& group, const Bundle& bundle, uint64_t op) {
+bool Actors::AwaitWorkers(const Group& group, const Bundle& bundle, uint64_t op) {
   bool any = AwaitsRecount(group.id());
   for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
     Actor& actor = actors_.at(key);
-    any |= actor.awaited = actor.may_restart && actor.running_op <= op;
+    const bool matters = actor.may_restart || (group.job() && actor.proof != Proof::kClaimed);
+    any |= actor.awaited = matters && actor.running_op <= op;
   }
   return any;
+}
+
+void Actors::ReadAwaited(const Group& group, const Bundle& bundle) {
+  std::vector<std::string> awaited;
+  for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
+    if (actors_.at(key).awaited) awaited.push_back(key);
+  }
+  if (!awaited.empty()) context_.effects.push_back(ReadActors{context_.NextOp(), awaited});
 }
 
 void Actors::On(const ActorList& list) {

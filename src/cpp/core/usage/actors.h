@@ -31,9 +31,13 @@ class Actors {
   void LeaveToRay(const Group& group, const Bundle& bundle);
 
   bool AnyMayRestart(const Group& group, const Bundle& bundle) const;
-  // Asks the GCS about those of them that it has not shown running since `op`. False if none is
-  // left.
-  bool AwaitRestarts(const Group& group, const Bundle& bundle, uint64_t op);
+  // Ray ends an actor for good if its carrier is removed while it waits there for its worker. That
+  // matters to one that may restart, and to any of a job's, whose error must say that it was
+  // preempted. This has the GCS asked about those that it has not shown with a worker since `op`.
+  // False if none is left.
+  bool AwaitWorkers(const Group& group, const Bundle& bundle, uint64_t op);
+  // Asks now, and not at the next check.
+  void ReadAwaited(const Group& group, const Bundle& bundle);
 
   // The group may have actors that nobody reported, so all actors are listed again.
   void Recount(const std::string& group_id);
@@ -72,7 +76,7 @@ class Actors {
     int64_t since_ms = 0;
     uint64_t since_op = 0;
     int64_t left_until_ms = 0;
-    uint64_t running_op = 0;  // The latest read that showed it running.
+    uint64_t running_op = 0;  // The latest read that showed it with a worker.
     bool awaited = false;
     bool named = false;  // The history has it.
   };

@@ -53,7 +53,7 @@ void Meter::Look() {
     holders.emplace_back(&group, std::move(held));
   }
   for (const auto& [group, held] : holders) {
-    const std::string &name = group->settings().name, queue = QueueOf(group->record());
+    const std::string name = NameOf(group->settings()), queue = QueueOf(group->record());
     const std::string label = name.empty() ? group->id().substr(0, 12) : name;
     Amounts idle = IdleIn(*group).ToAmounts();
     for (const auto& [resource, amount] : held.ToAmounts()) {

@@ -31,6 +31,10 @@ class Usage {
   bool Informed(const Group& group) const;
   // As far as the latest reports go.
   bool HasWork(const Group& group, const Bundle& bundle) const;
+  // Their ids, or other keys for those that are only about to be created.
+  const std::set<std::string>& ActorsIn(const Group& group, const Bundle& bundle) const {
+    return loads_.Of(group, bundle.record.index).actors;
+  }
   // Also false while a submitter has not returned, because it may have work anywhere, and for
   // a bundle that is arriving, whose work waits unreported at the broker or in a call.
   bool LooksIdle(const Group& group, const Bundle& bundle) const;
