@@ -138,12 +138,14 @@ class Broker:
     def update(self, table):
         self.view.apply(table, False)
 
-    def request(self, owner, lease_id, backlog):
+    def request(self, owner, lease_id, backlog, waited_s=0):
         ledger, now = self.ledger, self.world.now
         source = ledger.source(owner.key) or ledger.open_source(
             owner.key, owner.wish, pulls_arguments=False
         )
-        self.leases[lease_id] = ledger.request(source, backlog, (owner, lease_id), now)
+        self.leases[lease_id] = ledger.request(
+            source, backlog, (owner, lease_id), now - waited_s, now
+        )
         if owner.node:
             ledger.expect_lending(owner.node, now)
 

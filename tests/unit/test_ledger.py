@@ -192,6 +192,21 @@ def test_a_task_that_the_last_bundle_does_not_match_fails_rather_than_hold_its_d
     assert (task.outcome, world.bundles[0].state) == ("refused", State.REMOVED)
 
 
+def test_a_request_that_arrives_late_or_is_made_again_keeps_its_place():
+    world, tasks = world_of(1), [Task(50) for _ in range(4)]
+    world.owner().submit(tasks[0])
+    world.run(10)
+    for task, waited_s in zip(tasks[1:], (0, 2, 1), strict=True):
+        owner, lease_id = world.owner(), next(world.order)
+        owner.tasks, owner.requests = [task], {lease_id: 1}
+        world.to_broker("request", owner, lease_id, 1, waited_s)
+    for _ in range(3):
+        world.run(1)
+        world.add(1)
+    world.run(1)
+    assert bundles_of(tasks) == [0, 3, 1, 2]
+
+
 def test_repeats_are_known_whether_or_not_a_new_request_overtakes_them():
     first, overtaken = Repeats(0, 0), Repeats(0, 0)
     assert all(first.may_include(serial, at) for serial, at in ((3, 0), (4, 0.2), (5, 0.4)))

@@ -43,10 +43,12 @@ class AnyLedger(Protocol):
 class Call:
     """An owner's request, from its arrival until the lease is back. An owner may repeat it."""
 
-    __slots__ = ("cancelled", "desk", "lease", "reply", "request", "terms", "verdict")
+    __slots__ = ("cancelled", "desk", "lease", "reply", "request", "since", "terms", "verdict")
 
     def __init__(self, request: leases.Request, terms: broker_pb2.Terms) -> None:
         self.request, self.terms, self.cancelled = request, terms, False
+        #: Its place in line, whatever holds it up before a ledger hears of it.
+        self.since = time.monotonic() - terms.waited_s
         self.reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self.desk: Desk | None = None
         self.lease: AnyLease | None = None

@@ -57,7 +57,7 @@ class GroupDesk(Desk):
             wish = Wish.of(_view.Need(request.resources), call.terms)
             source = ledger.open_source(key, wish, pulls_arguments=request.pulls_arguments)
         call.desk = self
-        call.lease = lease = ledger.request(source, request.backlog, call, now)
+        call.lease = lease = ledger.request(source, request.backlog, call, call.since, now)
         self.advance()
         if lease.place is None and request.is_nested:
             ledger.expect_lending(request.owner_node, now)

@@ -18,6 +18,15 @@ class Place(NamedTuple):
     carrier: str
 
 
+def line_up(line: dict[Any, None], request: Any) -> None:
+    """Ahead of those that have waited for less time."""
+    younger = []
+    while line and next(reversed(line)).since > request.since:
+        younger.append(line.popitem())
+    line[request] = None
+    line.update(reversed(younger))
+
+
 @dataclass(eq=False, slots=True)
 class Lane:
     """The requests of one wish, from every owner."""

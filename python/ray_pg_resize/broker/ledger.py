@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
-from ray_pg_resize.broker.lanes import NOTHING, Lane, Lease, Place, Source
+from ray_pg_resize.broker.lanes import NOTHING, Lane, Lease, Place, Source, line_up
 from ray_pg_resize.broker.lookout import Lookout
 from ray_pg_resize.broker.rooms import SETTLES_IN_S, Rooms
 from ray_pg_resize.client import _view, wishes
@@ -122,9 +122,12 @@ class Ledger:
         source = self._sources[key] = Source(key, lane, pulls_arguments)
         return source
 
-    def request(self, source: Source, backlog: int, call: object, now: float) -> Lease:
-        lease, lane = Lease(source, now, call), source.lane
-        source.requests[lease] = lane.waiting[lease] = None
+    def request(
+        self, source: Source, backlog: int, call: object, since: float, now: float
+    ) -> Lease:
+        lease, lane = Lease(source, since, call), source.lane
+        source.requests[lease] = None
+        line_up(lane.waiting, lease)
         # The owner may have counted before it heard of the latest grants.
         crossed = len(lane.granted_at) - bisect.bisect(lane.granted_at, now - _CROSSES_WITHIN_S)
         source.backlog, source.told_at = max(backlog - crossed, len(source.requests)), now

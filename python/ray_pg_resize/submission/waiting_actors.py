@@ -49,6 +49,9 @@ class _Actor:
     unready: int = 0
     #: Of its latest request for room.
     lease_id: bytes = b""
+    #: When it took its place in line, and whether it has had to decline room since.
+    since: float | None = None
+    declined: bool = False
     #: What its constructor was given, and may have kept without Ray's telling this process.
     kept: dict[bytes, Any] = field(default_factory=dict)
 
@@ -100,8 +103,12 @@ class WaitingActors(Errands):
 
     def _ask(self, actor: _Actor) -> None:
         if actor in self._waiting:
-            group_id, terms = actor.claim.group.id, wishes.label_for(actor.wish.terms())
-            actor.lease_id, request = leases.own_request(group_id, actor.wish.need.amounts, terms)
+            terms, now = actor.wish.terms(), time.monotonic()
+            actor.since = actor.since or now
+            terms.waited_s = now - actor.since
+            actor.lease_id, request = leases.own_request(
+                actor.claim.group.id, actor.wish.need.amounts, wishes.label_for(terms)
+            )
             self._send(leases.REQUEST, request, functools.partial(self._answered, actor))
 
     def _send(self, method: str, request: bytes, then: Any = id) -> None:
@@ -131,13 +138,21 @@ class WaitingActors(Errands):
                     actor.claim.place(index, functools.partial(self._create, actor))
             finally:
                 self._send(leases.RETURN, leases.giving_back(lease_id))
-                if actor in self._waiting:
-                    # The room is only lent, or another actor is about to have it.
-                    self._next_round.append((actor,))
+                self._decline(actor)
         elif reply.why_final:
             self._give_up(actor, reply.why_final)
         else:
             self._ask(actor)
+
+    def _decline(self, actor: _Actor) -> None:
+        """Another actor is about to have the room, or it is only lent. So the actor keeps its
+        place, but only once: the lender may be waiting for a task that is behind it."""
+        actor.declined = not actor.declined
+        if actor.declined:
+            self._ask(actor)
+        elif actor in self._waiting:
+            actor.since = None
+            self._next_round.append((actor,))
 
     def _create(self, actor: _Actor, carrier: Any) -> str:
         gcs, task = self._session.gcs, type(actor.task)()
