@@ -53,6 +53,12 @@ TEST(Simulation, KeepsEveryPromiseUnderFaults) {
   for (const char* rare : kRare) EXPECT_TRUE(reached(rare)) << rare;
 }
 
+// In these, a younger gang's carriers are on their way to the room that an older one's probe gets.
+TEST(Simulation, KeepsAProbesRoomFromCarriersThatAreBeingCreated) {
+  for (uint64_t seed : {377104, 651872})
+    EXPECT_EQ(Simulate(seed).failure, "") << "Replay: " << ReplayCommand(seed);
+}
+
 TEST(Simulation, GivesTheRoomToTheRightBatchInEveryContest) {
   const Options contests{false, false, true};
   for (uint64_t seed = 1; seed <= kSeeds / 4; ++seed)

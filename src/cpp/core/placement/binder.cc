@@ -82,7 +82,10 @@ bool Binder::ReleaseProbe(Batch& batch) {
     batches_.wants_snapshot = true;
     return false;
   }
-  if (!queue_.ClearWay(batch, batch.queue.probe.holds) && HasPatience(batch)) return false;
+  // Carriers that were created for the same room are not in line until Ray has parked them.
+  const Footprint& room = batch.queue.probe.holds;
+  if ((!queue_.ClearWay(batch, room) || cluster_.Overbooked(room)) && HasPatience(batch))
+    return false;
   queue_.HandOver(batch);
   batch.room_deadline_ms = kNever;
   batches_.dirty.insert(batch.rank);
