@@ -59,6 +59,13 @@ TEST(Simulation, KeepsAProbesRoomFromCarriersThatAreBeingCreated) {
     EXPECT_EQ(Simulate(seed).failure, "") << "Replay: " << ReplayCommand(seed);
 }
 
+// In this one, a bundle is preempted while its move by hand waits at its queue's limit.
+TEST(Simulation, AdmitsTheSuccessorOfAMoveThatBecomesAPreemption) {
+  Options options;
+  options.queues = true;
+  EXPECT_EQ(Simulate(17700, options).failure, "") << "Replay: " << ReplayCommand(17700, options);
+}
+
 TEST(Simulation, GivesTheRoomToTheRightBatchInEveryContest) {
   const Options contests{false, false, true};
   for (uint64_t seed = 1; seed <= kSeeds / 4; ++seed)

@@ -135,7 +135,12 @@ void Yields::Oust(Group& group, Bundle& bundle, const Home* heir) {
     EndMove(group, replacement);
   } else if (TakesWork(bundle.record.state)) {
     if (MovesByHand(group, bundle)) {
-      EndMove(group, *group.Find(*std::exchange(yields.replacement, {})));
+      Bundle& replacement = *group.Find(*std::exchange(yields.replacement, {}));
+      BundleRecord record = replacement.record;
+      record.replaces.reset();
+      // A successor that replaces nothing keeps its place in the quota, and this one has none yet.
+      if (record.succeeds && !HasRoom(group, replacement)) record.replaces = {bundle.record.index};
+      group.Note(replacement, std::move(record));
     } else {
       yields.replacement =
           lifecycle_.AddReplacement(group, bundle, {bundle.record.index}).record.index;
