@@ -6,7 +6,9 @@ import random
 import pytest
 
 from ray_pg_resize.broker.repeats import Repeats
-from tests.unit.ledger_world import State, Task, World
+from ray_pg_resize.client import _view
+from ray_pg_resize.client.wishes import Wish
+from tests.unit.ledger_world import Owner, State, Task, World
 
 
 def world_of(*cpus, **options):
@@ -205,6 +207,18 @@ def test_a_request_that_arrives_late_or_is_made_again_keeps_its_place():
         world.add(1)
     world.run(1)
     assert bundles_of(tasks) == [0, 3, 1, 2]
+
+
+def test_an_actor_and_the_lease_that_held_its_room_leave_none_that_seems_lent():
+    world, second = world_of(1), Task(0)
+    need, view = _view.Need({"CPU": 1}), world.broker.view
+    Owner(world, Wish(need, is_actor=True)).submit(Task(5))
+    world.owner().submit(second)
+    world.run(0.01)
+    view.add_actor(0, need, 1)  # Its creator has claimed the room, and still has the lease.
+    world.run(4)
+    view.release(0, need)  # As when the lease is back.
+    assert not view.has_room(0, need)
 
 
 def test_repeats_are_known_whether_or_not_a_new_request_overtakes_them():

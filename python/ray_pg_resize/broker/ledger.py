@@ -174,11 +174,7 @@ class Ledger:
 
     def keep_for(self, lease: Lease, now: float) -> float:
         """How long after its return to ``end`` it, so that nothing overtakes its actor."""
-        assert lease.place is not None
-        if not lease.source.lane.wish.is_actor:
-            return 0
-        self._rooms.changes_until(lease.place.index, now + _ACTOR_ARRIVES_IN_S)
-        return _ACTOR_ARRIVES_IN_S
+        return _ACTOR_ARRIVES_IN_S if lease.source.lane.wish.is_actor else 0
 
     def end(self, lease: Lease, now: float) -> None:
         """Of one that was asked for: the raylet has refused it, or is getting it back."""

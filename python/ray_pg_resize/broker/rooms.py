@@ -130,8 +130,15 @@ class Rooms:
         for place in dict.fromkeys([*self.by_node().get(node_id, ()), *left_over]):
             if (reading := readings.get(place.carrier)) is None:
                 self.inherited.pop(place, None)
-            elif self._changed_at.get(place.index, -math.inf) <= asked_at - SETTLES_IN_S:
+            elif self._was_at_rest(place.index, asked_at):
                 self._correct(place, reading)
+
+    def _was_at_rest(self, index: int, at: float) -> bool:
+        """While an actor takes a lease's place, the view counts both and the raylet only one. The
+        difference would be taken for lent room."""
+        leases = self.leases.get(index, ())
+        awaits_an_actor = any(each.granted and each.source.lane.wish.is_actor for each in leases)
+        return not awaits_an_actor and self._changed_at.get(index, -math.inf) <= at - SETTLES_IN_S
 
     def _correct(self, place: Place, reading: Reading) -> None:
         index = place.index
