@@ -35,6 +35,9 @@ SECTIONS = {
     "pauses": "training",
     "steady": "steps",
     "memory": "steps",
+    "built_rates": "built",
+    "sharded_memory": "built",
+    "sharded_pauses": "built",
     "core": "core",
 }
 SAMPLES = report.ROOT / "build" / "benchmarks.json"

@@ -44,9 +44,9 @@ class Log:
                 file.write(f"{time.time()} {world_size} {number}\n")
         return not (self.folder / f"end at {number}").exists()
 
-    def end_soon(self) -> None:
+    def end_soon(self, steps: int = 500) -> None:
         *_, number = self._path.read_text().split("\n")[-2].split()
-        (self.folder / f"end at {int(number) + 500}").touch()
+        (self.folder / f"end at {int(number) + steps}").touch()
 
     def read(self, since: float) -> list[tuple[float, float]]:
         lines = (line.split() for line in self._path.read_text().split("\n")[:-1])

@@ -1,7 +1,7 @@
 """`make test-gpu`. With one GPU, two workers share it over Gloo. NCCL needs one for each."""
 
 from ray_pg_resize.torch import tensors
-from tests.training.support import *
+from tests.training.built import *
 
 GPUS = torch.cuda.device_count()
 NODES = [{"num_cpus": 4, "num_gpus": GPUS}]
@@ -44,6 +44,59 @@ def test_growth_and_kills_give_one_processs_weights(tmp_path, share, workers, ba
     assert_same(weights, train(Alone())[0])
     assert device == "cuda" and backend in used
     assert len(list(tmp_path.glob("once-*"))) == 2 * (workers - 1)
+
+
+@pytest.mark.parametrize("kind", ["DDP", "FSDP"])
+@pytest.mark.parametrize(
+    "share, workers, backend",
+    [(1, 1, "nccl"), (0.25, 3, "gloo"), pytest.param(1, 2, "nccl", marks=two_gpus)],
+)
+def test_a_built_state_gives_one_processs_weights(tmp_path, kind, share, workers, backend):
+    def at(point, step):
+        if point == "before":
+            assert backend in dist.get_backend() and next(step.state[0].parameters()).is_cuda
+            if workers > 1:
+                change_at(step, 2, tmp_path, lambda pg: pg.resize(workers))
+        elif point == "after" and step.number == 22:
+            until(lambda: [*saved.glob("step-*/.metadata"), *saved.glob("checkpoint.pt")])
+            die_at(step, 22, tmp_path, rank=step.world_size - 1)
+
+    saved, pg = tmp_path / "saved", ready_group([{"CPU": 1, "GPU": share}])
+    saving = {"checkpoint_dir": saved, "checkpoint_every": 20}
+    weights = rtorch.run(program(kind, tmp_path, at), pg, timeout_s=3600, **saving)
+    assert_same(weights, one_process(device="cuda"))
+    assert (tmp_path / "once-die-22").exists()
+
+
+def test_a_workers_device_memory_falls_with_its_shard():
+    def train(run):
+        from torch.distributed.fsdp import fully_shard
+
+        def build():
+            with torch.device("meta"):
+                model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(64)))
+            for each in (*model, model):
+                fully_shard(each)
+            return model, torch.optim.AdamW(model.parameters(), foreach=False)
+
+        def init(model):
+            for each in model:
+                each.reset_parameters()
+
+        peaks = []
+        for step in run.steps(10, build=build, init=init):
+            with step:
+                grow_at(step, 2, 2)
+                model, optimizer = step.state
+                step.backward(model(torch.ones(2, 1024, device=run.device)).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+                peaks.append(torch.cuda.max_memory_allocated())
+                torch.cuda.reset_peak_memory_stats()
+        return peaks if run.world_size == 2 else None
+
+    peaks = rtorch.run(train, ready_group([{"CPU": 1, "GPU": 0.5}]))
+    assert peaks[-1] < 0.6 * peaks[1] and max(peaks) <= peaks[1] + tensors.BUCKET_BYTES
 
 
 def test_a_join_and_a_checkpoint_add_at_most_a_bucket_on_the_device(tmp_path):

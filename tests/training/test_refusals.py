@@ -71,9 +71,9 @@ def program(mistake, folder):
         ("generator", "reads on in a DataLoader's iterator", 2),
         ("masked", "Some labels are masked.*weight=tokens", 1),
         ("two masked losses", "Some labels are masked", 1),
-        ("DDP", "DistributedDataParallel and FSDP cannot be used", 0),
-        ("FSDP", "DistributedDataParallel and FSDP cannot be used", 0),
-        ("DDP in the loop", "DistributedDataParallel and FSDP cannot be used", 1),
+        ("DDP", "DistributedDataParallel and FSDP keep their.*build=", 0),
+        ("FSDP", "DistributedDataParallel and FSDP keep their.*build=", 0),
+        ("DDP in the loop", "DistributedDataParallel and FSDP keep their.*build=", 1),
     ],
 )
 def test_it_is_refused_early_though_one_worker_would_get_by(tmp_path, mistake, text, steps):

@@ -320,7 +320,8 @@ def test_bad_arguments_are_refused_before_any_worker_starts(tmp_path):
         (ValueError, "Invalid timeout_s nan", {"timeout_s": float("nan")}),
         (ValueError, "Invalid checkpoint_every 0", {"checkpoint_every": 0}),
         (ValueError, "Invalid backend 'mpi'", {"backend": "mpi"}),
-        (ValueError, "a folder on the driver's machine", {"checkpoint_dir": "s3://bucket/run"}),
+        (ValueError, "Invalid checkpoint_dir.*not known", {"checkpoint_dir": "s33://bucket/run"}),
+        (ValueError, "Invalid mirror_every 0", {"mirror_every": 0}),
         (ValueError, r"Cannot resume from .*checkpoint\.pt", {"checkpoint_dir": tmp_path}),
         (FileExistsError, r"checkpoint\.pt", {"checkpoint_dir": tmp_path / "checkpoint.pt"}),
     ]:

@@ -4,8 +4,8 @@
 
     weights = rtorch.run(train, pg, min_workers=2)
 
-``driver``, ``coordinator``, ``effects``, ``keeping`` and ``progress`` run in the caller's process,
-and the rest in workers.
+``driver``, ``coordinator``, ``roster``, ``effects``, ``keeping`` and ``progress`` run in the
+caller's process, and the rest in workers.
 """
 
 from importlib.util import find_spec

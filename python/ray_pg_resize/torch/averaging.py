@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +21,19 @@ def shares_of(weights: Sequence[float | None]) -> list[float]:
         known = [1] * len(weights)
     total = sum(known)
     return [each and each / total for each in known]
+
+
+def missing_among(parameters: list[nn.Parameter]) -> list[int]:
+    """The places of those that have no gradient."""
+    gradients = [each.grad for each in parameters]
+    if any(each is not None and each.layout != torch.strided for each in gradients):
+        raise TypeError("Cannot average sparse gradients. Make the layer with sparse=False.")
+    return [place for place, each in enumerate(gradients) if each is None]
+
+
+def used_by_any(parameters: list[nn.Parameter], messages: list[Any]) -> list[nn.Parameter]:
+    unused = set.intersection(*(set(each["missing"]) for each in messages))
+    return [each for place, each in enumerate(parameters) if place not in unused]
 
 
 class Averager:
@@ -44,7 +58,9 @@ class Averager:
         return list(by_kind.values())
 
     @torch.no_grad()
-    def average(self, parameters: list[nn.Parameter], share: float) -> None:
+    def average(
+        self, parameters: list[nn.Parameter], share: float, *, statistics: bool = True
+    ) -> None:
         """A missing gradient counts as zero."""
         if self._peers.join.world_size == 1:
             for parameter in [] if share else parameters:
@@ -56,10 +72,10 @@ class Averager:
                 parameter.grad = parameter.grad.clone()  # Or it would be scaled twice.
             flats.append(_flat_gradient(parameter))
             addresses.add(flats[-1].data_ptr())
-        statistics = self._statistics()
-        changes = [(_flat(x) - y).double() for x, y in zip(statistics, self._agreed, strict=True)]
+        kinds = list(zip(self._statistics(), self._agreed, strict=True)) if statistics else []
+        changes = [(_flat(alike) - agreed).double() for alike, agreed in kinds]
         self._peers.add_up([*flats, *changes], share)
-        for alike, agreed, change in zip(statistics, self._agreed, changes, strict=True):
+        for (alike, agreed), change in zip(kinds, changes, strict=True):
             agreed += (change if agreed.is_floating_point() else change.round()).to(agreed.dtype)
             for each, mean in zip(alike, agreed.split([x.numel() for x in alike]), strict=True):
                 # A later backward pass through the same graph must not see this as a change.

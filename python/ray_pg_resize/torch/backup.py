@@ -13,8 +13,9 @@ import numpy as np
 import ray.cloudpickle
 import torch
 
+from ray_pg_resize.torch.dtensors import Form, take_apart
 from ray_pg_resize.torch.state import State, Tree
-from ray_pg_resize.torch.tensors import checksum
+from ray_pg_resize.torch.tensors import checksum, is_sharded
 
 #: In steps: how old the copy of a costly tensor may be.
 COSTLY_EVERY = 50
@@ -37,9 +38,13 @@ class _Pickler(ray.cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
         super().__init__(file)
         self.tensors: list[torch.Tensor] = []
         self.code: list[Any] = []
+        self.sharded: list[tuple[Form, torch.Tensor]] = []
         self._places: dict[object, int] = {}
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: Any) -> int | str | None:
+        if is_sharded(value):
+            self.sharded.append(take_apart(value))
+            return str(len(self.sharded) - 1)
         if type(value) is torch.Tensor and value.layout == torch.strided:
             if value.is_quantized or value.is_meta:
                 return None
@@ -67,6 +72,9 @@ class Copy:
     random: dict[str, Any] = dataclasses.field(default_factory=dict)
     #: The places of the tensors that a part must be given on the device.
     on_device: list[int] = dataclasses.field(default_factory=list)
+    #: Of its DTensors, and this rank's shard of each, unless those are kept elsewhere.
+    forms: list[Form] = dataclasses.field(default_factory=list)
+    shards: list[torch.Tensor] = dataclasses.field(default_factory=list)
 
     @staticmethod
     def of(value: Any, step: int = 0) -> Copy:
@@ -74,23 +82,36 @@ class Copy:
         file = io.BytesIO()
         pickler = _Pickler(file)
         pickler.dump(value)
-        return Copy(step, file.getvalue(), pickler.tensors, pickler.code)
+        copy = Copy(step, file.getvalue(), pickler.tensors, pickler.code)
+        copy.forms = [form for form, _ in pickler.sharded]
+        copy.shards = [shard for _, shard in pickler.sharded]
+        return copy
+
+    def without_shards(self) -> Copy:
+        """What all the ranks have in common."""
+        return dataclasses.replace(self, shards=[])
 
     def with_tensors(self, tensors: list[torch.Tensor]) -> Copy:
         return dataclasses.replace(self, tensors=tensors)
 
     def tree(self) -> Tree:
-        tree: Tree = _Unpickler(self).load()
+        """A placeholder stands for each DTensor, and "shards" lists those."""
+        placeholders = [each.placeholder() for each in self.forms]
+        tree: Tree = _Unpickler(self, placeholders).load()
+        if placeholders:
+            tree["shards"] = [(x, y.dim) for x, y in zip(placeholders, self.forms, strict=True)]
         on_device = [self.tensors[each] for each in self.on_device]
         return {"step": self.step, **tree, "random": self.random, "on_device": on_device}
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, copy: Copy) -> None:
+    def __init__(self, copy: Copy, placeholders: list[torch.Tensor]) -> None:
         super().__init__(io.BytesIO(copy.skeleton))
-        self._copy = copy
+        self._copy, self._placeholders = copy, placeholders
 
-    def persistent_load(self, place: int) -> Any:
+    def persistent_load(self, place: int | str) -> Any:
+        if isinstance(place, str):
+            return self._placeholders[int(place)]
         return self._copy.tensors[place] if place >= 0 else self._copy.code[-place - 1]
 
 
@@ -114,7 +135,9 @@ def to_host(view: Copy, spare: Copy | None = None) -> Copy:
             copies.append(room.copy_(each))
         else:
             copies.append(each.to("cpu", copy=True))
-    return view.with_tensors(copies)
+    in_rows = torch.contiguous_format
+    shards = [each.to("cpu", copy=True, memory_format=in_rows) for each in view.shards]
+    return dataclasses.replace(view, tensors=copies, shards=shards)
 
 
 def _form(tensor: torch.Tensor) -> object:
@@ -125,27 +148,27 @@ class Backup:
     """Renewed before each step.
 
     For most steps, costly tensors are only checksummed. If a failed step has changed one, the
-    state goes back to the last step before which all were copied.
+    state goes back to the last step before which all were copied. Shards are only checksummed too,
+    and if one has changed there is no copy here: the mirror has the last.
     """
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._whole: Copy | None = None
-        # A later one, whose costly tensors are the live ones, and their checksums by place.
-        self._partial: tuple[Copy, dict[int, torch.Tensor]] | None = None
+        # A later one, whose costly tensors and shards are the live ones, and their checksums.
+        self._partial: tuple[Copy, list[tuple[torch.Tensor, torch.Tensor]]] | None = None
 
     def renew(self, step: int, *, whole: bool = False) -> None:
         view, self._partial = view_of(self._state, step), None
-        costly = {place for place, each in enumerate(view.tensors) if is_costly(each)}
+        live = [*filter(is_costly, view.tensors), *view.shards]
         # All ranks take the time for it in the same step.
-        if whole or not costly or self._whole is None or step % COSTLY_EVERY == 0:
+        is_due = not live or self._whole is None or step % COSTLY_EVERY == 0
+        if whole or (is_due and not view.shards):
             return self._replace_whole(view)
-        tensors = [
-            each if place in costly else each.to("cpu", copy=True)
-            for place, each in enumerate(view.tensors)
-        ]
-        sums = {place: checksum(tensors[place]) for place in costly}
-        self._partial = view.with_tensors(tensors), sums
+        if view.shards:
+            self._whole = None
+        tensors = [x if is_costly(x) else x.to("cpu", copy=True) for x in view.tensors]
+        self._partial = view.with_tensors(tensors), [(each, checksum(each)) for each in live]
 
     def _replace_whole(self, view: Copy) -> None:
         spare, self._whole = self._whole, None  # An error must not leave half of each.
@@ -156,7 +179,7 @@ class Backup:
         partial, self._partial = self._partial, None
         if partial:
             view, sums = partial
-            if all(checksum(view.tensors[place]) == each for place, each in sums.items()):
+            if all(checksum(tensor) == before for tensor, before in sums):
                 self._replace_whole(view)
         return self._whole
 

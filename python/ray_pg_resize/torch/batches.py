@@ -121,16 +121,21 @@ class Batches:
     def load(
         self, first: int, goes_on: Callable[[int], bool], rank: int, world_size: int
     ) -> Iterator[tuple[Any, int]]:
-        """From that step on, each share and its size."""
+        """From that step on, each share and its size. A rank beyond those that can share a batch
+        gets the first one's rows, and a size of zero."""
+
+        def span_of(number: int) -> range:
+            sharers = min(self.sharers.at(number), world_size)
+            return self._span(number, rank if rank < sharers else 0, sharers)
 
         def shares() -> Iterator[tuple[int, list[int]]]:
             number = first
             while goes_on(number):
                 if number == first or number % self.count == 0:
                     order = self._order(number // self.count)
-                span = self._span(number, rank, world_size)
+                span = span_of(number)
                 yield number // self.count, order[span.start : span.stop].tolist()
                 number += 1
 
         for number, share in enumerate(self._loader(shares()), first):
-            yield share, len(self._span(number, rank, world_size))
+            yield share, len(span_of(number)) if rank < self.sharers.at(number) else 0

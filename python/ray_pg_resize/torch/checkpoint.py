@@ -11,12 +11,15 @@ from __future__ import annotations
 import _compat_pickle
 import argparse
 import collections
+import contextlib
 import datetime
 import decimal
 import enum
 import fractions
 import gc
 import inspect
+import io
+import os
 import pathlib
 import pickle
 import random
@@ -26,6 +29,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from torch import _weights_only_unpickler
 
 from ray_pg_resize.torch.backup import Copy
@@ -209,6 +213,24 @@ def cannot_resume(path: object, error: Exception) -> ValueError:
     return ValueError(
         f"Cannot resume from {str(path)!r}. Move it away to start afresh. The reason: {error}"
     )
+
+
+def not_shared(url: str) -> ValueError:
+    return ValueError(
+        f"The driver and the workers do not see the same files at {url!r}. For a sharded state, "
+        "checkpoint_dir must be on storage that all of them reach, or a URL."
+    )
+
+
+def is_local(storage: Any) -> bool:
+    return isinstance(storage, LocalFileSystem)
+
+
+def sync(file: Any) -> None:
+    """A remote file has no descriptor, and is stored when it is closed."""
+    file.flush()
+    with contextlib.suppress(io.UnsupportedOperation):
+        os.fsync(file.fileno())
 
 
 def read_step(file: IO[bytes]) -> int:

@@ -55,6 +55,7 @@ def run(
     timeout_s: float = 300,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 100,
+    mirror_every: int = 10,
     backend: str | None = None,
     on_log: OnLog | None = None,
     quiet: bool = False,
@@ -64,9 +65,10 @@ def run(
     With fewer than ``min_workers`` it pauses, and it starts no more than ``max_workers``. A worker
     that is stuck for ``timeout_s`` is replaced, and so is one that raises an exception, the first
     ``max_failures`` times. With ``checkpoint_dir`` it resumes from there, and saves every
-    ``checkpoint_every`` steps. ``backend`` is by default "nccl" if every bundle has a whole GPU,
-    and else "gloo". ``on_log(number, values)`` gets what each step has logged. Progress goes to
-    standard error, unless ``quiet``.
+    ``checkpoint_every`` steps. A sharded state is mirrored in other workers every ``mirror_every``
+    steps. ``backend`` is by default "nccl" if every bundle has a whole GPU, and else "gloo".
+    ``on_log(number, values)`` gets what each step has logged. Progress goes to standard error,
+    unless ``quiet``.
 
     >>> import torch
     >>> import ray_pg_resize.torch as rtorch
@@ -97,16 +99,19 @@ def run(
     )
     failures = arguments.at_least(0, max_failures, "max_failures")
     every = arguments.at_least(1, checkpoint_every, "checkpoint_every")
-    settings = Settings(
-        float(timeout_s), None if checkpoint_dir is None else every, backend, on_log is not None
-    )
+    mirrored = arguments.at_least(1, mirror_every, "mirror_every")
+    saving = None if checkpoint_dir is None else every
+    settings = Settings(float(timeout_s), saving, backend, on_log is not None, mirrored)
     progress = Progress(not arguments.flag(quiet, "quiet"), on_log)
 
     class Workers(ActorGroup):
         _most_actors = most
 
-    with keeper_for(checkpoint_dir) as keeper, Workers(group, Trainer, settings) as workers:
-        decider = coordinator.Coordinator(least, failures, settings, keeper.step)
+    with contextlib.ExitStack() as stack:
+        keeper = stack.enter_context(keeper_for(checkpoint_dir))
+        settings = dataclasses.replace(settings, folder=keeper.url, run_id=os.urandom(4).hex())
+        workers = stack.enter_context(Workers(group, Trainer, settings))
+        decider = coordinator.Coordinator(least, failures, settings, keeper.step, keeper.is_sharded)
         driver = _Driver(group, workers, ray.put(function), decider, keeper, progress)
         saves = checkpoint_dir is not None
         with _on_first_ctrl_c(driver.interrupt) if saves else contextlib.nullcontext():
@@ -262,6 +267,10 @@ class _Driver:
             self._decider.give_up(error)
         if report.piece is not None:
             self._keep(actor, report.piece)
+        if report.written is not None:
+            if self._keeper.note(report.written):
+                self._decider.keeps(report.written.sharding.step)
+            self._decider.has_written(actor)
         if report.wanted is not None:
             self._order(actor, Content(self._keeper.read(*report.wanted)))
         if report.step is not None:
@@ -283,8 +292,11 @@ class _Driver:
         match effect:
             case effects.Send(actor, Join() as join):
                 if join.rank == 0:
-                    self._rank_0, self._progress.world_size = actor, join.world_size
-                kept = self._keeper.kept() if join.loads and join.rank == join.source else None
+                    self._rank_0 = actor
+                if not join.hands_over:
+                    self._progress.world_size = join.world_size
+                loads = join.loads and (join.rank == join.source or self._keeper.is_sharded)
+                kept = self._keeper.kept() if loads else None
                 self._order(actor, dataclasses.replace(join, store=self._rank_0, kept=kept))
             case effects.Send(actor, order):
                 self._order(actor, order)

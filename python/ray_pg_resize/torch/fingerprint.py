@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ray_pg_resize.torch.tensors import checksum, in_memory_order
+from ray_pg_resize.torch.tensors import checksum, in_memory_order, is_sharded
 
 #: A normalization layer's. Any forward pass after the step's averaging parts them again.
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
@@ -43,13 +43,15 @@ class Disagreement(RuntimeError):
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The tensors and plain values in a ``state_dict``, by their dotted paths."""
+    """The tensors and plain values in a ``state_dict``, by their dotted paths. Shards are
+    each rank's own, and are left out."""
     items: Iterable[tuple[Any, Any]] = ()
     if isinstance(value, np.ndarray | np.generic):
         plain = value.dtype.kind in "biufc"
         yield from leaves(torch.from_numpy(np.array(value)) if plain else value.tolist(), path)
     elif isinstance(value, torch.Tensor):
-        if value.layout == torch.strided and not (value.is_quantized or value.is_meta):
+        is_plain = not (value.is_quantized or value.is_meta or is_sharded(value))
+        if value.layout == torch.strided and is_plain:
             yield path, value
     elif isinstance(value, int | float | str | bytes | None):
         yield path, value

@@ -12,26 +12,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ray_pg_resize.torch import wrappers
 from ray_pg_resize.torch.backup import Copy
 from ray_pg_resize.torch.state import State
-from ray_pg_resize.torch.tensors import checksum
+from ray_pg_resize.torch.tensors import checksum, is_sharded, local
 
 #: What is costly to watch is watched for so many of a worker's first steps.
 _FIRST_STEPS = 3
-_DISTRIBUTED = (
-    "torch.nn.parallel.distributed",
-    "torch.distributed.fsdp",
-    "torch.distributed._composable.replicate",
-)
 _DDP = (
-    "DistributedDataParallel and FSDP cannot be used, because they keep their process group when "
-    "the workers change. Train the plain model, and call step.average_gradients(model)."
+    "DistributedDataParallel and FSDP keep their process group when the workers change. Apply them "
+    "in the function that you give as build=, and have that return the model."
 )
 _ITERATOR = (
     "{}. It would start again in a worker that joins, and skip a batch when a step is done again. "
@@ -39,7 +36,7 @@ _ITERATOR = (
 )
 _LEFT_OUT = (
     "A step changed {}, which is not in state. A worker that joins would not get it, and a failed "
-    "step would not put it back. Add it to state=[...]."
+    "step would not put it back. Add it to state=[...], or to what build returns."
 )
 
 
@@ -47,21 +44,17 @@ class Refused(RuntimeError):
     """The loop would train something other than one process does."""
 
 
-@functools.cache
-def _is_distributed(kind: Any) -> bool:
-    return any(each.__module__.startswith(_DISTRIBUTED) for each in kind.__mro__)
-
-
 def refuse_if_distributed(module: nn.Module) -> None:
-    kind: Any = type(module)
-    if _is_distributed(kind):
+    if wrappers.is_distributed(module):
         raise Refused(_DDP)
 
 
 def explained(error: BaseException) -> BaseException:
     """Before the loop, DDP and FSDP fail for want of a process group."""
-    frames = traceback.walk_tb(error.__traceback__)
-    if not any(each.f_globals.get("__name__", "").startswith(_DISTRIBUTED) for each, _ in frames):
+    modules = (
+        each.f_globals.get("__name__", "") for each, _ in traceback.walk_tb(error.__traceback__)
+    )
+    if dist.is_initialized() or not any(each.startswith(wrappers.MODULES) for each in modules):
         return error
     refusal = Refused(_DDP)
     refusal.__cause__ = error
@@ -116,6 +109,14 @@ class Outsiders:
                 for each in group["params"]:
                     self._watch(each)
 
+    def follow(self, state: State, other_names: Iterable[Any]) -> None:
+        """It has been built anew."""
+        self._saved = {id(each) for each in (*state.saved, *state.parameters, *other_names)}
+
+    def count_updates(self) -> dict[int, int]:
+        """By the optimizer's id."""
+        return {id(each): count for each, count in self.updates.items()}
+
     def _count(self, optimizer: Optimizer, *_: object) -> None:
         self.updates[optimizer] = self.updates.get(optimizer, 0) + 1
 
@@ -141,7 +142,8 @@ class Outsiders:
             outsider = _Outsider(find, lambda x: x.state_dict(), _LEFT_OUT.format(f"a {kind}"))
         elif isinstance(each, torch.Tensor):
             plain = type(each) in (torch.Tensor, nn.Parameter) and each.layout == torch.strided
-            if not plain or each.is_meta or each.shape in self._shapes:
+            # FSDP frees the memory of a parameter that it has gathered.
+            if not plain or each.is_meta or each.shape in self._shapes or not each.data_ptr():
                 return
             # One for evaluation is not loaded anew in every step.
             refusal = _LEFT_OUT.format(f"a model's parameter of shape {list(each.shape)}")
@@ -184,7 +186,7 @@ class Leftovers:
     def __init__(self, parameters: list[nn.Parameter], outsiders: Outsiders) -> None:
         self._parameters, self._outsiders = parameters, outsiders
         # All by the parameter's id. A hook lasts only as long as its node of autograd is held.
-        self._nodes: dict[int, object] = {}
+        self._nodes: dict[int, tuple[object, Any]] = {}
         self._found: dict[int, weakref.ref[torch.Tensor]] = {}
         self._added_to: dict[int, torch.Tensor] = {}
 
@@ -197,9 +199,19 @@ class Leftovers:
                 and not self._outsiders.unoptimized(each)
             ):
                 self._found[id(each)] = weakref.ref(each.grad)
-                if id(each) not in self._nodes:
-                    node = self._nodes[id(each)] = torch.autograd.graph.get_gradient_edge(each).node
-                    node.register_prehook(functools.partial(self._before_adding, each))
+                if id(each) not in self._nodes and not is_sharded(each):
+                    node = torch.autograd.graph.get_gradient_edge(each).node
+                    hook = node.register_prehook(functools.partial(self._before_adding, each))
+                    self._nodes[id(each)] = node, hook
+
+    def stop(self) -> None:
+        while self._nodes:
+            self._nodes.popitem()[1][1].remove()
+
+    def before_backward(self) -> None:
+        """FSDP adds to a shard's gradient outside autograd."""
+        for each in filter(is_sharded, self._parameters if self._found else ()):
+            self._before_adding(each, None)
 
     def _is_found(self, parameter: nn.Parameter) -> bool:
         found = self._found.get(id(parameter))
@@ -208,7 +220,7 @@ class Leftovers:
     def _before_adding(self, parameter: nn.Parameter, _: object) -> None:
         if parameter.grad is not None and self._is_found(parameter):
             # Once it has been zeroed it is this step's own. No GPU is waited for here.
-            self._added_to[id(parameter)] = parameter.grad.any() & self._added_to.get(
+            self._added_to[id(parameter)] = local(parameter.grad).any() & self._added_to.get(
                 id(parameter), True
             )
 

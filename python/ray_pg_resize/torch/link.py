@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_pg_resize.torch.logs import Record
-from ray_pg_resize.torch.messages import GRACE_S, Content, Halt, Order, Piece, Report
+from ray_pg_resize.torch.messages import GRACE_S, Content, Halt, Order, Piece, Report, Written
 
 _REPORT_EVERY_S = 1.0
 
@@ -56,6 +56,9 @@ class Link:
         """It waits until the driver has fetched the one before."""
         self.beat()
         self._post(piece=piece)
+
+    def has_written(self, written: Written) -> None:
+        self._post(written=written)
 
     def fetch(self, offset: int, size: int) -> bytes:
         self.beat()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray_pg_resize.torch.fingerprint import Fingerprint
 from ray_pg_resize.torch.logs import Entry, Record
+from ray_pg_resize.torch.resharding import Held, Reshard, Sharding
 
 #: For the other ranks to finish a collective that one has finished, or to give one up.
 GRACE_S = 3.0
@@ -24,6 +25,10 @@ class Settings:
     backend: str | None
     #: The driver wants what every step logs, and not only enough to show progress.
     logs_each_step: bool = False
+    mirror_every: int = 10
+    #: The URL of the checkpoints' folder, and what sets this run's apart in it.
+    folder: str | None = None
+    run_id: str = ""
 
     def saves_at(self, step: int) -> bool:
         return self.save_every is not None and step > 0 and step % self.save_every == 0
@@ -85,6 +90,22 @@ class Halt:
     logged: tuple[int, Entry] | None = None
     #: If there is one, the worker does no more steps. It can still save its state.
     outcome: Outcome | None = None
+    #: Its state belongs to a process group, and is built anew for the next.
+    builds: bool = False
+    #: Of a sharded state, what it has in host memory. ``step`` then speaks of its own shard alone.
+    shards: Held = field(default_factory=dict)
+    #: The step that it had begun last, if it had.
+    reached: int = 0
+
+
+@dataclass(frozen=True)
+class Written:
+    """Some shards of a checkpoint are in the folder of that name."""
+
+    name: str
+    sharding: Sharding
+    #: By the shard's index: what ``torch.distributed.checkpoint`` needs for its metadata.
+    receipts: dict[int, Any]
 
 
 @dataclass(frozen=True)
@@ -109,6 +130,7 @@ class Report:
     #: It has stopped waiting for the others, and will halt. With a large state that takes a while.
     halting: bool = False
     piece: Piece | None = None
+    written: Written | None = None
     #: The offset and size of what it wants to read of the driver's checkpoint.
     wanted: tuple[int, int] | None = None
     halt: Halt | None = None
@@ -121,6 +143,8 @@ class Kept:
     size: int
     #: Where it was found. None if this run wrote it, so that it can be trusted.
     found_at: str | None
+    #: Each worker then reads its own shard from ``found_at``.
+    is_sharded: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,6 +168,14 @@ class Join:
     has_newcomer: bool
     #: After how many steps the loop ends.
     total: int
+    #: They only pass the state on, and halt again. Some of them may be about to leave.
+    hands_over: bool = False
+    reshard: Reshard | None = None
+    #: The shards to go on from, if the state is sharded, and the rank that mirrors each rank's.
+    sharding: Sharding | None = None
+    mirrors: tuple[int, ...] = ()
+    #: The loop has ended with the same workers, so they keep their group and what they built.
+    keeps_group: bool = False
     #: The driver fills these in. The store is in rank 0's actor.
     store: Any = None
     kept: Kept | None = None
@@ -151,7 +183,12 @@ class Join:
 
 @dataclass(frozen=True)
 class Save:
-    """Send a checkpoint, and stay halted."""
+    """Send a checkpoint, or write these shards of one, and stay halted."""
+
+    sharding: Sharding | None = None
+    indexes: tuple[int, ...] = ()
+    #: Each attempt has a folder of its own.
+    attempt: int = 0
 
 
 @dataclass(frozen=True)

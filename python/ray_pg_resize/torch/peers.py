@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -16,11 +17,11 @@ import torch
 import torch.distributed as dist
 
 from ray_pg_resize.compat import process
-from ray_pg_resize.torch import nccl
+from ray_pg_resize.torch import gloo, nccl
 from ray_pg_resize.torch.link import Link
 from ray_pg_resize.torch.messages import Join
 from ray_pg_resize.torch.store import RayStore
-from ray_pg_resize.torch.tensors import buckets
+from ray_pg_resize.torch.tensors import BUCKET_BYTES, as_bytes, buckets, in_lists
 
 _LOOK_EVERY = timedelta(seconds=0.05)
 #: A longer message takes a second round.
@@ -56,6 +57,7 @@ class Peers:
         self.join, self._link, self._device, self._timeout_s = join, link, device, timeout_s
         self._store: RayStore | None = None
         self._nccl: nccl.Watch | None = None
+        self._left, self._hanging_up = threading.Event(), threading.Lock()
 
     def _should_abort(self) -> bool:
         return self._link.should_abort(self.join.epoch)
@@ -66,7 +68,8 @@ class Peers:
         if interface := process.network_interface():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         nccl.configure(self._timeout_s)
-        self.leave()
+        if dist.is_initialized():  # The function has made one of its own.
+            dist.destroy_process_group()
         store = self._store = RayStore(join, self._should_abort)
         backend = "cpu:gloo,cuda:nccl" if join.backend == "nccl" else join.backend
         with _interruptible():
@@ -81,14 +84,28 @@ class Peers:
                 raise
         store.timeout_s, timeout = self._timeout_s, timedelta(seconds=self._timeout_s)
         dist.group.WORLD.set_timeout(timeout)  # type: ignore[union-attr]
+        threading.Thread(target=self._watch, name="rpg-gloo", daemon=True).start()
         if join.backend == "nccl":  # It connects at its first collective.
             self._nccl = nccl.Watch(self._device, self._should_abort)
             self._do(dist.all_reduce, torch.zeros(1, device=self._device))
             self.settle()
 
+    def _watch(self) -> None:
+        """The function's thread may be in a collective of its own, or of DDP or FSDP."""
+        while not self._left.wait(_LOOK_EVERY.total_seconds()):
+            if self._should_abort():
+                return self._hang_up()
+
+    def _hang_up(self) -> None:
+        with self._hanging_up:
+            if not self._left.is_set():
+                self._left.set()
+                gloo.hang_up()
+
     def leave(self) -> None:
         """Ends the default process group. Only that frees the ranks that wait for this one in a
         collective of their own."""
+        self._hang_up()
         if not dist.is_initialized():
             return
         held = [self._store, dist.group.WORLD]
@@ -96,21 +113,26 @@ class Peers:
         watch.close() if watch else dist.destroy_process_group()
 
         def release() -> None:
-            """Gloo's destructor waits for a collective that was given up."""
+            """Gloo's destructor waits for its threads."""
             held.pop()
 
         threading.Thread(target=release, name="rpg-old-peers", daemon=True).start()
 
     def is_to_blame_for(self, error: BaseException) -> bool:
-        """Gloo's failures are plain RuntimeErrors, so this goes by where one was raised. NCCL's
-        leave garbage, from which any error can come."""
+        """NCCL's failures leave garbage, from which any error can come."""
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        module = frame.f_globals.get("__name__", "")
-        return (
+        in_a_collective = frame.f_globals.get("__name__") == dist.distributed_c10d.__name__
+        return isinstance(error, Exception) and (
             isinstance(error, dist.DistError)
-            or (isinstance(error, RuntimeError) and module.startswith("torch.distributed."))
+            or (isinstance(error, RuntimeError) and in_a_collective)
+            or gloo.has_raised(error)
             or (self._nccl is not None and self._nccl.has_failed())
         )
+
+    @property
+    def wire(self) -> torch.device:
+        """Where a tensor is sent from most quickly."""
+        return self._device if self._nccl else torch.device("cpu")
 
     def settle(self) -> None:
         """Returns only if every collective so far has succeeded, users' own included."""
@@ -121,9 +143,9 @@ class Peers:
     def _do(self, collective: Callable[..., dist.Work], tensor: torch.Tensor, *args: Any) -> None:
         with _interruptible():
             work = collective(tensor, *args, async_op=True)
-        self._await(work, on_gpu=tensor.is_cuda)
+        self.finish(work, on_gpu=tensor.is_cuda)
 
-    def _await(self, work: dist.Work, *, on_gpu: bool) -> None:
+    def finish(self, work: dist.Work, *, on_gpu: bool) -> None:
         with _interruptible() as began:
             while not ((self._nccl and on_gpu) or work.is_completed()):
                 with contextlib.suppress(RuntimeError):
@@ -175,6 +197,54 @@ class Peers:
             if not (is_source or bucket[0].is_meta):
                 torch._foreach_copy_(bucket, flat.split(sizes))
 
+    def shuffle(
+        self, sends: Mapping[int, list[torch.Tensor]], receives: Mapping[int, list[torch.Tensor]]
+    ) -> None:
+        """Between any ranks, a bucket at a time. Both ends list tensors of the same sizes."""
+        most_peers = max(self.exchange([max(len(sends), len(receives), 1)]))[0]
+
+        def rounds(ends: Mapping[int, list[torch.Tensor]]) -> list[Any]:
+            flats = (
+                [as_bytes(each.reshape(-1)) for each in ends.get(rank, ()) if each.numel()]
+                for rank in range(self.join.world_size)
+            )
+            lists = (in_lists(each, BUCKET_BYTES // most_peers) for each in flats)
+            return list(itertools.zip_longest(*lists, fillvalue=[]))
+
+        outgoing, incoming = rounds(sends), rounds(receives)
+        count = max(self.exchange([len(outgoing)]))[0]
+        nothing: list[list[torch.Tensor]] = [[]] * self.join.world_size
+        for number in range(count):
+            self._swap(*(x[number] if number < len(x) else nothing for x in (outgoing, incoming)))
+
+    def _swap(self, outgoing: list[list[torch.Tensor]], incoming: list[list[torch.Tensor]]) -> None:
+        def room_for(by_rank: list[list[torch.Tensor]]) -> Any:
+            pieces = [each for some in by_rank for each in some]
+            sizes = [len(each) for each in pieces]
+            flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self.wire)
+            pairs = list(zip(pieces, flat.split(sizes) if sizes else (), strict=True))
+            return flat, [sum(map(len, some)) for some in by_rank], pairs
+
+        (sent, sent_sizes, packing), (got, got_sizes, unpacking) = map(
+            room_for, (outgoing, incoming)
+        )
+        for piece, packed in packing:
+            packed.copy_(piece)
+        self._do(dist.all_to_all_single, got, sent, got_sizes, sent_sizes)
+        self.settle()
+        for piece, packed in unpacking:
+            piece.copy_(packed)
+
+    def start_adding_up(self, flat: torch.Tensor, group: Any) -> dist.Work:
+        with _interruptible():
+            work: dist.Work = dist.all_reduce(flat, group=group, async_op=True)
+        return work
+
+    def another_group(self) -> Any:
+        """Its collectives need not be in order with the default group's."""
+        with _interruptible():
+            return dist.new_group(timeout=timedelta(seconds=self._timeout_s))
+
     def add_up(self, flats: Iterable[torch.Tensor], share: float) -> None:
         """Each becomes the sum over the ranks of itself times that rank's share. A share of zero
         adds nothing, even if the tensor holds a NaN."""
@@ -190,7 +260,7 @@ class Peers:
                 else:
                     packed.append(each)
         for work in works:
-            self._await(work, on_gpu=False)
+            self.finish(work, on_gpu=False)
         for bucket in buckets(packed):
             self._do(
                 dist.all_reduce, flat := scaled(torch.cat(bucket) if bucket[1:] else bucket[0])

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from ray_pg_resize.torch import fingerprint
 from ray_pg_resize.torch.generators import Generators, as_part
+from ray_pg_resize.torch.tensors import is_sharded
 
 #: As ``checkpoint.pt`` has it. docs/training.md lists the keys.
 Tree = dict[str, Any]
@@ -92,7 +93,9 @@ def _is_read_only(tensor: torch.Tensor) -> bool:
 class State:
     def __init__(self, parts: Any, device: torch.device) -> None:
         self._parts, self._device = _labelled(parts), device
-        self.parts = list(self._parts.values())
+        #: As the function gave them, and as a list.
+        self.given, self.parts = parts, list(self._parts.values())
+        self.models = [each for each in self.parts if isinstance(each, torch.nn.Module)]
         #: With what is inside them.
         self.saved = _saved_by(self.parts)
         self.optimizers = [each for each in self.saved if isinstance(each, Optimizer)]
@@ -103,6 +106,9 @@ class State:
                 "Run one forward pass before the loop."
             )
         self.modules, self.parameters = list(models.modules())[1:], list(models.parameters())
+        self.was_on_meta = any(each.is_meta for each in (*self.parameters, *models.buffers()))
+        #: That of its DTensors, if it is sharded.
+        self.mesh: Any = next((x.device_mesh for x in self.parameters if is_sharded(x)), None)  # type: ignore[attr-defined]
         self._generators = Generators(device)
         # As of the latest tree. A step may put another tensor in a buffer's place.
         self._buffers: dict[int, dict[str, Any]] = {}
@@ -130,6 +136,7 @@ class State:
             for some in (self.parameters, *moments, *buffers)
             for each in some
             if isinstance(each, torch.Tensor) and each.layout == torch.strided
+            if not is_sharded(each)
         }
 
     def load(self, tree: Tree, *, is_going_back: bool = False) -> None:

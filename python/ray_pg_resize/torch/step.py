@@ -4,57 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ray_pg_resize.torch.averaging import Averager, shares_of
-from ray_pg_resize.torch.guards import Leftovers, Refused, explained
-from ray_pg_resize.torch.logs import Entry
-from ray_pg_resize.torch.peers import Interrupted, Peers
-from ray_pg_resize.torch.weights import Passes
-
-
-@dataclass
-class Attempt:
-    """What the loop gives a step, and what then happens in it."""
-
-    number: int
-    peers: Peers
-    averager: Averager
-    passes: Passes
-    leftovers: Leftovers
-    after_block: Callable[[], None]
-    #: This worker's share, its size and the epoch, if the loop loads the batches.
-    batch: Any = None
-    rows: int | None = None
-    epoch: int | None = None
-    #: The ranks are to meet at the end of the step. All know of it once gradients are averaged.
-    meets: bool = False
-    failure: Interrupted | None = None
-    #: The function raised an exception inside the block.
-    raised: bool = False
-    #: This rank wants the loop to end.
-    stops: bool = False
-    #: This rank's, when gradients were last averaged. None until then.
-    share: float | None = None
-    values: dict[str, float] = field(default_factory=dict)
-
-    def logged(self) -> Entry:
-        return (self.rows or 1) if self.share is None else self.share, self.values
-
-    def exchange(self, purpose: str, **message: Any) -> list[dict[str, Any]]:
-        messages = self.peers.exchange({"for": f"{purpose} step {self.number}", **message})
-        for rank, each in enumerate(messages):
-            if each["for"] != messages[0]["for"]:
-                raise Refused(
-                    f"Rank 0 is {messages[0]['for']}, while rank {rank} is {each['for']}. Every "
-                    "rank must call step.average_gradients() alike. One with nothing to add can "
-                    "give weight=0."
-                )
-        return messages
+from ray_pg_resize.torch.attempt import Attempt
+from ray_pg_resize.torch.averaging import missing_among, shares_of, used_by_any
+from ray_pg_resize.torch.backward import Backward
+from ray_pg_resize.torch.guards import Refused
+from ray_pg_resize.torch.peers import Interrupted
 
 
 def _number(value: Any, what: str) -> float:
@@ -66,10 +24,16 @@ def _number(value: Any, what: str) -> float:
     return float(value)
 
 
+def _weight(value: Any) -> float:
+    if not 0 <= (weight := _number(value, "weight")) < math.inf:
+        raise ValueError(f"Invalid weight {weight}: it must be zero or more, and finite.")
+    return weight
+
+
 class Step:
     """One attempt at a step. If a worker is lost, ``with step:`` ends early and it comes again."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, backward: Backward) -> None:
         #: From 0.
         self.number, join = attempt.number, attempt.peers.join
         #: These three hold for this attempt.
@@ -77,7 +41,9 @@ class Step:
         #: This worker's share of the batch, and the epoch from 0. Only ``run.batches`` sets them.
         self.batch: Any = attempt.batch
         self.epoch: Any = attempt.epoch
-        self._attempt, self._inside = attempt, False
+        #: What ``build`` returned for these workers, or else what was given as ``state``.
+        self.state: Any = attempt.within.state.given
+        self._attempt, self._backward, self._inside = attempt, backward, False
 
     def __enter__(self) -> Step:
         self._inside = True
@@ -86,8 +52,7 @@ class Step:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._inside, attempt = False, self._attempt
         attempt.after_block()
-        is_plain = isinstance(error, Exception) and explained(error) is error
-        if error is not None and is_plain and attempt.peers.is_to_blame_for(error):
+        if error is not None and attempt.peers.is_to_blame_for(error):
             error = Interrupted(str(error))
         if isinstance(error, Interrupted):
             attempt.failure = attempt.failure or error.bare()
@@ -112,27 +77,50 @@ class Step:
         everything = dict.fromkeys(each for model in models for each in model.parameters())
         if not (parameters := [each for each in everything if each.requires_grad]):
             raise ValueError("Cannot average gradients: no parameter requires one.")
-        gradients = [each.grad for each in parameters]
-        if any(each is not None and each.layout != torch.strided for each in gradients):
-            raise TypeError("Cannot average sparse gradients. Make the layer with sparse=False.")
+        within, missing = attempt.within, missing_among(parameters)
+        if any(map(within.wrappers.average, parameters)):
+            raise Refused(
+                "DistributedDataParallel and FSDP average the gradients during the backward pass. "
+                "Call step.backward(loss) in place of step.average_gradients()."
+            )
         if weight is None:
-            weight = attempt.passes.weight(models, attempt.batch, attempt.rows)
-        elif not 0 <= (weight := _number(weight, "weight")) < math.inf:
-            raise ValueError(f"Invalid weight {weight}: it must be zero or more, and finite.")
-        attempt.passes.averaged(models, weight)
-        attempt.leftovers.check(parameters)
+            weight = within.passes.weight(models, attempt.batch, attempt.rows)
+        else:
+            weight = _weight(weight)
+        weight = 0 if attempt.rows == 0 else weight
+        within.passes.averaged(models, weight)
+        within.leftovers.check(parameters)
 
-        messages = attempt.exchange(
+        is_first = attempt.share is None
+        messages = attempt.exchange_weights(
             f"averaging {len(parameters)} gradients in",
-            weight=weight,
-            missing=[place for place, each in enumerate(gradients) if each is None],
-            meets=attempt.meets or attempt.stops,
+            weight,
+            missing=missing,
+            has_sums=within.overlap.was_right(parameters, weight or 0),
+            overlaps=is_first and within.overlap.is_worth_it(parameters),
         )
-        attempt.meets = any(each["meets"] for each in messages)
-        share = attempt.share = shares_of([each["weight"] for each in messages])[self.rank]
-        unused = set.intersection(*(set(each["missing"]) for each in messages))
-        used = [each for place, each in enumerate(parameters) if place not in unused]
-        attempt.averager.average(used, share)
+        weights, used = [each["weight"] for each in messages], used_by_any(parameters, messages)
+        share = attempt.share = shares_of(weights)[self.rank]
+        total = sum(each or 0 for each in weights)
+        has_sums = total and all(each["has_sums"] for each in messages)
+        within.overlap.finish(used if has_sums else None, total)
+        within.averager.average([] if has_sums else used, share)
+        if all(each["overlaps"] for each in messages):
+            within.overlap.expect(models, parameters, total)
+
+    def backward(self, loss: torch.Tensor, weight: Any = None) -> None:
+        """Gives the parameters the gradient that one process would get from the whole batch.
+
+        ``loss`` is a mean of ``weight`` items, which is found as for ``average_gradients``. Several
+        calls before one update give the mean over all their items, so do not divide the losses.
+        Under DDP's ``no_sync()``, or FSDP's ``set_requires_gradient_sync(False)``, a call only
+        accumulates.
+        """
+        if not self._inside:
+            raise RuntimeError("Call step.backward() inside `with step:`.")
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise TypeError("step.backward() takes a loss, which is a tensor of one number.")
+        self._backward.weighted(loss, None if weight is None else _weight(weight))
 
     def log(self, **values: Any) -> None:
         """Once the step is done, each value's mean over the workers is shown and given to

@@ -17,7 +17,7 @@ from ray_pg_resize.torch.link import Link
 from ray_pg_resize.torch.messages import PIECE_BYTES, Kept, Piece
 from ray_pg_resize.torch.peers import Peers
 from ray_pg_resize.torch.state import State, Tree
-from ray_pg_resize.torch.tensors import in_memory_order
+from ray_pg_resize.torch.tensors import as_bytes, in_memory_order
 
 
 class _Upload:
@@ -43,21 +43,21 @@ class _Upload:
         self._unsent, self._first = bytearray(), False
 
 
-class Uploader:
-    """Sends checkpoints to the driver while the steps go on."""
+def upload(link: Link, copy: Copy) -> None:
+    file: Any = _Upload(link, copy.step)
+    torch.save(copy.tree(), file, pickle_module=ray.cloudpickle)
+    file.send(last=True)
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+
+class Saver:
+    """Saves one checkpoint at a time while the steps go on."""
+
+    def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "rpg-checkpoint")
         self._latest = self._thread.submit(lambda: None)
 
-    def start(self, copy: Copy) -> None:
-        self._latest = self._thread.submit(self._send, copy)
-
-    def _send(self, copy: Copy) -> None:
-        file: Any = _Upload(self._link, copy.step)
-        torch.save(copy.tree(), file, pickle_module=ray.cloudpickle)
-        file.send(last=True)
+    def start(self, save: Callable[..., None], *args: Any) -> None:
+        self._latest = self._thread.submit(save, *args)
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """False if it is still busy."""
@@ -90,6 +90,10 @@ class _Download(io.RawIOBase):
 
 
 def download(link: Link, kept: Kept, state: State, function: Callable[..., Any]) -> Tree:
+    if kept.is_sharded:
+        raise checkpoint.cannot_resume(
+            kept.found_at, ValueError("it is sharded, and the state is not")
+        )
     file = io.BufferedReader(_Download(link, kept.size), 1 << 20)
     if kept.found_at is None:
         return dict(torch.load(file, "cpu", weights_only=False))
@@ -98,7 +102,7 @@ def download(link: Link, kept: Kept, state: State, function: Callable[..., Any])
     except Exception as error:
         raise checkpoint.cannot_resume(kept.found_at, error) from error
     # As in PyTorch, a buffer that is not persistent stays as this run's function has made it.
-    return tree | {"buffers": {}}
+    return tree if state.was_on_meta else tree | {"buffers": {}}
 
 
 def spread(peers: Peers, own: Copy | None) -> Copy | None:
@@ -107,12 +111,13 @@ def spread(peers: Peers, own: Copy | None) -> Copy | None:
     Only the tensors' bytes go over ``torch.distributed``. What is unpickled goes through Ray.
     """
     join = peers.join
+    if not join.behind:
+        return None
     if own is not None:
         forms = [torch.empty_like(each, device="meta") for each in own.tensors]
         peers.announce("state", ray.cloudpickle.dumps(own.with_tensors(forms)))
     copy: Copy = own or ray.cloudpickle.loads(peers.hear("state"))
     if join.rank in join.behind:
         copy.tensors = [torch.empty_like(each, device="cpu") for each in copy.tensors]
-    flats = [in_memory_order(each) for each in copy.tensors if each.numel()]
-    peers.broadcast([each.as_strided(each.shape, [1]).view(torch.uint8) for each in flats])
+    peers.broadcast([as_bytes(in_memory_order(each)) for each in copy.tensors if each.numel()])
     return copy if join.rank in join.behind else None

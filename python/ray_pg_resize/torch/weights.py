@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ _MEAN = 1
 #: The nodes of autograd that only scale, reshape or add up a loss's terms.
 _ARITHMETIC = "Add Sub Mul Div Neg Mean Sum Stack Clone ToCopy View Squeeze Unsqueeze"
 _ARITHMETIC_NODES = {f"{name}Backward{number}" for name in _ARITHMETIC.split() for number in (0, 1)}
-_backward = torch.autograd.backward
+plain_backward = torch.autograd.backward
 
 
 class _Term(NamedTuple):
@@ -61,7 +61,12 @@ class Passes:
     that shows the loss, so ``torch.autograd.backward`` is wrapped while the loop runs.
     """
 
-    def __init__(self, models: list[nn.Module], device: torch.device) -> None:
+    def __init__(
+        self, models: list[nn.Module], wrappers: Container[nn.Module], device: torch.device
+    ) -> None:
+        #: It takes the place of each plain backward pass, and is given the loss and how to run it.
+        self.instead: Callable[[Any, Callable[[Any], None]], None] | None = None
+        self._wrappers = wrappers
         # For each call, the shape of its first tensor and its labels.
         self._calls: dict[nn.Module, list[tuple[Sequence[int], Any]]] = {}
         # Each backward pass's terms.
@@ -85,7 +90,7 @@ class Passes:
         hook, self._hook = self._hook, None
         if hook is not None:
             hook.remove()
-            torch.autograd.backward = _backward
+            torch.autograd.backward = plain_backward
 
     def _see(self, module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
         if not torch.is_grad_enabled() or torch.compiler.is_exporting():
@@ -96,49 +101,62 @@ class Passes:
                 self._compiled[0] += given[0].shape[0]
                 self._compiled[1] += masked
             return
-        refuse_if_distributed(module)
+        if module not in self._wrappers:
+            refuse_if_distributed(module)
         if (first := next(_tensors(args or kwargs), None)) is not None:
             self._calls.setdefault(module, []).append((first.shape, kwargs.get("labels")))
 
     def _see_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if self._averaged:
-            self._losses, self._averaged = [], []
         # Not one that activation checkpointing runs inside another.
         if torch._C._current_graph_task_id() < 0:  # noqa: SLF001
-            self._losses.append(list(_terms(tensors)) or [None])
-        _backward(tensors, *args, **kwargs)
+            self.note(tensors)
+            if self.instead is not None:
+                return self.instead(tensors, lambda loss: plain_backward(loss, *args, **kwargs))
+        plain_backward(tensors, *args, **kwargs)
+
+    def note(self, loss: Any) -> None:
+        if self._averaged:
+            self._losses, self._averaged = [], []
+        self._losses.append(list(_terms(loss)) or [None])
 
     def weight(self, models: Sequence[nn.Module], batch: Any, rows: int | None) -> float | None:
         """``rows`` is the size of ``batch``, if that is known. None if no model has been run."""
-        called = self._called(models)
-        if self._averaged and not called:
+        if self._averaged and not self._called(models):
             return self._averaged[0]
+        if (labels := self.labels(models, batch)) is not None:
+            return labels
+        return self.rows(models) if rows is None else rows
+
+    def labels(self, models: Sequence[nn.Module], batch: Any) -> float | None:
+        """Those that count, if the loss is a mean cross-entropy."""
         counts = [{x and float(x.items) for x in terms} for terms in self._losses]
         is_masked = any(x and x.is_masked() for terms in self._losses for x in terms)
         # Several passes may be parts of one loss or losses of their own, which masks make matter.
         is_plain = all(len(each) == 1 and None not in each for each in counts)
         if counts and is_plain and not (is_masked and counts[1:]):
             return sum(count or 0 for each in counts for count in each)
-        calls = self._calls[called[-1]] if called else []
-        compiled_rows, compiled_masked = self._compiled.tolist()
+        calls = self._calls[called[-1]] if (called := self._called(models)) else []
         labels = _tensors([batch, [each for _, each in calls]])
         if (
             is_masked
-            or compiled_masked
+            or self._compiled[1]
             or any(each.dtype == torch.long and (each == _MASKED).any() for each in labels)
         ):
             raise Refused(
                 "Some labels are masked or weighted, so the loss may not be a mean over the rows. "
-                "Give the number of items that it is a mean of: "
-                "average_gradients(model, weight=tokens)."
+                "Give the number of items that it is a mean of, as weight=tokens, to "
+                "step.average_gradients() or step.backward()."
             )
-        if rows is not None:
-            return rows
-        for module in called:
+        return None
+
+    def rows(self, models: Sequence[nn.Module]) -> int | None:
+        """That the model was given."""
+        for module in (called := self._called(models)):
             shapes = [shape for shape, _ in self._calls[module]]
             if vars(module).get("batch_first") is False and len(shapes[0]) == 3:
                 return sum(each[1] for each in shapes)
-        return int(compiled_rows) or (sum(shape[0] for shape, _ in calls) if calls else None)
+        calls = self._calls[called[-1]] if called else []
+        return int(self._compiled[0]) or (sum(shape[0] for shape, _ in calls) if calls else None)
 
     def _called(self, models: Sequence[nn.Module]) -> list[nn.Module]:
         """In the order of their first returns, but with the models themselves last."""
