@@ -59,6 +59,7 @@ class Owner:
         self.world, self.wish, self.node = world, wish, node
         self.key, self.cpus = str(next(world.order)).encode(), wish.need.amounts["CPU"]
         self.tasks, self.requests, self.running, self.returns = [], {}, {}, set()
+        self.ticket = world.now if wish.is_actor else math.inf
         world.owners.append(self)
 
     def submit(self, *tasks):
@@ -69,7 +70,7 @@ class Owner:
         while len(self.requests) < min(len(self.tasks), 2):
             lease_id = next(self.world.order)
             self.requests[lease_id] = len(self.tasks)
-            self.world.to_broker("request", self, lease_id, len(self.tasks))
+            self.world.to_broker("request", self, lease_id, len(self.tasks), self.ticket)
 
     def answered(self, lease_id, answer):
         del self.requests[lease_id]
@@ -138,13 +139,13 @@ class Broker:
     def update(self, table):
         self.view.apply(table, False)
 
-    def request(self, owner, lease_id, backlog, waited_s=0):
+    def request(self, owner, lease_id, backlog, ticket):
         ledger, now = self.ledger, self.world.now
         source = ledger.source(owner.key) or ledger.open_source(
             owner.key, owner.wish, pulls_arguments=False
         )
         self.leases[lease_id] = ledger.request(
-            source, backlog, (owner, lease_id), now - waited_s, now
+            source, backlog, (owner, lease_id), min(ticket, now), now
         )
         if owner.node:
             ledger.expect_lending(owner.node, now)

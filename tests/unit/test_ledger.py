@@ -201,12 +201,25 @@ def test_a_request_that_arrives_late_or_is_made_again_keeps_its_place():
     for task, waited_s in zip(tasks[1:], (0, 2, 1), strict=True):
         owner, lease_id = world.owner(), next(world.order)
         owner.tasks, owner.requests = [task], {lease_id: 1}
-        world.to_broker("request", owner, lease_id, 1, waited_s)
+        world.to_broker("request", owner, lease_id, 1, world.now - waited_s)
     for _ in range(3):
         world.run(1)
         world.add(1)
     world.run(1)
     assert bundles_of(tasks) == [0, 3, 1, 2]
+
+
+def test_an_actor_that_stands_at_a_full_raylet_gets_new_room_before_younger_tasks():
+    world, actor, tasks = world_of(1), Task(50), [Task(50) for _ in range(3)]
+    world.rival(world.bundles[0], 100)
+    world.run(1)
+    Owner(world, Wish(_view.Need({"CPU": 1}), is_actor=True)).submit(actor)
+    world.run(3)
+    world.owner().submit(*tasks)
+    world.run(3)
+    world.add(1)
+    world.run(1)
+    assert [bool(each.starts) for each in (actor, *tasks)] == [True, False, False, False]
 
 
 def test_an_actor_and_the_lease_that_held_its_room_leave_none_that_seems_lent():

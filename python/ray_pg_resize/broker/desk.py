@@ -48,7 +48,7 @@ class Call:
     def __init__(self, request: leases.Request, terms: broker_pb2.Terms) -> None:
         self.request, self.terms, self.cancelled = request, terms, False
         #: Its place in line, whatever holds it up before a ledger hears of it.
-        self.since = time.monotonic() - terms.waited_s
+        self.since = min(terms.ticket or math.inf, time.monotonic())
         self.reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self.desk: Desk | None = None
         self.lease: AnyLease | None = None

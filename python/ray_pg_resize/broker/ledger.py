@@ -28,6 +28,7 @@ from ray_pg_resize.protos import records_pb2
 _LATE_AFTER_S = 0.03
 _CROSSES_WITHIN_S = 0.1
 _STANDS_AFTER_S = 1.0
+_ASKS_AGAIN_WITHIN_S = 1.0
 _LINGERS_S = 0.5
 # By then the view counts an actor that was just placed, and the GCS has asked its raylet.
 _ACTOR_ARRIVES_IN_S = 0.25
@@ -128,6 +129,7 @@ class Ledger:
         lease, lane = Lease(source, since, call), source.lane
         source.requests[lease] = None
         line_up(lane.waiting, lease)
+        self._rooms.stop_keeping(lane)
         # The owner may have counted before it heard of the latest grants.
         crossed = len(lane.granted_at) - bisect.bisect(lane.granted_at, now - _CROSSES_WITHIN_S)
         source.backlog, source.told_at = max(backlog - crossed, len(source.requests)), now
@@ -215,10 +217,16 @@ class Ledger:
         """Returns when it must be called again at the latest."""
         if self.version != self._view.version:
             self._review(now)
+        for lane in [each for each, (_, until) in self._rooms.kept.items() if until <= now]:
+            self._rooms.stop_keeping(lane)
+        stuck = dict.fromkeys(each.source.lane for each in self._asked if each.stuck)
+        # An actor has one request. If those that wait here went first, it might never be moved.
+        for lane in [each for each in stuck if each.wish.is_actor]:
+            self._move_one(lane, now)
         self._serve(now)
         if self._waiting and self._view.has_draining:
             self._serve_in_last_resorts(now)
-        for lane in {each.source.lane for each in self._asked if each.stuck}:
+        for lane in stuck:
             self._move_one(lane, now)
         if self._doubted and not self._verifying:
             self._doubted = {lane: None for lane in self._doubted if self._is_hopeless(lane.wish)}
@@ -233,7 +241,8 @@ class Ledger:
             self._look(now)
         if self._owners_due_at <= now:
             self._owners_due_at = math.inf
-        return min(self._lookout.next_at, self._tidy_at, self._owners_due_at)
+        kept = (until for _, until in self._rooms.kept.values())
+        return min(self._lookout.next_at, self._tidy_at, self._owners_due_at, *kept)
 
     def _is_hopeless(self, wish: Wish) -> bool:
         view = self._view
@@ -299,8 +308,12 @@ class Ledger:
     def _move_one(self, lane: Lane, now: float) -> None:
         """If another bundle has room for a request that a raylet keeps waiting."""
         stuck = [each for each in lane.asked if each.stuck]
-        if not any(each.withdrawn for each in stuck) and self._rooms.free_for(lane) is not None:
-            self.cancel(stuck[0], now)
+        if lane in self._rooms.kept or any(each.withdrawn for each in stuck):
+            return
+        if (index := self._rooms.free_for(lane)) is not None:
+            self.cancel(min(stuck, key=lambda each: each.since), now)
+            if lane.wish.is_actor:
+                self._rooms.keep(lane, index, now + _ASKS_AGAIN_WITHIN_S)
 
     def _stand_in_crowded_bundles(self, now: float) -> None:
         """Other work may keep them full for ever. Only a raylet's own queue gets a turn there."""

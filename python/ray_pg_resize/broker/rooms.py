@@ -27,6 +27,8 @@ class Rooms:
         self.inherited: dict[Place, float] = dict.fromkeys(inherited, math.inf)
         #: The bundles that were last seen to have work which the view does not count.
         self.crowded: dict[int, Place] = {}
+        #: The bundle in which room is kept for a request that is being moved, and until when.
+        self.kept: dict[Lane, tuple[int, float]] = {}
         # Bundles that show room which a lane did not get, as when it is split among devices.
         self._misleading: dict[int, set[Lane]] = {}
         #: The waiting lanes that found no room anywhere. They look only where some was freed.
@@ -94,16 +96,22 @@ class Rooms:
             counted = self._view.bind(index, need)[0] in (_view.BOUND, _view.BOUND_UNPLACED)
         if counted and (place := self.place_of(index)):
             lease.place, lease.counted = place, need
-            self.changes_until(index, now)
+            self._changed_at[index] = now
             self.leases.setdefault(index, {})[lease] = None
             return True
         if counted:
             self._view.release(index, need)
         return False
 
-    def changes_until(self, index: int, at: float) -> None:
-        """Figures from before then say nothing of the bundle."""
-        self._changed_at[index] = max(self._changed_at.get(index, at), at)
+    def keep(self, lane: Lane, index: int, until: float) -> None:
+        if self._view.take(index, lane.wish.need):
+            self.kept[lane] = index, until
+
+    def stop_keeping(self, lane: Lane) -> None:
+        if lane in self.kept:
+            index, _ = self.kept.pop(lane)
+            self._view.release(index, lane.wish.need)
+            self._freed.add(index)
 
     def count(self, lease: Lease, need: _view.Need) -> None:
         """Even with nothing, it keeps its bundle busy."""
@@ -120,7 +128,7 @@ class Rooms:
         del self.leases[index][lease]
         if not self.leases[index]:
             del self.leases[index]
-        self.changes_until(index, now)
+        self._changed_at[index] = now
         self._freed.add(index)
         if lease.granted:
             self._misleading.pop(index, None)
@@ -134,11 +142,14 @@ class Rooms:
                 self._correct(place, reading)
 
     def _was_at_rest(self, index: int, at: float) -> bool:
-        """While an actor takes a lease's place, the view counts both and the raylet only one. The
-        difference would be taken for lent room."""
+        """The view counts room that is kept, and both an actor and the lease that it replaces. The
+        raylet does not, and the difference would be taken for lent room."""
         leases = self.leases.get(index, ())
-        awaits_an_actor = any(each.granted and each.source.lane.wish.is_actor for each in leases)
-        return not awaits_an_actor and self._changed_at.get(index, -math.inf) <= at - SETTLES_IN_S
+        return not (
+            any(each.granted and each.source.lane.wish.is_actor for each in leases)
+            or any(index == kept for kept, _ in self.kept.values())
+            or self._changed_at.get(index, -math.inf) > at - SETTLES_IN_S
+        )
 
     def _correct(self, place: Place, reading: Reading) -> None:
         index = place.index

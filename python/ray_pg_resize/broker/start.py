@@ -99,6 +99,8 @@ class Broker:
                 return broker_pb2.AnnounceReply(
                     node_ids=await self._announcer.announce(request.host)
                 )
+            case broker_pb2.TakeTicketRequest():
+                return broker_pb2.TakeTicketReply(ticket=time.monotonic())
             case broker_pb2.StartAutoscalingRequest():
                 await asyncio.shield(self._autoscalers.start(request.autoscaled))
                 return broker_pb2.StartAutoscalingReply()

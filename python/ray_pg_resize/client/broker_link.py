@@ -143,6 +143,12 @@ class BrokerLink:
             with self._lock:
                 self._connect(deadline)
 
+    def take_ticket(self) -> float:
+        """A place in line ahead of whatever this process asks for next. Zero if none was given."""
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            return float(_call(self._channel, broker_pb2.TakeTicketRequest(), _CONNECT_S).ticket)
+        return 0
+
     def start_call(self, request: Any) -> Any:
         """One attempt at one of the broker's own methods, with no deadline, as a gRPC future."""
         if self._channel is None:

@@ -49,8 +49,8 @@ class _Actor:
     unready: int = 0
     #: Of its latest request for room.
     lease_id: bytes = b""
-    #: When it took its place in line, and whether it has had to decline room since.
-    since: float | None = None
+    #: Its place in line, and whether it has had to decline room since it took that.
+    ticket: float = 0
     declined: bool = False
     #: What its constructor was given, and may have kept without Ray's telling this process.
     kept: dict[bytes, Any] = field(default_factory=dict)
@@ -103,9 +103,8 @@ class WaitingActors(Errands):
 
     def _ask(self, actor: _Actor) -> None:
         if actor in self._waiting:
-            terms, now = actor.wish.terms(), time.monotonic()
-            actor.since = actor.since or now
-            terms.waited_s = now - actor.since
+            terms = actor.wish.terms()
+            terms.ticket = actor.ticket = actor.ticket or self._session.broker.take_ticket()
             actor.lease_id, request = leases.own_request(
                 actor.claim.group.id, actor.wish.need.amounts, wishes.label_for(terms)
             )
@@ -151,7 +150,7 @@ class WaitingActors(Errands):
         if actor.declined:
             self._ask(actor)
         elif actor in self._waiting:
-            actor.since = None
+            actor.ticket = 0
             self._next_round.append((actor,))
 
     def _create(self, actor: _Actor, carrier: Any) -> str:
