@@ -138,6 +138,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
+        if (module, name) == ("builtins", "getattr"):  # As Python 3.11.2 pickles an enum's member.
+            return lambda _, member: metadata._MEM_FORMAT_ENCODING[member]  # noqa: SLF001
         if (module, name) not in _IN_THE_METADATA:
             raise ValueError(f"its metadata needs '{module}.{name}', which no checkpoint's does")
         return _IN_THE_METADATA[module, name]
