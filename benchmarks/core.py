@@ -40,7 +40,7 @@ def core() -> Iterator[Result]:
             None,
         ),
         (
-            "snapshot_beside_hopeless_us",
+            "reading_beside_hopeless_us",
             "Core: reading 1,000 nodes beside 1,000 hopeless batches (against none)",
             None,
         ),

@@ -189,7 +189,7 @@ def test_a_subscriber_that_does_not_read_holds_nothing_up_and_gets_a_snapshot():
 
     with connection.channel:
         stream = connection.subscribe(requests())
-        assert next(stream).snapshot
+        assert next(stream).whole
         watch = pg.watch()
         next(watch)
         # More than gRPC's windows and buffers hold. None is placed, so Ray has little to do.
@@ -201,7 +201,7 @@ def test_a_subscriber_that_does_not_read_holds_nothing_up_and_gets_a_snapshot():
         while not updates or updates[-1].group.next_index <= last:
             updates.append(next(stream))
         done.set()
-    assert any(update.snapshot for update in updates)
+    assert any(update.whole for update in updates)
     assert sum(len(update.bundles) for update in updates) < 16000
     assert next(watch).snapshot
 
@@ -224,7 +224,7 @@ def test_the_store_stays_small_and_whole_through_many_resizes():
     ("value", "why"),
     [
         (records_pb2.StoredRecord(format_version=NEWER).SerializeToString(), f"has format {NEWER}"),
-        (records.encode("w", [{"snapshot": True}])[0][:-3] + b"xyz", "is damaged"),
+        (records.encode("w", [{"compaction": True}])[0][:-3] + b"xyz", "is damaged"),
         (records.encode("w", [{"changes": [{"group": {"id": "x"}}]}])[0], "its id is malformed"),
         (records.encode("w", [{"changes": [{"left": ["x" * (1 << 21)]}]}])[0], "a piece of record"),
     ],

@@ -22,13 +22,13 @@ def test_routine_resizes_push_out_only_each_other():
     assert found.number == 2
 
 
-def test_a_snapshot_carries_the_history_and_nothing_is_read_twice():
+def test_a_compaction_carries_the_history_and_nothing_is_read_twice():
     def entry(number, **fields):
         return records_pb2.Entry(decisions=[decision(number)], **fields)
 
     values = [
         records.encode("w", [entry(1)])[0],
-        records.encode("w", [entry(2), entry(3, snapshot=True)], [decision(1)])[0],
+        records.encode("w", [entry(2), entry(3, compaction=True)], [decision(1)])[0],
         records.encode("w", [entry(4)])[0],
     ]
     for first in (0, 1):  # Before the old record is deleted, and after.

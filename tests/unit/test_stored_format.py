@@ -44,7 +44,7 @@ def show_no_nodes(core):
         for e in core.tell(NOW_MS + 10**11, core_pb2.Tick())
         if isinstance(e, core_pb2.ReadCluster)
     )
-    core.tell(NOW_MS, core_pb2.ClusterSnapshot(op=poll.op))
+    core.tell(NOW_MS, core_pb2.ClusterReading(op=poll.op))
 
 
 def tables(core):

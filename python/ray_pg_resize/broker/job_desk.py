@@ -65,7 +65,7 @@ class JobDesk(Desk):
         pools, view = self.ledger.pools, self.group.view
         pools.limit = dict(self.group.sharing.limit.resources)
         indexes = {each.index for each in update.bundles} | {each.index for each in update.loads}
-        if update.snapshot or update.all_loads:
+        if update.whole or update.all_loads:
             indexes.update(pools.slots, view.indexes(True))
         self.ledger.review(indexes, time.monotonic())
         self.advance()

@@ -310,7 +310,7 @@ class JobLedger:
     def _borrow(self, now: float) -> None:
         """A blocked task keeps a bundle that has more than CPUs. Tasks that find no room borrow its
         CPUs, and then need bundles only for the rest. Some may wait for that rest until the lender
-        ends, so tasks of every need are offered the same CPUs, and the first to start has them."""
+        ends, so tasks of every need are shown the same CPUs, and the first to start has them."""
         lenders = [each for each in self._blocked if each.is_in_carrier]
         spare = self._count_spare_cpus()
         self.spare_cpus = min(spare + self.cpus_over_the_limit, sum(e.cut.cpus for e in lenders))

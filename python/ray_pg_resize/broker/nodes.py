@@ -45,8 +45,8 @@ class Nodes:
             while self._read_at < since:
                 began_at = time.monotonic()
                 with contextlib.suppress(GcsError):
-                    snapshot = await self._gcs.read_cluster(full=False, with_backlog=False)
-                    self._nodes = sorted(snapshot.nodes, key=lambda node: node.id)
+                    reading = await self._gcs.read_cluster(full=False, with_backlog=False)
+                    self._nodes = sorted(reading.nodes, key=lambda node: node.id)
                     self._read_at, self._feasible = began_at, {}
                     break
                 await asyncio.sleep(_GOOD_FOR_S)

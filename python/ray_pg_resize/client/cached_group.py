@@ -184,7 +184,7 @@ class CachedGroup:
 
     def call(self, request: Any, patience_s: float | None = None) -> Any:
         """Calls the service about this group, and applies what the answer says of it."""
-        # GetGroup's caller wants a snapshot, which does as well for the view.
+        # GetGroup's caller wants the whole table, which does as well for the view.
         if not isinstance(request, service_pb2.GetGroupRequest):
             request.since = self.view.version
         reports = self.joins and hasattr(request, "report")

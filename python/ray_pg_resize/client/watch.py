@@ -94,7 +94,7 @@ class Watch:
         self._started, update = True, answer.update
         since = self._version if self._version <= update.group.version else 0
         records = list(update.bundles)
-        if update.snapshot:
+        if update.whole:
             # Oldest first, so that resuming from any of these events leaves out none of the rest.
             records.sort(key=lambda record: record.version)
             records = [r for r in records if r.state != r.REMOVED or r.version > since]
@@ -104,7 +104,7 @@ class Watch:
         for record in itertools.filterfalse(is_handed_back, records):
             version = max(record.version, since)
             event = BundleEvent(
-                **fields_of(record), idle=False, version=version, snapshot=update.snapshot
+                **fields_of(record), idle=False, version=version, snapshot=update.whole
             )
             self._events.append(event)
             self._live[event.index] = event

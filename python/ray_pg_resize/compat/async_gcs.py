@@ -25,7 +25,7 @@ from ray_pg_resize.protos.core_pb2 import (
     ActorInfo,
     ActorList,
     Backlog,
-    ClusterSnapshot,
+    ClusterReading,
     DeathsMissed,
     NativeInfo,
     NativeSpec,
@@ -319,10 +319,10 @@ class AsyncGcs:
         totals = (await self._call(self._resources.GetAllTotalResources, request)).resources_list
         self._totals = {each.node_id: _own_resources(each.resources_total) for each in totals}
 
-    async def read_cluster(self, *, full: bool, with_backlog: bool) -> ClusterSnapshot:
+    async def read_cluster(self, *, full: bool, with_backlog: bool) -> ClusterReading:
         """The live nodes as the GCS's scheduler sees them, and the groups that they hold."""
         waiting, backlog = await self._read_queues() if with_backlog else ([], None)
-        snapshot = ClusterSnapshot(full=full, waiting=waiting if full else (), backlog=backlog)
+        reading = ClusterReading(full=full, waiting=waiting if full else (), backlog=backlog)
         resources = self._resources
         available, draining = await asyncio.gather(
             self._call(
@@ -337,7 +337,7 @@ class AsyncGcs:
         length = len(_RESERVATION) + _ID_DIGITS
         for node_id in free.keys() & self._totals.keys() & self._node_info.keys():
             total, room = self._totals[node_id], free[node_id]
-            snapshot.nodes.add(
+            reading.nodes.add(
                 id=node_id.hex(),
                 labels=self._node_info[node_id].labels,
                 total=total,
@@ -345,12 +345,12 @@ class AsyncGcs:
                 draining=node_id in leaving,
                 deadline_ms=max(leaving.get(node_id, 0), 0),
             )
-            snapshot.reserved.extend(
+            reading.reserved.extend(
                 name[-_ID_DIGITS:]
                 for name in room
                 if len(name) == length and name.startswith(_RESERVATION)
             )
-        return snapshot
+        return reading
 
     # Actors and processes.
 

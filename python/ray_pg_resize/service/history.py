@@ -1,4 +1,4 @@
-"""Keeps the core's latest decisions, for the journal's snapshots and for those who ask."""
+"""Keeps the core's latest decisions, for the journal's compactions and for those who ask."""
 
 from __future__ import annotations
 

@@ -71,7 +71,7 @@ class Journal:
 
     async def _put(self, number: int, entries: Sequence[records_pb2.Entry], **marks: bool) -> bool:
         bounded = self._oldest > self._last_unbounded
-        history = self.history if any(entry.snapshot for entry in entries) else ()
+        history = self.history if any(entry.compaction for entry in entries) else ()
         value, pieces = encode(self._writer, entries, history, bounded=bounded, **marks)
         for position, piece in enumerate(pieces):
             await self._kv.put(_piece_key(number, self._writer, position), piece, overwrite=True)
@@ -137,7 +137,7 @@ class Journal:
             raise ReplacedError
         self._next += 1
         self.history.add(decisions)
-        if any(entry.snapshot for entry in entries) and not self._trimming:
+        if any(entry.compaction for entry in entries) and not self._trimming:
             self._trimming = asyncio.create_task(self._trim(number))
 
     async def check_still_held(self) -> None:
@@ -147,22 +147,22 @@ class Journal:
         if found and Record.take(number, {number: found[key_of(number)]}).writer != self._writer:
             raise ReplacedError
 
-    async def _trim(self, snapshot: int) -> None:
+    async def _trim(self, compaction: int) -> None:
         try:
-            while self._oldest < snapshot:
+            while self._oldest < compaction:
                 block = range(self._oldest - self._oldest % _BLOCK, (self._oldest | 255) + 1)
-                if block.stop <= snapshot and self.seals.isdisjoint(block):
+                if block.stop <= compaction and self.seals.isdisjoint(block):
                     await self._kv.delete(key_of(block.start)[:-2], by_prefix=True)
                     self._oldest = block.stop
                     continue
                 if self._oldest not in self.seals:
                     await self._kv.delete(key_of(self._oldest), by_prefix=False)
                 self._oldest += 1
-            kept = _pieces_of(snapshot)
+            kept = _pieces_of(compaction)
             pieces = await self._kv.keys(_PIECES_PREFIX)
             for prefix in {key[: len(kept)] for key in pieces if key < kept}:
                 await self._kv.delete(prefix, by_prefix=True)
         except GcsError as error:
-            logger.warning("Old records stay in the GCS until the next snapshot: %s", error)
+            logger.warning("Old records stay in the GCS until the next compaction: %s", error)
         finally:
             self._trimming = None

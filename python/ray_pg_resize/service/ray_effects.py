@@ -59,11 +59,9 @@ class RayEffects:
                 info.op = effect.op
                 return info
             case core_pb2.ReadCluster():
-                snapshot = await gcs.read_cluster(
-                    full=effect.full, with_backlog=effect.with_backlog
-                )
-                snapshot.op = effect.op
-                return snapshot
+                reading = await gcs.read_cluster(full=effect.full, with_backlog=effect.with_backlog)
+                reading.op = effect.op
+                return reading
             case core_pb2.ReadActors(actor_ids=actor_ids):
                 actors = await (gcs.read_actors(actor_ids) if actor_ids else gcs.live_actors())
                 return core_pb2.ActorList(op=effect.op, actors=actors)

@@ -142,17 +142,17 @@ class Replay:
             self._fault = UnreadableStoreError(f"record {self._expected} is missing")
         self._expected = record.number + 1
         entries, earlier = record.take_contents()
-        if any(entry.snapshot for entry in entries):
+        if any(entry.compaction for entry in entries):
             self.history = History()
             self.history.add(earlier)
         for entry in entries:
             self.history.add(entry.decisions)
-            if entry.snapshot:
+            if entry.compaction:
                 self._entries, self._fault = [], None
             self._entries.append(entry)
 
     def entries(self) -> list[records_pb2.Entry]:
-        """From the latest snapshot on."""
+        """From the latest compaction on."""
         if self._fault is not None:
             raise self._fault
         return self._entries

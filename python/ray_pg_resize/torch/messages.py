@@ -76,7 +76,7 @@ Outcome = Returned | Raised | Unfinished
 class Halt:
     """The worker is between steps, and waits for an order."""
 
-    #: How many steps its state has had. None if it has no state to offer.
+    #: How many steps its state has had. None if it has no state to give.
     step: int | None
     #: After how many the loop ends. It is ``step`` once the function has asked to stop.
     total: int

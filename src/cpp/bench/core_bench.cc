@@ -52,33 +52,33 @@ std::string TeamId(int number) {
   return MakeGroupId(NodeId(number).substr(0, 11) + "e", kJob, false);
 }
 
-// "slot" never runs out, so that a resize that asks for it never waits for a snapshot.
-ClusterSnapshot EmptyCluster(int nodes) {
-  ClusterSnapshot snapshot;
+// "slot" never runs out, so that a resize that asks for it never waits for a reading.
+ClusterReading EmptyCluster(int nodes) {
+  ClusterReading reading;
   const Amounts total{{"CPU", kBundlesPerNode}, {"memory", 1e10}, {"slot", 1e9}};
-  for (int n = 0; n < nodes; ++n) snapshot.nodes.push_back({NodeId(n), {}, total, total});
-  return snapshot;
+  for (int n = 0; n < nodes; ++n) reading.nodes.push_back({NodeId(n), {}, total, total});
+  return reading;
 }
 
 // A core with one nearly full group, beside a Ray that does everything at once.
 class Rig {
  public:
-  explicit Rig(int nodes, std::optional<Sharing> sharing = {}) : snapshot_(EmptyCluster(nodes)) {
+  explicit Rig(int nodes, std::optional<Sharing> sharing = {}) : reading_(EmptyCluster(nodes)) {
     core_.Load(now_ms_, {});
     CreateGroup create{id_, {}, {}, {}, sharing};
     create.settings.job_id = kJob;
     create.bundles.assign(nodes * kBundlesPerNode - 1, {{{{{"CPU", 1}}, {}}}});
-    snapshot_.reserved.push_back(id_);
+    reading_.reserved.push_back(id_);
     Run(Request{1, create});
     for (const auto& [index, bundle] : group().bundles()) {
-      snapshot_.reserved.push_back(CarrierId(id_, index));
+      reading_.reserved.push_back(CarrierId(id_, index));
     }
     Require(group().Count(BundleState::kReady) == create.bundles.size(), "the group is not placed");
     LookAgain();
   }
 
   void AddAndRemove(const Labels& selector) {
-    polls_ = false;  // Snapshots come with time, resizes or not, and are measured apart.
+    polls_ = false;  // Readings come with time, resizes or not, and are measured apart.
     const uint32_t index = group().record().next_index;
     const std::string name = std::to_string(index);
     Run(Request{1, AddBundles{id_, "+" + name, "", version(), {{{{{{"slot", 1}}, selector}}}}}});
@@ -91,14 +91,14 @@ class Rig {
   // Each is a group of its own, of a higher priority. Half are too large for any node. The others
   // would fit if the first group were not at its min_bundles.
   void AddHopelessBatches(int count) {
-    for (NodeInfo& node : snapshot_.nodes) node.available["CPU"] = 0;
+    for (NodeInfo& node : reading_.nodes) node.available["CPU"] = 0;
     for (int i = 0; i < count; ++i) {
       const std::string id = MakeGroupId(NodeId(i).substr(0, 11) + "f", kJob, false);
       CreateGroup create{
           id, {}, {{{{{{"CPU", i % 2 ? 1000.0 : 2.0}}, {}}}}}, {}, Sharing{1 + i % 10}};
       create.settings.job_id = kJob;
       node_of_[id] = NodeId(0);
-      snapshot_.reserved.push_back(id);
+      reading_.reserved.push_back(id);
       Run(Request{1, create});
     }
     LookAgain();
@@ -122,9 +122,9 @@ class Rig {
       CreateGroup create{id, {}, {10, {{{{{"slot", 1}}, {}}}}}, {}, sharing(i)};
       create.settings.job_id = kJob;
       node_of_[id] = NodeId(0);
-      snapshot_.reserved.push_back(id);
+      reading_.reserved.push_back(id);
       Run(Request{1, create});
-      for (int n = 0; n < 10; ++n) snapshot_.reserved.push_back(CarrierId(id, n));
+      for (int n = 0; n < 10; ++n) reading_.reserved.push_back(CarrierId(id, n));
       Require(core_.groups().at(id).Count(BundleState::kReady) == 10, "a team waits");
     }
     LookAgain();
@@ -177,8 +177,8 @@ class Rig {
         }
         if (auto* read = std::get_if<ReadNative>(&effect)) inputs.push_back(Read(*read));
         if (auto* poll = std::get_if<ReadCluster>(&effect); poll != nullptr && polls_) {
-          snapshot_.op = poll->op;
-          inputs.push_back(snapshot_);
+          reading_.op = poll->op;
+          inputs.push_back(reading_);
         }
       }
     }
@@ -188,25 +188,25 @@ class Rig {
   std::unordered_map<std::string, std::string> node_of_{{id_, NodeId(0)}};
   std::unordered_map<std::string, std::vector<Part>> parts_;  // Of those that wait.
   Core core_{1};
-  ClusterSnapshot snapshot_;
+  ClusterReading reading_;
   int64_t now_ms_ = 1700000000000;
   bool polls_ = true;
 };
 
-// Long enough to include its share of snapshots. A bundle that names its node needs no search.
+// Long enough to include its share of readings. A bundle that names its node needs no search.
 double AddAndRemoveUs(int nodes) {
   Rig rig(nodes);
   const Labels selector{{kNodeIdLabel, NodeId(0)}};
   return MicrosecondsEach(8000, [&] { rig.AddAndRemove(selector); });
 }
 
-// An add and a removal, and a snapshot.
+// An add and a removal, and a reading.
 std::pair<double, double> BesideHopelessUs(int batches) {
   Rig rig(1000, Sharing{0, true, kMostBundles});
   rig.AddHopelessBatches(batches);
-  const double snapshot_us = MicrosecondsEach(10, [&] { rig.LookAgain(); });
+  const double reading_us = MicrosecondsEach(10, [&] { rig.LookAgain(); });
   const Labels selector{{kNodeIdLabel, NodeId(0)}};
-  return {MicrosecondsEach(200, [&] { rig.AddAndRemove(selector); }), snapshot_us};
+  return {MicrosecondsEach(200, [&] { rig.AddAndRemove(selector); }), reading_us};
 }
 
 // An add and a removal among 10,000 bundles, and the same while all the other teams wait.
@@ -225,9 +225,9 @@ std::pair<double, double> AmongTeamsUs(bool queues) {
 double LeastHarmUs(int nodes) {
   Context context;
   ClusterCache cluster(context);
-  ClusterSnapshot snapshot = EmptyCluster(nodes);
-  for (int n = 0; n < nodes; ++n) snapshot.nodes[n].available["CPU"] = n % 10 == 0;
-  cluster.Replace(snapshot);
+  ClusterReading reading = EmptyCluster(nodes);
+  for (int n = 0; n < nodes; ++n) reading.nodes[n].available["CPU"] = n % 10 == 0;
+  cluster.Replace(reading);
   std::deque<Group> groups;
   for (int g = 0; g <= kBundlesPerNode; ++g) {
     GroupRecord record;
@@ -302,7 +302,7 @@ double BindUs(uint32_t bundles) {
   });
 }
 
-double SnapshotUs(int nodes) {
+double ReadingUs(int nodes) {
   Rig rig(nodes);
   return MicrosecondsEach(10000 / nodes, [&] { rig.LookAgain(); });
 }
@@ -321,14 +321,14 @@ int main() {
   std::printf("{\n");
   rpg::PrintPair("add_and_remove_us", kSmall, rpg::AddAndRemoveUs(10), kLarge,
                  rpg::AddAndRemoveUs(1000));
-  rpg::PrintPair("snapshot_us", kSmall, rpg::SnapshotUs(10), kLarge, rpg::SnapshotUs(1000));
+  rpg::PrintPair("reading_us", kSmall, rpg::ReadingUs(10), kLarge, rpg::ReadingUs(1000));
   rpg::PrintPair("bind_and_release_us", "10_bundles", rpg::BindUs(10), "1000_bundles",
                  rpg::BindUs(1000));
   rpg::PrintPair("least_harm_us", "1000_bundles_100_nodes", rpg::LeastHarmUs(100), kLarge,
                  rpg::LeastHarmUs(1000));
   const auto alone = rpg::BesideHopelessUs(0), crowded = rpg::BesideHopelessUs(1000);
   rpg::PrintPair("add_beside_hopeless_us", "none", alone.first, "1000", crowded.first);
-  rpg::PrintPair("snapshot_beside_hopeless_us", "none", alone.second, "1000", crowded.second);
+  rpg::PrintPair("reading_beside_hopeless_us", "none", alone.second, "1000", crowded.second);
   const auto without = rpg::AmongTeamsUs(false), with = rpg::AmongTeamsUs(true);
   rpg::PrintPair("add_among_queues_us", "none", without.first, "1000", with.first);
   rpg::PrintPair("add_among_waiting_queues_us", "none", without.second, "1000", with.second);

@@ -50,14 +50,14 @@ void Core::On(const ActorList& list) {
   lifecycle_.On(list);
 }
 
-void Core::On(const ClusterSnapshot& snapshot) {
-  if (!poller_.On(snapshot)) return;
-  natives_.Compare(snapshot, cluster_.reserved());
-  strays_.On(snapshot);
-  cycle_.OnSnapshot();
-  node_drains_.OnSnapshot();
-  meter_.OnSnapshot();
-  if (snapshot.full) lifecycle_.CheckManagers();
+void Core::On(const ClusterReading& reading) {
+  if (!poller_.On(reading)) return;
+  natives_.Compare(reading, cluster_.reserved());
+  strays_.On(reading);
+  cycle_.OnReading();
+  node_drains_.OnReading();
+  meter_.OnReading();
+  if (reading.full) lifecycle_.CheckManagers();
   reads_.MarkAllDirty();
   lifecycle_.ForgetOldGroups([this](const std::string& id) { return reads_.Holds(id); });
 }

@@ -47,7 +47,7 @@ class Core {
   void On(const Done& done) { natives_.On(done); }
   void On(const Failed& failed);
   void On(const NativeInfo& info);
-  void On(const ClusterSnapshot& snapshot);
+  void On(const ClusterReading& reading);
   void On(const ActorList& list);
   // Has every part act on what is now true, until none has more to do.
   void Settle();

@@ -21,7 +21,7 @@ std::string Ask(Stage& stage, size_t count, Strategy strategy = Strategy::kPack,
 }
 
 // Nodes on which `count` bundles just fit.
-void Offer(Stage& stage, size_t count, Strategy strategy) {
+void AddNodesFor(Stage& stage, size_t count, Strategy strategy) {
   const bool apart = strategy == Strategy::kStrictSpread;
   for (size_t i = 0; i < (apart ? count : 1); ++i) {
     AddGpus(stage, apart ? 1 : count);
@@ -88,10 +88,10 @@ void LoseTheFirstOfTwoNodes(Stage& stage) {
   const std::string first = AddGpus(stage, 2);
   Pause(stage);
   Grow(stage, id, 2);
-  Offer(stage, 2, Strategy::kPack);
+  AddNodesFor(stage, 2, Strategy::kPack);
   stage.gcs.KillNode(first);
   Pause(stage);
-  Offer(stage, 1, Strategy::kPack);
+  AddNodesFor(stage, 1, Strategy::kPack);
   Expect(stage, id, "a displaced bundle was not placed again");
 }
 
@@ -125,7 +125,7 @@ void AgainstLaterRivals(Stage& stage) {
     if (carrier == nullptr || (!tasks && carrier->created_ms > stage.gcs.Find(younger)->created_ms))
       stage.world.Fail("a bundle has no place in line ahead of its rivals");
   }
-  Offer(stage, 3, Strategy::kPack);
+  AddNodesFor(stage, 3, Strategy::kPack);
   Expect(stage, id, "bundles lost a new node to rivals that came later");
 }
 
@@ -139,11 +139,11 @@ void AgainstTasks(Stage& stage) {
   if (count == 1 && IsConstrained(stage.ledger.tables().at(id).group.settings) &&
       strategy != Strategy::kStrictPack)
     stage.world.RunFor(2000);
-  Offer(stage, count, strategy);
+  AddNodesFor(stage, count, strategy);
   if (count == 1) return Expect(stage, id, "a lone bundle lost a new node to queued tasks");
   if (IsReady(stage, id)) return;
   stage.world.Note("hand-over lost");
-  Offer(stage, count, strategy);
+  AddNodesFor(stage, count, strategy);
   Expect(stage, id, "a batch lost a second hand-over");
 }
 
@@ -162,7 +162,7 @@ void AfterLosingANode(Stage& stage) {
   stage.gcs.Occupy(AddGpus(stage, 1), Resources::Requested({{"GPU", 1}}), kBacklogMs);
   stage.gcs.KillNode(node_id);
   Pause(stage);
-  Offer(stage, count, Strategy::kPack);
+  AddNodesFor(stage, count, Strategy::kPack);
   Expect(stage, id, "displaced bundles did not go ahead of groups that were merely queued");
 }
 
@@ -183,8 +183,8 @@ void AgainstAYoungerOne(Stage& stage) {
 void TwoThatGather(Stage& stage) {
   const std::string first = Ask(stage, 2), second = Ask(stage, 2);
   QueueTasks(stage);
-  for (int i = 0; i < 2; ++i) Offer(stage, 2, Strategy::kPack);
-  for (int i = 0; i < 2; ++i) Offer(stage, 1, Strategy::kPack);
+  for (int i = 0; i < 2; ++i) AddNodesFor(stage, 2, Strategy::kPack);
+  for (int i = 0; i < 2; ++i) AddNodesFor(stage, 1, Strategy::kPack);
   if (!IsReady(stage, first) && !IsReady(stage, second))
     stage.world.Fail("two batches each hold a part");
 }
@@ -195,7 +195,7 @@ void OnANodeThatWasPassedOver(Stage& stage) {
   const std::string older = Ask(stage, 2);
   Ask(stage, 2);
   stage.gcs.QueueTasks(Resources::Requested({{"GPU", 1}}), 10000);
-  Offer(stage, 2, Strategy::kPack);
+  AddNodesFor(stage, 2, Strategy::kPack);
   stage.world.RunFor(20000);
   Expect(stage, older, "a younger gang took the room that came free for one that gathers");
 }
@@ -208,13 +208,13 @@ void BesideACrowd(Stage& stage) {
   stage.PickClient().Call(Resize{crowd, "crowd", "", 0, 120, Part{{{"TPU", 1}}, {}}});
   Pause(stage);
   QueueTasks(stage);
-  Offer(stage, 3, Strategy::kPack);
+  AddNodesFor(stage, 3, Strategy::kPack);
   if (IsReady(stage, id)) return;
   for (const auto& row : stage.ledger.tables().at(id).rows) {
     if (!stage.gcs.Registered(CarrierOf(id, row.record)))
       stage.world.Fail("a crowd keeps a batch that gathers out of line");
   }
-  Offer(stage, 3, Strategy::kPack);
+  AddNodesFor(stage, 3, Strategy::kPack);
   Expect(stage, id, "a crowd made a batch lose a second hand-over");
 }
 

@@ -42,9 +42,9 @@ struct Describer {
     constexpr const char* kNames[] = {"absent", "placing", "parked", "placed", "removed", "queued"};
     return Op(kNames[static_cast<int>(seen.state)], seen.op) + Nodes(seen.node_ids);
   }
-  std::string operator()(const ClusterSnapshot& snapshot) {
-    std::string text = Op("snapshot", snapshot.op);
-    for (const NodeInfo& node : snapshot.nodes) {
+  std::string operator()(const ClusterReading& reading) {
+    std::string text = Op("reading", reading.op);
+    for (const NodeInfo& node : reading.nodes) {
       text += Nodes({node.id}) + (node.draining ? " draining " : " ") + Describe(node.available);
     }
     return text;
@@ -61,7 +61,7 @@ struct Describer {
 
   std::string operator()(const Store& store) {
     constexpr const char* kStates[] = {"PENDING", "READY", "RESCHEDULING", "DRAINING", "REMOVED"};
-    std::string text = store.entry.snapshot ? "store snapshot" : "store";
+    std::string text = store.entry.compaction ? "store compaction" : "store";
     for (const Queue& queue : store.entry.queues.value_or(QueueList{}).queues) {
       text += " " + queue.name + " " + Describe(queue.guarantee) + " to " + Describe(queue.limit) +
               " w" + Number(queue.weight) + " p" + std::to_string(queue.priority) + ";";

@@ -8,12 +8,13 @@
 
 namespace rpg::sim {
 
-struct Offer {
+struct OpenNode {
   const Labels* labels;
   const Resources* room;
 };
 
-// For each part, a position in `offers`.
-std::optional<std::vector<size_t>> Fit(const NativeSpec& spec, const std::vector<Offer>& offers);
+// For each part, a position in `open_nodes`.
+std::optional<std::vector<size_t>> Fit(const NativeSpec& spec,
+                                       const std::vector<OpenNode>& open_nodes);
 
 }  // namespace rpg::sim

@@ -112,27 +112,27 @@ Backlog Gcs::BacklogAt(int64_t when_ms) const {
   return backlog;
 }
 
-ClusterSnapshot Gcs::Read(const ReadCluster& poll) {
+ClusterReading Gcs::Read(const ReadCluster& poll) {
   const bool hazy = world_.now() < hazy_until_ms_;
-  ClusterSnapshot snapshot;
+  ClusterReading reading;
   for (const auto& [node_id, raylet] : raylets_) {
     if (!raylet.alive || (hazy && world_.random.Chance(0.3))) continue;
     const bool silent = hazy && world_.random.Chance(0.5);
-    snapshot.nodes.push_back({node_id, raylet.labels, raylet.total.ToAmounts(),
-                              (silent ? raylet.total : raylet.seen_free).ToAmounts(),
-                              raylet.draining});
+    reading.nodes.push_back({node_id, raylet.labels, raylet.total.ToAmounts(),
+                             (silent ? raylet.total : raylet.seen_free).ToAmounts(),
+                             raylet.draining});
     if (silent) continue;
-    snapshot.reserved.insert(snapshot.reserved.end(), raylet.seen_held.begin(),
-                             raylet.seen_held.end());
+    reading.reserved.insert(reading.reserved.end(), raylet.seen_held.begin(),
+                            raylet.seen_held.end());
   }
   // The GCS gathers it once a second.
-  if (poll.with_backlog) snapshot.backlog = BacklogAt(world_.now() / 1000 * 1000);
-  if (!poll.full) return snapshot;
-  snapshot.full = true;
+  if (poll.with_backlog) reading.backlog = BacklogAt(world_.now() / 1000 * 1000);
+  if (!poll.full) return reading;
+  reading.full = true;
   for (const auto& [id, native] : natives_) {
-    if (native.phase < Phase::kCreated) snapshot.waiting.push_back(id);
+    if (native.phase < Phase::kCreated) reading.waiting.push_back(id);
   }
-  return snapshot;
+  return reading;
 }
 
 // Placing.
@@ -170,30 +170,30 @@ void Gcs::Park(const std::string& id, bool feasible) {
 
 std::optional<std::vector<std::string>> Gcs::Choose(const NativeSpec& spec,
                                                     Resources Raylet::* room) {
-  std::vector<Offer> offers;
-  const auto offer = [&](const Raylet& raylet) {
-    if (raylet.alive && !raylet.draining) offers.push_back({&raylet.labels, &(raylet.*room)});
+  std::vector<OpenNode> open_nodes;
+  const auto add_if_open = [&](const Raylet& raylet) {
+    if (raylet.alive && !raylet.draining) open_nodes.push_back({&raylet.labels, &(raylet.*room)});
   };
   // A short cut for a pinned group, without which a large run would take hours.
   const Labels& selector = spec.parts[0].label_selector;
   const auto pin = selector.find(kNodeIdLabel);
   if (spec.parts.size() == 1 && pin != selector.end() && raylets_.count(pin->second) != 0) {
-    offer(raylets_.at(pin->second));
+    add_if_open(raylets_.at(pin->second));
   } else {
     const auto target = raylets_.find(spec.soft_target_node_id);
-    if (target != raylets_.end()) offer(target->second);
-    if (offers.empty() || !Fit(spec, offers)) {
-      offers.clear();
-      for (const auto& [node_id, raylet] : raylets_) offer(raylet);
+    if (target != raylets_.end()) add_if_open(target->second);
+    if (open_nodes.empty() || !Fit(spec, open_nodes)) {
+      open_nodes.clear();
+      for (const auto& [node_id, raylet] : raylets_) add_if_open(raylet);
       // Ray's choice is not the planner's.
-      const size_t first = world_.random.Next() % std::max<size_t>(offers.size(), 1);
-      std::rotate(offers.begin(), offers.begin() + first, offers.end());
+      const size_t first = world_.random.Next() % std::max<size_t>(open_nodes.size(), 1);
+      std::rotate(open_nodes.begin(), open_nodes.begin() + first, open_nodes.end());
     }
   }
-  const auto fit = Fit(spec, offers);
+  const auto fit = Fit(spec, open_nodes);
   if (!fit) return std::nullopt;
   std::vector<std::string> node_ids;
-  for (size_t n : *fit) node_ids.push_back(offers[n].labels->at(kNodeIdLabel));
+  for (size_t n : *fit) node_ids.push_back(open_nodes[n].labels->at(kNodeIdLabel));
   return node_ids;
 }
 

@@ -64,7 +64,7 @@ class Gcs {
   NativeInfo Read(const std::string& id) const;
   void Remove(const std::string& id);
   void ReleaseLeak(const std::string& id, const std::vector<std::string>& node_ids);
-  ClusterSnapshot Read(const ReadCluster& poll);
+  ClusterReading Read(const ReadCluster& poll);
 
   // What happens to a cluster.
   std::string AddNode(const Amounts& total, Labels labels);

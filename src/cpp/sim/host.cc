@@ -123,8 +123,8 @@ void Host::FinishStore() {
   }
   ledger_.capacity = queued.capacity;
   ledger_.OnStore(whole, queued.cause.get(), queued.step_ms);
-  if (entry.snapshot) {
-    world_.Note("snapshot stored");
+  if (entry.compaction) {
+    world_.Note("compaction stored");
     journal_.clear();
   }
   journal_.push_back(std::move(entry));
@@ -210,9 +210,9 @@ void Host::Do(const ReleaseLeak& leak) {
 
 void Host::Do(const ReadCluster& poll) {
   if (!Reaches(poll.op)) return;
-  ClusterSnapshot snapshot = gcs_.Read(poll);
-  snapshot.op = poll.op;
-  Respond(poll.op, std::move(snapshot));
+  ClusterReading reading = gcs_.Read(poll);
+  reading.op = poll.op;
+  Respond(poll.op, std::move(reading));
 }
 
 void Host::Do(const ReadActors& read) {

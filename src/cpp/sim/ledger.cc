@@ -99,7 +99,7 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
   for (const Change& change : entry.changes) {
     const std::string& id = change.group.id;
     const int64_t size = SizeOf(tables_[id]);
-    Apply(change, entry.snapshot, mandate);
+    Apply(change, entry.compaction, mandate);
     const bool asked = id == mandate.group_id || tables_[id].removal_asked ||
                        mandate.met_a_cancellation ||
                        (mandate.transfer != nullptr && id == mandate.transfer->to_group_id);
@@ -121,7 +121,7 @@ void Ledger::OnStore(const Entry& entry, const Request* cause, int64_t step_ms) 
   applied_[mandate.key] = mandate.added;
 }
 
-void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
+void Ledger::Apply(const Change& change, bool compaction, Mandate& mandate) {
   const std::string& id = change.group.id;
   Table& table = tables_[id];
   if (change.group.version < table.group.version) return world_.Fail(id + " went back in time");
@@ -149,12 +149,12 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
   }
   std::vector<const BundleRecord*> records;
   for (const BundleRecord& record : change.bundles) records.push_back(&record);
-  if (snapshot) {
+  if (compaction) {
     std::sort(records.begin(), records.end(), [](auto* a, auto* b) { return a->index < b->index; });
   }
   for (const BundleRecord* record : records) {
     if (!record->replaces ||
-        (snapshot && record->index < table.rows.size() && !TakesWork(record->state)))
+        (compaction && record->index < table.rows.size() && !TakesWork(record->state)))
       continue;
     auto& known = table.replaced[record->replaces->index];
     if (record->index >= known.first) known = {record->index, record->replaces->drain_timeout_s};
@@ -173,7 +173,7 @@ void Ledger::Apply(const Change& change, bool snapshot, Mandate& mandate) {
          !MayComeBack(table, row.record, *record))) {
       return world_.Fail("the index of " + carrier_id + " was used again");
     }
-    if (!snapshot) ExpectDecision(id, row.record, *record, mandate.step_ms);
+    if (!compaction) ExpectDecision(id, row.record, *record, mandate.step_ms);
     if (record->succeeds) table.successors.insert(record->index);
     if (record->generation != row.record.generation) CheckRenewal(carrier_id, row.record);
     if (mandate.notice_s && configured) ShortenNotice(row, *record, mandate);

@@ -83,7 +83,7 @@ class Ledger {
   };
 
   static Mandate MandateOf(const Request* request);
-  void Apply(const Change& change, bool snapshot, Mandate& mandate);
+  void Apply(const Change& change, bool compaction, Mandate& mandate);
   void Append(Table& table, const BundleRecord& record, Mandate& mandate);
   void CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandate& mandate);
   // These are in ousting.cc. The first returns whether the service may end the bundle unasked.

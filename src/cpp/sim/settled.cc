@@ -232,9 +232,9 @@ std::string CheckPlacement(const Stage& stage, const QueueBooks& books, const Ta
   }
   if (table.group.state == GroupState::kPending && batches.empty()) return "it is still PENDING";
 
-  std::vector<Offer> offers;
+  std::vector<OpenNode> open_nodes;
   for (const auto& [node_id, raylet] : stage.gcs.raylets()) {
-    if (IsOpen(stage, raylet)) offers.push_back({&raylet.labels, &raylet.free});
+    if (IsOpen(stage, raylet)) open_nodes.push_back({&raylet.labels, &raylet.free});
   }
   const Selector open = OpenTo(stage, settings, nodes);
   Demands& probes = line.probes[table.group.id];
@@ -274,7 +274,7 @@ std::string CheckPlacement(const Stage& stage, const QueueBooks& books, const Ta
     const auto differs = [&](const Part& part) { return !(part == spec->parts[0]); };
     const bool needs_a_place = standing[key] == 0 && probes.count(AmountsOf(*spec)) == 0 &&
                                std::any_of(spec->parts.begin(), spec->parts.end(), differs);
-    if (!quota.may_be_barred && Fit(*spec, offers)) {
+    if (!quota.may_be_barred && Fit(*spec, open_nodes)) {
       if (!needs_a_place) return "batch " + std::to_string(key) + " fits, but waits";
       line.tight_fit_left_out |= !outranked;
     }

@@ -37,7 +37,7 @@ void Storm(Stage& stage) {
 
   const int64_t pace_ms = stage.large ? 300 : random.Pick<int64_t>({20, 100, 400});
   const double fault_share = random.Pick<double>({0.05, 0.2, 0.4});
-  // Now and then a run is long enough for the journal to be replaced by a snapshot.
+  // Now and then a run is long enough for the journal to be replaced by a compaction.
   const int64_t steps = stage.large || random.Chance(0.005) ? 1000 : random.Between(10, 70);
   for (int64_t i = 0; i < steps && world.failure().empty(); ++i) {
     random.Chance(fault_share) ? random.Pick(faults)(stage) : Act(stage);

@@ -142,12 +142,12 @@ BundleSpec SpecOf(const Size& size) { return Normalized({{{AmountsOf(size), {}}}
 std::optional<Harm> LeastByTheSearch(const Case& given) {
   Context context;
   ClusterCache cluster(context);
-  ClusterSnapshot snapshot;
+  ClusterReading reading;
   for (int n = 0; n < kNodes; ++n) {
-    snapshot.nodes.push_back(
+    reading.nodes.push_back(
         {NodeId('a' + n), {}, AmountsOf(given.total[n]), AmountsOf(given.free[n])});
   }
-  cluster.Replace(snapshot);
+  cluster.Replace(reading);
   const auto record_of = [](int priority, Strategy strategy) {
     GroupRecord record;
     record.settings.strategy = strategy;

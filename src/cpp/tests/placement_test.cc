@@ -15,7 +15,7 @@ TEST_F(Batches, TurnReadyTogether) {
   EXPECT_EQ(Table(), "0:READY@a 1:READY@a");
 }
 
-TEST_F(Batches, StayPackedThoughASnapshotCountsACarrierBeforeItListsIt) {
+TEST_F(Batches, StayPackedThoughAReadingCountsACarrierBeforeItListsIt) {
   Begin({{'a', 4}, {'b', 8}}, {});
   Add({Cpus(2)});
   Done("create c0");
@@ -376,7 +376,7 @@ TEST_F(Recovery, AStrictPackGroupMovesAsOne) {
   EXPECT_EQ(Table(), "0:READY@c 1:READY@c");
 }
 
-TEST_F(Recovery, AnIncompleteSnapshotMovesNothing) {
+TEST_F(Recovery, AnIncompleteReadingMovesNothing) {
   Begin({{'a', 1}, {'b', 2}}, {Cpus(1)});
   nodes_.erase('a');
   Look();
@@ -419,15 +419,15 @@ TEST_F(Recovery, AGroupGoesWhenItsManagerIsDeadForGood) {
   EXPECT_TRUE(group().removed());
 }
 
-using Snapshots = Story;
+using Readings = Story;
 
-TEST_F(Snapshots, RoomThatIsTakenButNotYetListedIsCountedOnce) {
+TEST_F(Readings, RoomThatIsTakenButNotYetListedIsCountedOnce) {
   unlisted_ = {"c0"};
   Begin({{'a', 2}, {'b', 3}}, {Cpus(1)});
   EXPECT_TRUE(Has(Add({Cpus(1)}), "create c1 @a"));
 }
 
-TEST_F(Snapshots, RoomThatWasNeverListedIsWaitedForWhenItIsGivenBack) {
+TEST_F(Readings, RoomThatWasNeverListedIsWaitedForWhenItIsGivenBack) {
   unlisted_ = {"c0"};
   Begin({{'a', 2}, {'b', 1}}, {Cpus(1), Cpus(1)});
   Remove({0});

@@ -7,10 +7,10 @@ namespace {
 class Planner : public testing::Test {
  protected:
   void AddNode(char letter, double cpus, Labels labels = {}) {
-    snapshot_.nodes.push_back({NodeId(letter), labels, {{"CPU", cpus}}, {{"CPU", cpus}}});
+    reading_.nodes.push_back({NodeId(letter), labels, {{"CPU", cpus}}, {{"CPU", cpus}}});
   }
   Demand Want(Strategy strategy, const std::vector<BundleSpec>& specs) {
-    cluster_.Replace(snapshot_);
+    cluster_.Replace(reading_);
     settings_.strategy = strategy;
     Demand demand{settings_, by_node_, {}, {}};
     for (const auto& spec : specs) demand.bundles.push_back(&shapes_.emplace_back(spec));
@@ -29,7 +29,7 @@ class Planner : public testing::Test {
 
   Context context_;
   ClusterCache cluster_{context_};
-  ClusterSnapshot snapshot_;
+  ClusterReading reading_;
   GroupSettings settings_;
   BundlesByNode by_node_;
   std::deque<Shape> shapes_;
@@ -65,9 +65,9 @@ TEST_F(Planner, TakesTheTightestFitAndLeavesGpuNodesToWorkThatNeedsThem) {
   AddNode('b', 3);
   AddNode('c', 2);
   AddNode('d', 8);
-  snapshot_.nodes[2].total["GPU"] = snapshot_.nodes[3].total["GPU"] = 4;
-  snapshot_.nodes[2].available["GPU"] = 4;
-  snapshot_.nodes[3].available["GPU"] = 3;
+  reading_.nodes[2].total["GPU"] = reading_.nodes[3].total["GPU"] = 4;
+  reading_.nodes[2].available["GPU"] = 4;
+  reading_.nodes[3].available["GPU"] = 3;
   for (Strategy strategy : {Strategy::kPack, Strategy::kSpread, Strategy::kStrictSpread}) {
     EXPECT_EQ(Place(strategy, {Cpus(1)}), "b");
     EXPECT_EQ(Place(strategy, {{{{{{"CPU", 1}, {"GPU", 1}}, {}}}}}), "d");
@@ -97,7 +97,7 @@ TEST_F(Planner, KeepsToSelectorsAndAvoidsDrainingNodes) {
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{"zone", "!x"}})}), "b");
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{kNodeIdLabel, NodeId('b')}})}), "b");
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1, {{kNodeIdLabel, NodeId('c')}})}), "none");
-  snapshot_.nodes[0].draining = true;
+  reading_.nodes[0].draining = true;
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "b");
 }
 
@@ -130,8 +130,8 @@ TEST_F(Planner, AProbeAsksOnlyForWhereTheBatchMayGo) {
 
 TEST_F(Planner, CountsOnReleasedRoomBeforeTheGcsSeesIt) {
   AddNode('a', 0);
-  snapshot_.reserved = {"old"};
-  cluster_.Replace(snapshot_);
+  reading_.reserved = {"old"};
+  cluster_.Replace(reading_);
   const Footprint footprint{{NodeId('a'), Resources::Requested({{"CPU", 1}})}};
   cluster_.Release("old", footprint);
   EXPECT_EQ(Place(Strategy::kPack, {Cpus(1)}), "a");

@@ -143,7 +143,7 @@ class Arbitrary {
     if (auto* remove = std::get_if<RemoveNative>(&effect)) return Ending(remove->op);
     if (auto* leak = std::get_if<ReleaseLeak>(&effect)) return Ending(leak->op);
     if (auto* read = std::get_if<ReadActors>(&effect)) return AnyActors(read->op);
-    if (auto* poll = std::get_if<ReadCluster>(&effect)) return AnySnapshot(poll->op);
+    if (auto* poll = std::get_if<ReadCluster>(&effect)) return AnyReading(poll->op);
     auto* read = std::get_if<ReadNative>(&effect);
     if (read == nullptr) return std::nullopt;
     if (Odd()) return Ending(read->op);
@@ -162,7 +162,7 @@ class Arbitrary {
     Entry& entry = journal[random.Next() % journal.size()];
     const Entry other = random.Pick(journal);
     if (Odd()) return void(entry = other);
-    if (Odd()) return void(entry.snapshot = !entry.snapshot);
+    if (Odd()) return void(entry.compaction = !entry.compaction);
     if (Odd())
       return entry.receipts.push_back({Text("1"), Group(), Integer(), Index(), Index(), {}});
     if (entry.changes.empty()) return;
@@ -206,15 +206,15 @@ class Arbitrary {
               return ActorInfo{Actor(), Coin(), Text(CarrierId(kGroup, Index())), Need()};
             })};
   }
-  ClusterSnapshot AnySnapshot(uint64_t op) {
-    ClusterSnapshot snapshot{op, {}, Some([&] { return Text(CarrierId(kGroup, Index())); })};
+  ClusterReading AnyReading(uint64_t op) {
+    ClusterReading reading{op, {}, Some([&] { return Text(CarrierId(kGroup, Index())); })};
     for (int i = 0; i < 3; ++i) {
       const Amounts room{{"CPU", Amount() * 4}};
-      snapshot.nodes.push_back({Node(), {{Text("zone"), Text("x")}}, room, room, Odd()});
+      reading.nodes.push_back({Node(), {{Text("zone"), Text("x")}}, room, room, Odd()});
     }
-    snapshot.full = Coin();
-    if (snapshot.full) snapshot.waiting = Some([&] { return Text(ProbeId(kGroup, Index())); });
-    return snapshot;
+    reading.full = Coin();
+    if (reading.full) reading.waiting = Some([&] { return Text(ProbeId(kGroup, Index())); });
+    return reading;
   }
 };
 

@@ -231,7 +231,7 @@ TEST_F(Events, ComeInOrderWithoutAGapAcrossARestart) {
   Remove({0});
   Restart();
   const Update update = Since(before);
-  EXPECT_FALSE(update.snapshot);
+  EXPECT_FALSE(update.whole);
   std::vector<std::tuple<uint64_t, uint32_t, BundleState>> events;
   for (const auto& each : update.bundles) events.emplace_back(each.version, each.index, each.state);
   EXPECT_EQ(events, (decltype(events){{before + 1, 1, BundleState::kPending},
@@ -239,19 +239,19 @@ TEST_F(Events, ComeInOrderWithoutAGapAcrossARestart) {
                                       {before + 3, 0, BundleState::kRemoved}}));
 }
 
-TEST_F(Events, AReaderThatFellBehindGetsASnapshot) {
+TEST_F(Events, AReaderThatFellBehindGetsAWholeTable) {
   Begin({{'a', 4}}, {Cpus(1)});
   const uint64_t before = version();
   Churn(600);
-  EXPECT_TRUE(Since(before).snapshot);
+  EXPECT_TRUE(Since(before).whole);
   EXPECT_EQ(Since(before).bundles.size(), 1u);
-  EXPECT_FALSE(Since(version() - 900).snapshot);
+  EXPECT_FALSE(Since(version() - 900).whole);
 }
 
 TEST_F(Events, TheJournalAndTheTableDoNotGrowWithHistory) {
   Begin({{'a', 4}}, {Cpus(1)});
   Churn(1200);
-  EXPECT_TRUE(journal_.front().snapshot);
+  EXPECT_TRUE(journal_.front().compaction);
   EXPECT_EQ(group().bundles().size(), 1001u);
   const uint64_t before = version();
   Restart();
@@ -284,7 +284,7 @@ class Explaining : public Story {
   Explanation Why(const std::vector<BundleSpec>& bundles) {
     Add(bundles);
     Obey();
-    EXPECT_EQ(Ask(Explain{kGroup}), "") << "it should wait for a new snapshot";
+    EXPECT_EQ(Ask(Explain{kGroup}), "") << "it should wait for a new reading";
     Obey();
     return reply_.explain.value().explanations.at(0);
   }

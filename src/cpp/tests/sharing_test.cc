@@ -17,7 +17,7 @@ class Victims : public Story {
   }
 
   // The tenant frees two CPUs, and the GCS has given one of them to a carrier that it has yet to
-  // list. So a snapshot shows none free where there is one.
+  // list. So a reading shows none free where there is one.
   void AddOneThatIsCountedTwice(const std::string& carrier) {
     nodes_['a'].available["CPU"] = 5;
     Look();
@@ -265,7 +265,7 @@ TEST_F(Victims, OfAnEndlessDrainOfTheirNodeKeepNoReplacementWaitingForTheirActor
   EXPECT_EQ(Table(), "0:DRAINING@a 1:DRAINING@a 2:DRAINING@a 3:READY@b 4:READY@b 5:READY@b");
 }
 
-TEST_F(Victims, AreNotChosenOnASnapshotThatCountsACarrierTwice) {
+TEST_F(Victims, AreNotChosenOnAReadingThatCountsACarrierTwice) {
   CreateRival({}, 1);
   Obey();
   AddOneThatIsCountedTwice("c3");

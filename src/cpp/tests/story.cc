@@ -71,7 +71,7 @@ std::string Story::Expect(const std::string& verb, const std::string& id, uint64
 // Effects that come with the mere passing of time are left out.
 std::string Story::Note(const Effect& effect) {
   if (auto* store = std::get_if<Store>(&effect)) {
-    if (store->entry.snapshot) journal_.clear();
+    if (store->entry.compaction) journal_.clear();
     journal_.push_back(store->entry);
     return "store";
   }
@@ -185,18 +185,18 @@ std::string Story::Recount(const std::vector<ActorInfo>& actors) {
 std::string Story::Look() {
   std::string text;
   while (ops_.count("poll") == 0) text += After(core_->NextWake() - now_ms_);
-  ClusterSnapshot snapshot{TakeOp("poll"), {}, strays_};
-  snapshot.backlog = backlog_;
+  ClusterReading reading{TakeOp("poll"), {}, strays_};
+  reading.backlog = backlog_;
   std::map<char, NodeInfo> nodes = nodes_;
   for (const auto& name : placed_) {
-    if (unlisted_.count(name) == 0) snapshot.reserved.push_back(ids_[name]);
+    if (unlisted_.count(name) == 0) reading.reserved.push_back(ids_[name]);
     if (name[0] != 'c') continue;
     const char letter = nodes_of_.at(name)[0];
     if (nodes.count(letter) == 0) continue;
     nodes.at(letter).available["CPU"] -= specs_.at(name).parts[0].resources.at("CPU");
   }
-  for (const auto& [letter, node] : nodes) snapshot.nodes.push_back(node);
-  const std::string more = Tell(snapshot);
+  for (const auto& [letter, node] : nodes) reading.nodes.push_back(node);
+  const std::string more = Tell(reading);
   return text + (text.empty() || more.empty() ? "" : "; ") + more;
 }
 

@@ -48,7 +48,7 @@ TEST_F(Viewing, SpreadsTasksAndReusesWhatIsReleased) {
   EXPECT_FALSE(view_.HasRoom(0, one_));
 }
 
-TEST_F(Viewing, CountsQueuedWorkInADrainingBundleButOffersItNoRoom) {
+TEST_F(Viewing, CountsQueuedWorkInADrainingBundleButFindsNoRoomThere) {
   view_.Apply(Event(0, BundleState::kDraining));
   EXPECT_EQ(Free(), Indexes{1});
   view_.Apply(Event(1, BundleState::kRemoved));
@@ -119,10 +119,10 @@ TEST_F(Viewing, IgnoresAnUpdateThatComesLate) {
   EXPECT_EQ(view_.Indexes(true), (Indexes{0, 1}));
 }
 
-TEST_F(Viewing, ReportsBundlesThatLostTheirNodeOrAreMissingFromASnapshot) {
-  Update snapshot = Event(1, BundleState::kRescheduling);
-  snapshot.snapshot = true;
-  EXPECT_EQ(view_.Apply(snapshot), (Indexes{0, 1}));
+TEST_F(Viewing, ReportsBundlesThatLostTheirNodeOrAreMissingFromAWholeTable) {
+  Update whole = Event(1, BundleState::kRescheduling);
+  whole.whole = true;
+  EXPECT_EQ(view_.Apply(whole), (Indexes{0, 1}));
   EXPECT_EQ(view_.Indexes(true), Indexes{1});
 }
 

@@ -50,7 +50,7 @@ void View::KeepOnly(const std::vector<BundleRecord>& records, std::vector<uint32
   gone.state = BundleState::kRemoved;
   for (uint32_t index : known) {
     if (listed.count(gone.index = index) != 0) continue;
-    // A snapshot does not say why it went, and its tasks had better run again than fail.
+    // A whole table does not say why it went, and its tasks had better run again than fail.
     const BundleRecord* last = Find(index);
     if (last != nullptr && TakesWork(last->state) && IsPreemptible(group_)) ousted_.insert(index);
     Put(gone, lost);
@@ -60,7 +60,7 @@ void View::KeepOnly(const std::vector<BundleRecord>& records, std::vector<uint32
 std::vector<uint32_t> View::Apply(const Update& update) {
   std::vector<uint32_t> lost;
   if (update.group.version > group_.version) {
-    if (update.snapshot) KeepOnly(update.bundles, lost);
+    if (update.whole) KeepOnly(update.bundles, lost);
     for (const auto& record : update.bundles) {
       if (record.version > group_.version) Put(record, lost);
     }

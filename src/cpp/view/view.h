@@ -99,7 +99,7 @@ class View {
     uint32_t actors = 0, unheard_actors = 0;
   };
 
-  // Removes the bundles that a snapshot does not have.
+  // Removes the bundles that a whole table does not have.
   void KeepOnly(const std::vector<BundleRecord>& records, std::vector<uint32_t>& lost);
   void Put(const BundleRecord& record, std::vector<uint32_t>& lost);
   void CountUnheard(uint32_t index, const Resources& held, int sign);

@@ -227,7 +227,7 @@ void Lifecycle::Transfer(Group& group, Bundle& bundle, Group& to, double drain_s
 void Lifecycle::Configure(Group& group, const Sharing& changes) {
   group.Configure(changes);
   if (changes.priority || changes.queue) placer_.batches().Reorder(&group);
-  placer_.batches().wants_snapshot = true;
+  placer_.batches().wants_reading = true;
   if (changes.notice_s) HastenVictims(group);
 }
 
@@ -325,7 +325,7 @@ std::vector<uint32_t> Lifecycle::Shrink(Group& group, const std::vector<uint32_t
   }
   // Its tasks turn over quickly, and what waits below its limit should not lose time at each turn.
   if (group.settings().role == Role::kWork && !placer_.batches().all().empty())
-    placer_.batches().wants_snapshot = true;
+    placer_.batches().wants_reading = true;
   return changed;
 }
 

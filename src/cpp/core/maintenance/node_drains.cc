@@ -97,10 +97,10 @@ void NodeDrains::ShowCordons() {
   std::set<std::string> node_ids;
   for (const auto& [node_id, cordon] : cordons_) node_ids.insert(node_ids.end(), node_id);
   cluster_.SetCordoned(std::move(node_ids));
-  batches_.wants_snapshot = true;  // So that what waits in Ray's queue is reviewed.
+  batches_.wants_reading = true;  // So that what waits in Ray's queue is reviewed.
 }
 
-void NodeDrains::OnSnapshot() {
+void NodeDrains::OnReading() {
   ForgetDeadNodes();
   for (const auto& [node_id, cordon] : cordons_) Empty(cordon);
   for (const Node& node : cluster_.nodes()) {
@@ -136,7 +136,7 @@ void NodeDrains::OnLeaving(const Node& node) {
   });
 }
 
-// Bundles can still arrive there, so this is done after each snapshot.
+// Bundles can still arrive there, so this is done after each reading.
 void NodeDrains::Empty(const Cordon& cordon) {
   context_.Because({Origin::kNodeDrain, cordon.job_id}, [&] {
     EachBundleOn(cordon.node_id, [&](Group& group, Bundle& bundle) {

@@ -23,7 +23,7 @@ class NodeDrains : SchedulerPart {
   bool CanJudge() const;
   void Handle(uint64_t call, const DrainNode& request);
   void Handle(uint64_t call, const ResumeNode& request);
-  void OnSnapshot();
+  void OnReading();
 
  private:
   template <typename Visit>
@@ -39,7 +39,7 @@ class NodeDrains : SchedulerPart {
   const Usage& usage_;
   Lifecycle& lifecycle_;
   Yields& yields_;
-  std::map<std::string, int64_t> missing_since_ms_;  // Of the cordoned nodes that no snapshot has.
+  std::map<std::string, int64_t> missing_since_ms_;  // Of the cordoned nodes that no reading has.
 };
 
 }  // namespace rpg

@@ -106,7 +106,7 @@ void Admission::Review() {
   auto& all = batches_.all();
   if (queues_.empty() || all.empty()) return;
   if (reviewed_version_ == queues_.version && all.rbegin()->first.tier != Tier::kUnranked) return;
-  // In a crowd, the other queues keep their ranks until the next snapshot.
+  // In a crowd, the other queues keep their ranks until the next reading.
   constexpr size_t kCrowd = 100;
   const uint64_t since = all.size() < kCrowd || alone_ ? 0 : reviewed_version_;
   reviewed_version_ = queues_.version;
@@ -260,7 +260,7 @@ bool Admission::BarsForItsJob(Batch& batch) const {
 bool Admission::Bars(Batch& batch) const {
   batch.bar = {};
   if (BarsForItsJob(batch)) return true;
-  // The default queue's guarantee is not known before the first snapshot.
+  // The default queue's guarantee is not known before the first reading.
   if (queues_.empty() || batch.CountUnplaced() == 0 || !cluster_.NewerThan(0)) return false;
   if (batch.quota.kept) return static_cast<bool>(batch.bar = batch.quota.kept);
   const Account& account = *batch.group.account();

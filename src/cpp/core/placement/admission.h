@@ -14,7 +14,7 @@ class Admission : SchedulerPart {
   Admission(const SchedulerPart& shared, Precedence& precedence)
       : SchedulerPart(shared), precedence_(precedence) {}
 
-  // Measures the capacity, after a snapshot or a change of the queues.
+  // Measures the capacity, after a reading or a change of the queues.
   void Measure();
   // False while bundles count as held on a node that has gone, which makes their queues look rich.
   bool AreSharesSound() const { return sound_; }

@@ -58,7 +58,7 @@ Allocator::Verdict Allocator::Allocate(Batch& batch, const Demand& demand) {
   std::optional<Plan> plan = PlanFor(batch, demand);
   const bool trusted = plan && plan->ideal && !batch.lost_room;
   if (!trusted && !cluster_.NewerThan(batch.changed_op)) {
-    batches_.wants_snapshot = true;
+    batches_.wants_reading = true;
     Defer(batch);
     // A younger batch may trust its plan, and must not take the room meanwhile.
     if (plan) reservations_.Promise(batch, batches_.Unplaced(batch), *plan);

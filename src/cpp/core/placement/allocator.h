@@ -1,4 +1,4 @@
-// Finds free room for a batch, on a snapshot that is good enough to decide on.
+// Finds free room for a batch, on a reading that is good enough to decide on.
 #pragma once
 
 #include "core/placement/ray_queue.h"

@@ -1,6 +1,6 @@
-// The nodes on which Ray has refused a batch room that the snapshot shows.
+// The nodes on which Ray has refused a batch room that the reading shows.
 //
-// Once is a stale snapshot. More may be something that no snapshot shows, such as a GPU's worth of
+// Once is a stale reading. More may be something that no reading shows, such as a GPU's worth of
 // room that is split over two devices. Each try leaves records in the GCS, so a node that keeps
 // refusing is left out for ever longer, and at last until its room changes.
 #pragma once

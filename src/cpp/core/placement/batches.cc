@@ -185,7 +185,7 @@ void Batches::SetCarrier(Group& group, const Bundle& bundle, Carrier carrier) {
   if (carrier == Carrier::kLeaving) placement.leaving.insert(index);
   if (before == Carrier::kAwaited) placement.awaited.erase(index);
   if (carrier == Carrier::kAwaited) placement.awaited.insert(index);
-  wants_snapshot |= was_unsure && !placement.Unsure();
+  wants_reading |= was_unsure && !placement.Unsure();
   if (carrier == Carrier::kNone || carrier == Carrier::kWaiting || carrier == Carrier::kLanded) {
     Assign(group, bundle, {});
   }

@@ -93,7 +93,7 @@ struct Preempting {
   bool queues_changed = false;    // Since the victims were last checked.
   int64_t planned_ms = 0, short_since_ms = kNever, in_doubt_since_ms = kNever;
   int64_t compared_ms = 0;     // When other victims were last looked for.
-  uint64_t checked_op = 0;     // Only a snapshot newer than this can show more.
+  uint64_t checked_op = 0;     // Only a reading newer than this can show more.
   std::set<uint32_t> tried{};  // The members that have gone for their room.
 };
 
@@ -143,7 +143,7 @@ struct Batch {
   Group& group;
   Rank rank;
   int64_t started_ms;
-  uint64_t changed_op;  // Only a snapshot newer than this can prove that there is no room.
+  uint64_t changed_op;  // Only a reading newer than this can prove that there is no room.
   std::variant<phase::New, phase::Waiting, phase::HandingOver, phase::Gathering, phase::Preempting>
       phase{};
   std::set<uint32_t> members{};
@@ -250,8 +250,8 @@ class Batches {
   std::set<Rank> dirty;
   // Those that may yet turn out to have room, or victims. Lower priorities wait for them.
   std::set<Rank> deferred;
-  // Whether one cannot go on without a newer snapshot, and whether one counts on room to come.
-  bool wants_snapshot = false, awaits_room = false;
+  // Whether one cannot go on without a newer reading, and whether one counts on room to come.
+  bool wants_reading = false, awaits_room = false;
 
  private:
   Context& context_;

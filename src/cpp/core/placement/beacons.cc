@@ -169,7 +169,7 @@ void Beacons::On(const NativeEvent& event) {
     const auto leaving = [](const auto& each) { return each.second.leaving; };
     if (std::none_of(beacons_.begin(), beacons_.end(), leaving)) {
       updated_ms_ = 0;
-      batches_.wants_snapshot = true;
+      batches_.wants_reading = true;
     }
   } else if (event.kind == NativeEvent::kPlaced) {
     it->second.placed = true;  // Someone has given a node that label.

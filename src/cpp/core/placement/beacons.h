@@ -20,7 +20,7 @@ class Beacons : SchedulerPart {
   Beacons(const SchedulerPart& shared, ProbeBudget& budget)
       : SchedulerPart(shared), budget_(budget) {}
 
-  // Brings them in line with the batches: after a snapshot, or at once if they show too much,
+  // Brings them in line with the batches: after a reading, or at once if they show too much,
   // because the autoscaler would buy a node for that.
   void EndPass(bool over_all_batches);
   void MarkStale() { stale_ = true; }

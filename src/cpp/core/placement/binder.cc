@@ -41,7 +41,7 @@ bool Binder::IsMisplaced(Batch& batch, Bundle& bundle) {
   const bool fresh = cluster_.NewerThan(batch.changed_op);
   if (!open || (node == nullptr && (!label.empty() || chooses_for_all)) ||
       (chooses_for_all && !fresh)) {
-    batches_.wants_snapshot |= !fresh;
+    batches_.wants_reading |= !fresh;
     return false;
   }
   const Labels labels = node != nullptr ? node->labels : Labels{{kNodeIdLabel, node_ids[0]}};
@@ -79,7 +79,7 @@ bool Binder::LeavesRoomForTheRest(const Batch& batch, const Bundle& first,
 // The probe keeps the room until the carriers can be planned on it at once.
 bool Binder::ReleaseProbe(Batch& batch) {
   if (!cluster_.NewerThan(batch.changed_op)) {
-    batches_.wants_snapshot = true;
+    batches_.wants_reading = true;
     return false;
   }
   // Carriers that were created for the same room are not in line until Ray has parked them.
@@ -127,7 +127,7 @@ void Binder::CreateCarriers(Batch& batch) {
     return;
   }
   if (CouldScatter(cluster_, batch, group.settings(), all))
-    return void(batches_.wants_snapshot = true);
+    return void(batches_.wants_reading = true);
   for (Bundle* bundle : bundles) {
     const std::string id = CarrierOf(group, *bundle);
     std::vector<std::string> pins = batches_.Of(group, *bundle).node_ids;

@@ -180,7 +180,7 @@ void Carriers::RenewId(Group& group, Bundle& bundle) {
 void Carriers::Await(Group& group, Bundle& heir, const std::vector<std::string>& node_ids) {
   batches_.SetCarrier(group, heir, Carrier::kAwaited);
   batches_.Assign(group, heir, node_ids);
-  batches_.wants_snapshot |= !batches_.Of(group).waiting.empty();  // Their selectors may be stale.
+  batches_.wants_reading |= !batches_.Of(group).waiting.empty();  // Their selectors may be stale.
 }
 
 void Carriers::Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir) {
@@ -200,7 +200,7 @@ void Carriers::Bequeath(Group& group, Bundle& bundle, Group& to, Bundle& heir) {
   homes_.Forget(bundle.record.reused_carrier);
   homes_.Inherit(to, heir);
   // Another queue may have been waiting to reclaim it.
-  batches_.wants_snapshot |= to.account() != nullptr && !bundle.record.yields;
+  batches_.wants_reading |= to.account() != nullptr && !bundle.record.yields;
 
   batches_.Forget(group, bundle);
   record = bundle.record;

@@ -7,7 +7,7 @@
 namespace rpg {
 namespace {
 
-// A snapshot this recent is as good as a new one.
+// A reading this recent is as good as a new one.
 constexpr int64_t kRecentMs = 50;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Whether a plan should wait for a better reading of the cluster. A snapshot can be old, or count a
+// Whether a plan should wait for a better reading of the cluster. A reading can be old, or count a
 // carrier twice while Ray is placing it.
 #pragma once
 

@@ -18,7 +18,7 @@ void Placer::Recover(Group& group) {
 }
 
 Urgency Placer::urgency() const {
-  if (batches_.wants_snapshot) return Urgency::kWantsSnapshot;
+  if (batches_.wants_reading) return Urgency::kWantsReading;
   if (batches_.awaits_room) return Urgency::kAwaitsRoom;
   if (queue_.HasBeacons()) return Urgency::kOutOfLine;
   return batches_.all().empty() ? Urgency::kNone : Urgency::kBatchesWait;

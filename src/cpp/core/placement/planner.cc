@@ -116,26 +116,27 @@ class Packing {
     for (const auto& kind : kinds_) {
       // The largest is best. To pack, a node that takes them all comes before the others, and of
       // those the roomiest, so that they need the fewest.
-      using Offer = std::tuple<int, bool, bool, Fit, size_t, size_t>;
-      const auto offer = [&](size_t n, size_t capacity) {
+      using NodeScore = std::tuple<int, bool, bool, Fit, size_t, size_t>;
+      const auto score_of = [&](size_t n, size_t capacity) {
         const bool enough = spread || capacity >= kind.positions.size();
         const Fit fit = FitOn(n, *kind.piece, capacity, !enough);
-        return Offer{
+        return NodeScore{
             spread ? -by_node_[n] : by_node_[n], std::get<0>(fit), enough, fit, capacity, n};
       };
-      std::vector<Offer> all;
+      std::vector<NodeScore> all;
       for (size_t n = 0; n < nodes_.size(); ++n) {
-        if (size_t capacity = Capacity(n, *kind.piece, kPlenty)) all.push_back(offer(n, capacity));
+        if (size_t capacity = Capacity(n, *kind.piece, kPlenty))
+          all.push_back(score_of(n, capacity));
       }
-      std::priority_queue<Offer> offers({}, std::move(all));
+      std::priority_queue<NodeScore> scores({}, std::move(all));
       for (size_t position : kind.positions) {
-        if (offers.empty()) return false;
-        const size_t capacity = std::get<4>(offers.top()), n = std::get<5>(offers.top());
-        offers.pop();
+        if (scores.empty()) return false;
+        const size_t capacity = std::get<4>(scores.top()), n = std::get<5>(scores.top());
+        scores.pop();
         ideal_ &= (by_node_[n]++ == 0) == spread;
         room_.try_emplace(n, nodes_[n]->*start_).first->second.Add(kind.piece->resources, -1);
         result_[position] = nodes_[n];
-        if (capacity > 1) offers.push(offer(n, capacity - 1));
+        if (capacity > 1) scores.push(score_of(n, capacity - 1));
       }
     }
     return true;
@@ -258,7 +259,7 @@ Nodes NodesToTry(const ClusterCache& cluster, const Demand& demand) {
   return nodes;
 }
 
-// The nodes of the group's topology domain. Nothing if none of its nodes is in the snapshot.
+// The nodes of the group's topology domain. Nothing if none of its nodes is in the reading.
 std::optional<Selector> OwnDomain(const ClusterCache& cluster, const std::string& label,
                                   const BundlesByNode& by_node) {
   Selector domain;

@@ -1,5 +1,5 @@
 // Chooses nodes for a batch, so that the strategy holds over the whole group. These are pure
-// functions of the snapshot. They cost O(nodes) for each distinct shape in the batch.
+// functions of the reading. They cost O(nodes) for each distinct shape in the batch.
 //
 // Where the strategy leaves a choice, work that needs no GPU stays off nodes that have any, and
 // then the tightest fit wins, so that whole nodes stay free.
@@ -23,7 +23,7 @@ struct Demand {
   const BundlesByNode& by_node;
   // A bundle whose parts may be apart is alone in its batch.
   std::vector<const Shape*> bundles;
-  // Nodes to leave out, because Ray keeps refusing what the snapshot promises there.
+  // Nodes to leave out, because Ray keeps refusing what the reading promises there.
   std::set<std::string> excluded;
   // Nodes that a moved bundle is leaving. Ray is told of these too.
   std::set<std::string> off{};
@@ -40,7 +40,7 @@ struct Demand {
 struct Plan {
   // By bundle, then by part.
   std::vector<std::vector<std::string>> node_ids;
-  // Whether no newer snapshot could offer a node that the strategy likes better.
+  // Whether no newer reading could show a node that the strategy likes better.
   bool ideal = true;
 };
 
@@ -62,7 +62,7 @@ Footprint FootprintOf(const Shape& shape, const std::vector<std::string>& node_i
 Footprint FootprintOf(const NativeSpec& spec, const std::vector<std::string>& node_ids);
 
 // Which nodes the group's assigned nodes leave open to another bundle. Nothing while that cannot be
-// told, because those nodes are not in the snapshot.
+// told, because those nodes are not in the reading.
 std::optional<Selector> OpenNodes(const ClusterCache& cluster, const GroupSettings& settings,
                                   const BundlesByNode& by_node);
 

@@ -27,7 +27,7 @@ class Probes : SchedulerPart {
   Batch* BatchOf(const std::string& probe_id) const;
   // Ignores a probe that no batch has.
   void On(const NativeEvent& event);
-  // The nodes on which Ray placed the probe, if they have room. It offers them only once.
+  // The nodes on which Ray placed the probe, if they have room. It gives them only once.
   std::optional<Plan> Follow(Batch& batch, const Demand& demand);
 
  private:

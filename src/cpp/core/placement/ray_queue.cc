@@ -85,7 +85,7 @@ bool RayQueue::HasRivals(const Batch& batch, const Resources& need) {
 }
 
 // Ray tries groups in the order of their creation. Returns whether some have yet to go first, in
-// which case the batch takes its place after the next snapshot.
+// which case the batch takes its place after the next reading.
 bool RayQueue::CallsOthersIntoLine(Batch& batch) {
   if (std::exchange(batch.queue.has_called, true)) return false;
   bool any = false;

@@ -1,5 +1,5 @@
 // The ledger of room that is free, but set aside for a batch. It takes that room out of the cluster
-// snapshot, so no other plan gets it, and a plan may take whatever is left.
+// reading, so no other plan gets it, and a plan may take whatever is left.
 #pragma once
 
 #include "core/placement/batches.h"

@@ -7,24 +7,24 @@
 namespace rpg {
 namespace {
 
-// After this long, a snapshot that disagrees with a correction is right.
+// After this long, a reading that disagrees with a correction is right.
 constexpr int64_t kLongestLagMs = 2000;
 // A raylet reports every 100 ms.
 constexpr int64_t kUsualLagMs = 200;
 
 }  // namespace
 
-void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
-  snapshot_op_ = snapshot.op;
+void ClusterCache::Replace(const ClusterReading& reading) {
+  reading_op_ = reading.op;
   read_ms_ = context_.now_ms;
   released_on_.clear();
   in_doubt_.clear();
   most_room_.reset();
-  reserved_ = {snapshot.reserved.begin(), snapshot.reserved.end()};
-  if (const auto& backlog = snapshot.backlog)
+  reserved_ = {reading.reserved.begin(), reading.reserved.end()};
+  if (const auto& backlog = reading.backlog)
     backlog_ = {backlog->resources.begin(), backlog->resources.end()};
   const std::vector<Node> before = std::exchange(nodes_, {});
-  for (const auto& seen : snapshot.nodes) {
+  for (const auto& seen : reading.nodes) {
     if (!IsHex(seen.id, 56)) continue;  // It could not be stored as a bundle's node.
     const Resources available = Resources::Reported(seen.available);
     nodes_.push_back({seen.id,
@@ -50,8 +50,8 @@ void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
     Correction& taking = it->second;
     taking.listed = reserved_.count(it->first) != 0;
     const bool placed_before = taking.done_ms != kNever && NewerThan(taking.done_op);
-    taking.in_snapshot = taking.listed || placed_before;
-    if (taking.created && !taking.in_snapshot) AddTo(in_doubt_, taking.footprint);
+    taking.in_reading = taking.listed || placed_before;
+    if (taking.created && !taking.in_reading) AddTo(in_doubt_, taking.footprint);
     if (placed_before && (taking.listed || context_.now_ms - taking.done_ms > kLongestLagMs)) {
       it = takings_.erase(it);
     } else {
@@ -60,10 +60,9 @@ void ClusterCache::Replace(const ClusterSnapshot& snapshot) {
   }
   for (auto it = releases_.begin(); it != releases_.end();) {
     Correction& release = it->second;
-    release.in_snapshot = Counts(it->first, release);
+    release.in_reading = Counts(it->first, release);
     const bool gone_before = release.done_ms != kNever && NewerThan(release.done_op);
-    if (gone_before &&
-        (!release.in_snapshot || context_.now_ms - release.done_ms > kLongestLagMs)) {
+    if (gone_before && (!release.in_reading || context_.now_ms - release.done_ms > kLongestLagMs)) {
       it = releases_.erase(it);
     } else {
       ApplyRelease((it++)->second, 1);
@@ -137,14 +136,14 @@ void ClusterCache::Shift(const Footprint& footprint, Resources Node::* room, int
 }
 
 void ClusterCache::ApplyTaking(const Correction& taking, int sign) {
-  if (taking.created && taking.in_snapshot) return;
+  if (taking.created && taking.in_reading) return;
   Shift(taking.footprint, &Node::room_soon, -sign);
   if (taking.created) Shift(taking.footprint, &Node::room_now, -sign);
   if (taking.done_ms == kNever) Shift(taking.footprint, &Node::planned, sign);
 }
 
 void ClusterCache::ApplyRelease(const Correction& release, int sign) {
-  if (release.in_snapshot) {
+  if (release.in_reading) {
     Shift(release.footprint, &Node::room_soon, sign);
   } else {
     Shift(release.footprint, &Node::room_now, -sign);
@@ -160,7 +159,7 @@ void ClusterCache::Create(const std::string& id) {
   Correction& taking = takings_[id];
   ApplyTaking(taking, -1);
   taking.created = true;
-  taking.in_snapshot = false;
+  taking.in_reading = false;
   ApplyTaking(taking, 1);
 }
 
@@ -185,8 +184,8 @@ void ClusterCache::Unplan(const std::string& id) {
 void ClusterCache::Landed(const std::string& id, Footprint footprint) {
   Cancel(id);
   Correction& taking = takings_[id] = Correction{std::move(footprint), true};
-  taking.in_snapshot = taking.listed = reserved_.count(id) != 0;
-  if (!taking.in_snapshot) AddTo(in_doubt_, taking.footprint);
+  taking.in_reading = taking.listed = reserved_.count(id) != 0;
+  if (!taking.in_reading) AddTo(in_doubt_, taking.footprint);
   ApplyTaking(taking, 1);
   Placed(id);
 }
@@ -196,7 +195,7 @@ void ClusterCache::Release(const std::string& id, Footprint footprint) {
   const bool timed = taking != takings_.end() && taking->second.done_ms != kNever;
   Correction release{std::move(footprint), true};
   release.placed_op = timed ? taking->second.done_op : context_.last_op;
-  release.in_snapshot = Counts(id, release);
+  release.in_reading = Counts(id, release);
   Cancel(id);
   if (auto earlier = releases_.extract(id)) ApplyRelease(earlier.mapped(), -1);
   for (const auto& [node_id, resources] : release.footprint) released_on_.insert(node_id);

@@ -1,4 +1,4 @@
-// The latest snapshot of the nodes, corrected by what the core has done since.
+// The latest reading of the nodes, corrected by what the core has done since.
 //
 // The GCS learns that room was given back up to 100 ms late, and refuses groups meanwhile. So
 // each node has two figures: plans count on the room that it will have soon, and a carrier is
@@ -36,12 +36,12 @@ class ClusterCache {
  public:
   explicit ClusterCache(Context& context) : context_(context) {}
 
-  void Replace(const ClusterSnapshot& snapshot);
+  void Replace(const ClusterReading& reading);
   // Ray knows nothing of these, so each native group's selector must leave them out.
   const std::set<std::string>& cordoned() const { return cordoned_; }
   void SetCordoned(std::set<std::string> node_ids);
-  // Whether the snapshot was asked for after `op`.
-  bool NewerThan(uint64_t op) const { return snapshot_op_ > op; }
+  // Whether the reading was asked for after `op`.
+  bool NewerThan(uint64_t op) const { return reading_op_ > op; }
   int64_t age_ms() const { return context_.now_ms - read_ms_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   // Changes whenever the nodes do, other than in how much of them is free. It is never zero.
@@ -54,7 +54,7 @@ class ClusterCache {
   // Whether a footprint that is already planned has lost its room, or a node.
   bool Overbooked(const Footprint& footprint) const;
   // Room that the nodes may have beyond what they seem to. Ray was placing these groups as the
-  // snapshot was taken, so it may have counted them already. A later one will tell.
+  // reading was taken, so it may have counted them already. A later one will tell.
   const Footprint& in_doubt() const { return in_doubt_; }
   bool AwaitsRelease() const { return !releases_.empty(); }
 
@@ -81,8 +81,8 @@ class ClusterCache {
   struct Correction {
     Footprint footprint;
     bool created = false;
-    // Whether the snapshot counts its room as taken, and whether one has listed its id.
-    bool in_snapshot = false, listed = false;
+    // Whether the reading counts its room as taken, and whether one has listed its id.
+    bool in_reading = false, listed = false;
     uint64_t placed_op = 0;  // A release had been placed by then.
     // When Ray finished placing or removing it.
     int64_t done_ms = kNever;
@@ -95,7 +95,7 @@ class ClusterCache {
   void Shift(const Footprint& footprint, Resources Node::* room, int sign);
 
   Context& context_;
-  uint64_t snapshot_op_ = 0, layout_ = 1;
+  uint64_t reading_op_ = 0, layout_ = 1;
   int64_t read_ms_ = 0;
   std::set<std::string> released_on_, cordoned_;
   mutable std::optional<std::pair<Resources, Resources>> most_room_;

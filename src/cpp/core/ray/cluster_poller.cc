@@ -10,13 +10,13 @@ constexpr int64_t kFullEveryMs = 5000, kBacklogEveryMs = 500, kActiveForMs = 100
 
 }  // namespace
 
-bool ClusterPoller::On(const ClusterSnapshot& snapshot) {
-  if (op_ == 0 || snapshot.op != op_) return false;
+bool ClusterPoller::On(const ClusterReading& reading) {
+  if (op_ == 0 || reading.op != op_) return false;
   op_ = 0;
   failed_ = false;
   answered_ms_ = context_.now_ms;
-  if (snapshot.backlog) backlog_took_ms_ = answered_ms_ - asked_ms_;
-  cluster_.Replace(snapshot);
+  if (reading.backlog) backlog_took_ms_ = answered_ms_ - asked_ms_;
+  cluster_.Replace(reading);
   return true;
 }
 
@@ -30,7 +30,7 @@ void ClusterPoller::On(const Failed& failed) {
 int64_t ClusterPoller::NextWake(Urgency urgency) const {
   if (op_ != 0) return asked_ms_ + kAnswerTimeoutMs;
   if (failed_) return answered_ms_ + kWaitingEveryMs;
-  if (hurried_ || urgency == Urgency::kWantsSnapshot) return answered_ms_;
+  if (hurried_ || urgency == Urgency::kWantsReading) return answered_ms_;
   // On a large cluster a poll takes a while. Keep it to a small share of the time.
   const int64_t took = answered_ms_ - asked_ms_;
   if (urgency == Urgency::kAwaitsRoom) return answered_ms_ + std::max(kAwaitingRoomEveryMs, took);

@@ -5,25 +5,25 @@
 
 namespace rpg {
 
-// How much the bundles that wait depend on the next snapshot.
+// How much the bundles that wait depend on the next reading.
 enum class Urgency {
   kNone,
   kBatchesWait,
-  kOutOfLine,      // Ray cannot place some of them, so a snapshot alone shows them room.
-  kAwaitsRoom,     // A batch is planned on room that is on its way back.
-  kWantsSnapshot,  // A batch cannot go on without a newer one.
+  kOutOfLine,     // Ray cannot place some of them, so a reading alone shows them room.
+  kAwaitsRoom,    // A batch is planned on room that is on its way back.
+  kWantsReading,  // A batch cannot go on without a newer one.
 };
 
 class ClusterPoller {
  public:
   ClusterPoller(Context& context, ClusterCache& cluster) : context_(context), cluster_(cluster) {}
 
-  // Returns whether the snapshot is the one that was asked for, and so is now in the cache.
-  bool On(const ClusterSnapshot& snapshot);
+  // Returns whether the reading is the one that was asked for, and so is now in the cache.
+  bool On(const ClusterReading& reading);
   void On(const Failed& failed);
-  // The next snapshot is wanted without delay.
+  // The next reading is wanted without delay.
   void Hurry() { hurried_ = true; }
-  // A request has changed what waits, so snapshots are wanted more often for a while.
+  // A request has changed what waits, so readings are wanted more often for a while.
   void NoteActivity() { active_ms_ = context_.now_ms; }
   void Advance(Urgency urgency);
   int64_t NextWake(Urgency urgency) const;

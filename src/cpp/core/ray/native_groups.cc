@@ -319,28 +319,28 @@ void NativeGroups::EndFence(bool passed) {
   }
 }
 
-void NativeGroups::Compare(const ClusterSnapshot& snapshot,
+void NativeGroups::Compare(const ClusterReading& reading,
                            const std::unordered_set<std::string>& reserved) {
   std::unordered_set<std::string> alive, waiting;
   if (!head_id_) head_id_ = "";
-  for (const auto& node : snapshot.nodes) {
+  for (const auto& node : reading.nodes) {
     alive.insert(node.id);
     if (node.total.count("node:__internal_head__") != 0) head_id_ = node.id;
   }
-  waiting.insert(snapshot.waiting.begin(), snapshot.waiting.end());
+  waiting.insert(reading.waiting.begin(), reading.waiting.end());
   // One that seems merely parked may have been placed and lost its node, all between two looks.
-  const bool held_up = snapshot.full && Stalled() &&
+  const bool held_up = reading.full && Stalled() &&
                        std::any_of(natives_.begin(), natives_.end(), [&](const auto& each) {
                          return each.second.step == Step::kRead &&
                                 each.second.queued_since_ms <= context_.now_ms - kHeldUpAfterMs;
                        });
   for (auto& [id, native] : natives_) {
-    if (native.step != Step::kRest || native.rested_at_op >= snapshot.op) continue;
+    if (native.step != Step::kRest || native.rested_at_op >= reading.op) continue;
     bool contradicted = (reserved.count(id) != 0) != native.placed;
     if (native.placed) {
       for (const auto& node_id : native.node_ids) contradicted |= alive.count(node_id) == 0;
     } else {
-      contradicted |= held_up || (snapshot.full && waiting.count(id) == 0);
+      contradicted |= held_up || (reading.full && waiting.count(id) == 0);
     }
     if (contradicted) Schedule(id, native, Step::kRead);
   }

@@ -75,8 +75,8 @@ class NativeGroups {
   void On(const Done& done);
   void On(const Failed& failed);
   void On(const NativeInfo& seen);
-  // Reads again every group that the snapshot contradicts.
-  void Compare(const ClusterSnapshot& snapshot, const std::unordered_set<std::string>& reserved);
+  // Reads again every group that the reading contradicts.
+  void Compare(const ClusterReading& reading, const std::unordered_set<std::string>& reserved);
 
   // Sends whatever is due.
   void Advance();
@@ -136,9 +136,8 @@ class NativeGroups {
   size_t admitted_ = 0;
   int64_t last_placed_ms_ = 0;
   std::string fence_;
-  std::set<std::string> own_fences_;  // Each id is used again once its fence has gone.
-  std::optional<std::string>
-      head_id_;  // From the first snapshot on. Empty while none has shown it.
+  std::set<std::string> own_fences_;    // Each id is used again once its fence has gone.
+  std::optional<std::string> head_id_;  // From the first reading on. Empty while none has shown it.
   std::vector<std::string> behind_fence_, need_fence_;
   std::vector<NativeEvent> events_;
 };

@@ -5,13 +5,13 @@
 namespace rpg {
 namespace {
 
-// A removed carrier stays in the snapshot for a moment. An anchor is created by the caller, who
+// A removed carrier stays in the reading for a moment. An anchor is created by the caller, who
 // may then need as long as its patience lasts to reach the service.
 constexpr int64_t kStrayAfterMs = 2000, kStrayAnchorAfterMs = 60000;
 
 }  // namespace
 
-void StrayCleaner::On(const ClusterSnapshot& snapshot) {
+void StrayCleaner::On(const ClusterReading& reading) {
   std::map<std::string, int64_t> strays;
   const auto look_at = [&](const std::string& id) {
     if (natives_.Tracks(id) || KindOf(id) == IdKind::kForeign) return;
@@ -24,11 +24,11 @@ void StrayCleaner::On(const ClusterSnapshot& snapshot) {
       strays[id] = since;
     }
   };
-  for (const auto& id : snapshot.reserved) look_at(id);
-  if (snapshot.full) {
-    for (const auto& id : snapshot.waiting) look_at(id);
+  for (const auto& id : reading.reserved) look_at(id);
+  if (reading.full) {
+    for (const auto& id : reading.waiting) look_at(id);
   } else {
-    // Only a full snapshot can show that a waiting stray has gone.
+    // Only a full reading can show that a waiting stray has gone.
     strays.merge(strays_);
   }
   strays_ = std::move(strays);

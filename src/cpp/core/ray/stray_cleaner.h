@@ -9,7 +9,7 @@ class StrayCleaner {
  public:
   StrayCleaner(Context& context, NativeGroups& natives) : context_(context), natives_(natives) {}
 
-  void On(const ClusterSnapshot& snapshot);
+  void On(const ClusterReading& reading);
 
  private:
   Context& context_;

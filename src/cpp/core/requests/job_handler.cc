@@ -78,7 +78,7 @@ void JobHandler::Handle(uint64_t call, const GetJob& request) {
     return context_.Refuse(call, Refusal::kInvalidArgument, "Invalid group_id: it is no job's.");
   if (const double cpus = request.lent_cpus.value_or(-1); cpus >= 0 && cpus < 1e9) {
     const Resources lent = Resources::Requested({{"CPU", cpus}});
-    batches_.wants_snapshot |= lent.Get("CPU") != work->job()->lent.Get("CPU");
+    batches_.wants_reading |= lent.Get("CPU") != work->job()->lent.Get("CPU");
     work->job()->lent = lent;
   }
   GetJobReply answer{SharingOf(work->record())};

@@ -92,7 +92,7 @@ void QueueHandler::Handle(uint64_t call, const SetQueues& request) {
   journal_.StoreQueues();
   DecideOnChanges(before);
   batches_.Reorder(nullptr);
-  batches_.wants_snapshot = true;
+  batches_.wants_reading = true;
   for (auto& [rank, batch] : batches_.all()) {
     if (batch.Preempts()) batch.preemption().queues_changed = true;
   }

@@ -14,7 +14,7 @@ TableReply LongRemoved(const std::string& group_id) {
   update.group.id = group_id;
   update.group.state = GroupState::kRemoved;
   update.group.version = kNever;
-  update.snapshot = true;
+  update.whole = true;
   return answer;
 }
 

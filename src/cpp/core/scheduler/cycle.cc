@@ -11,7 +11,7 @@ void Cycle::Run() {
   admission_.Review();
   while (!batches_.dirty.empty()) {
     if (batches_.dirty.begin()->tier == Tier::kUnranked) admission_.Review();
-    if (cluster_.HasReleased()) OfferReleasedRoom();
+    if (cluster_.HasReleased()) AllocateReleasedRoom();
     Batch& batch = batches_.all().at(batches_.dirty.extract(batches_.dirty.begin()).value());
     batches_.deferred.erase(batch.rank);
     const size_t shown = batch.CountForBeacons();
@@ -145,10 +145,10 @@ void Cycle::End(Batch& batch) {
   batches_.End(batch);
 }
 
-void Cycle::OnSnapshot() {
-  batches_.wants_snapshot = batches_.awaits_room = false;
+void Cycle::OnReading() {
+  batches_.wants_reading = batches_.awaits_room = false;
   over_all_batches_ = true;
-  backfill_.OnSnapshot();
+  backfill_.OnReading();
   for (auto& [rank, batch] : batches_.all()) {
     placer_.reservations().CallOffPromise(batch);
     batches_.dirty.insert(batches_.dirty.end(), rank);
@@ -156,16 +156,16 @@ void Cycle::OnSnapshot() {
 }
 
 // Room that has just been given back must go to those that come first, so they join the pass as
-// soon as any batch could take it. Beyond the line and a few more they wait for the next snapshot,
+// soon as any batch could take it. Beyond the line and a few more they wait for the next reading,
 // so that a crowd does not slow every add.
-void Cycle::OfferReleasedRoom() {
-  constexpr size_t kMostOffers = 16, kMostLookedAt = 200;
+void Cycle::AllocateReleasedRoom() {
+  constexpr size_t kMostTries = 16, kMostLookedAt = 200;
   if (batches_.all().at(*batches_.dirty.begin()).Count(Carrier::kNone) == 0) return;
   std::vector<const Node*> nodes;
   for (const auto& node_id : cluster_.TakeReleased()) {
     if (const Node* node = cluster_.Find(node_id)) nodes.push_back(node);
   }
-  const auto offer = [&](Batch& batch) {
+  const auto try_to_allocate = [&](Batch& batch) {
     const bool might_gain = !batch.members.empty() && !precedence_.Hopeless(batch) &&
                             (batch.Preempts() || candidates_.AnyToPreemptFor(batch.group) ||
                              precedence_.MightFitWith(batch, nodes));
@@ -173,13 +173,14 @@ void Cycle::OfferReleasedRoom() {
     return might_gain;
   };
   auto it = batches_.all().begin();
-  for (size_t looks = 0, offers = 0;
-       it != batches_.all().end() && looks < kMostLookedAt && offers < kMostOffers; ++it, ++looks) {
+  for (size_t looks = 0, tries = 0;
+       it != batches_.all().end() && looks < kMostLookedAt && tries < kMostTries; ++it, ++looks) {
     Batch& batch = it->second;
-    offers += (!batch.Is<phase::New>() || batch.Count(Carrier::kWaiting) > 0) && offer(batch);
+    tries +=
+        (!batch.Is<phase::New>() || batch.Count(Carrier::kWaiting) > 0) && try_to_allocate(batch);
   }
   if (it == batches_.all().end()) return;
-  for (Batch* batch : queue_.InLineAfter(std::prev(it)->first)) offer(*batch);
+  for (Batch* batch : queue_.InLineAfter(std::prev(it)->first)) try_to_allocate(*batch);
 }
 
 }  // namespace rpg

@@ -21,7 +21,7 @@ class Cycle : SchedulerPart {
         actors_(actors) {}
 
   // The next pass is over all the batches.
-  void OnSnapshot();
+  void OnReading();
   void Run();
 
  private:
@@ -31,7 +31,7 @@ class Cycle : SchedulerPart {
   std::vector<const Shape*> ShapesThatMayTakeRoom(Batch& batch);
   bool FindRoom(Batch& batch, const Backfill::Scope& kept);
   void ForgoDeadNodes(Batch& batch);
-  void OfferReleasedRoom();
+  void AllocateReleasedRoom();
   void End(Batch& batch);
 
   Placer& placer_;

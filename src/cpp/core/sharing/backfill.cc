@@ -34,26 +34,26 @@ std::optional<std::pair<double, Footprint>> NearestFit(const ClusterCache& clust
   };
   for (const Kind& kind : puzzle.kinds) {
     const Resources& need = kind.piece->resources;
-    using Offer = std::pair<double, size_t>;
-    std::priority_queue<Offer, std::vector<Offer>, std::greater<>> offers;
-    const auto offer = [&](size_t n) {
+    using NodeShare = std::pair<double, size_t>;
+    std::priority_queue<NodeShare, std::vector<NodeShare>, std::greater<>> by_share;
+    const auto enqueue = [&](size_t n) {
       if (puzzle.strategy == Strategy::kStrictSpread && taken.count(n) != 0) return;
       if (!Suits(*kind.piece, cluster.nodes()[n], left(n, &Node::total))) return;
       const Resources lack = need.Beyond(left(n, &Node::room_soon));
       double share = 0;
       for (const auto& [name, units] : lack.units())
         share += static_cast<double>(units) / static_cast<double>(need.Get(name));
-      offers.emplace(share, n);
+      by_share.emplace(share, n);
     };
-    std::for_each(nodes.begin(), nodes.end(), offer);
+    std::for_each(nodes.begin(), nodes.end(), enqueue);
     for (size_t i = 0; i < kind.positions.size(); ++i) {
-      if (offers.empty()) return std::nullopt;
-      const auto [share, n] = offers.top();
-      offers.pop();
+      if (by_share.empty()) return std::nullopt;
+      const auto [share, n] = by_share.top();
+      by_share.pop();
       fit.first += share;
       fit.second[cluster.nodes()[n].id].Add(need.Beyond(need.Beyond(left(n, &Node::room_soon))));
       taken[n].Add(need);
-      offer(n);
+      enqueue(n);
     }
   }
   return fit;

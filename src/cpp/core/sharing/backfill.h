@@ -8,7 +8,7 @@ namespace rpg {
 
 class Backfill : SchedulerPart {
  public:
-  // While it lives, the cluster snapshot lacks the room that is kept.
+  // While it lives, the cluster reading lacks the room that is kept.
   class Scope {
    public:
     Scope(ClusterCache& cluster, Batch* keeper, Footprint room)
@@ -34,7 +34,7 @@ class Backfill : SchedulerPart {
   // The batch waits, and would fit these nodes if they were empty.
   void OnWaiting(const Batch& batch);
   // Every batch is about to be taken up again.
-  void OnSnapshot() { keepers_.clear(); }
+  void OnReading() { keepers_.clear(); }
   void EndPass() { rooms_.clear(); }
 
  private:

@@ -43,7 +43,7 @@ struct Stock {
 struct Holdings {
   explicit Holdings(const ClusterCache& cluster) : by_node(cluster.nodes().size()) {}
 
-  // It belongs to the last holder. One that is on a node which the snapshot lacks is left out.
+  // It belongs to the last holder. One that is on a node which the reading lacks is left out.
   void Add(const ClusterCache& cluster, Holding holding);
   const Holder& HolderOf(size_t holding) const { return holders[all[holding].holder]; }
   void Take(size_t holding, bool moved, bool below_minimum);
@@ -54,7 +54,7 @@ struct Holdings {
   const SharedDevices* devices = nullptr;
   std::vector<Holder> holders;
   std::vector<Holding> all;
-  std::vector<std::vector<size_t>> by_node;  // In the order of the snapshot's nodes.
+  std::vector<std::vector<size_t>> by_node;  // In the order of the reading's nodes.
   std::map<const Account*, Stock> stocks;
 };
 

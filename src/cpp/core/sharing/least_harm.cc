@@ -61,7 +61,7 @@ class Attempt {
   size_t work() const { return statement_.work(); }
 
  private:
-  struct Offer {
+  struct Proposal {
     Harm harm;
     double bulk = 0;
     int64_t owed = 0;
@@ -72,91 +72,92 @@ class Attempt {
 
     auto Cost() const { return std::tie(harm, bulk); }
     // The best is the largest, as a heap has it.
-    bool operator<(const Offer& other) const {
+    bool operator<(const Proposal& other) const {
       return std::tie(harm, bulk, owed, unlike, other.spare, crowd, node) >
              std::tie(other.harm, other.bulk, other.owed, other.unlike, spare, other.crowd,
                       other.node);
     }
   };
 
-  std::optional<Offer> OfferOf(size_t node, const Piece& piece, size_t count) {
+  std::optional<Proposal> ProposalOf(size_t node, const Piece& piece, size_t count) {
     Resources need;
     need.Add(piece.resources, count);
     auto losses = statement_.Cheapest(node, need);
     if (!losses) return std::nullopt;
-    Offer offer{HarmOf(*losses, count)};
+    Proposal proposal{HarmOf(*losses, count)};
     for (const Loss& loss : *losses) {
-      offer.bulk += statement_.Bulk(loss.holding, need);
-      offer.unlike |= !statement_.IsAlike(loss.holding);
+      proposal.bulk += statement_.Bulk(loss.holding, need);
+      proposal.unlike |= !statement_.IsAlike(loss.holding);
     }
     if (!losses->empty()) {
       const size_t holder = holdings_.all[losses->front().holding].holder;
-      offer.owed = statement_.Owed(holder);
-      offer.spare = holdings_.holders[holder].spare - offer.owed;
+      proposal.owed = statement_.Owed(holder);
+      proposal.spare = holdings_.holders[holder].spare - proposal.owed;
     }
     const auto own = demand_.by_node.find(cluster_.nodes()[node].id);
-    offer.crowd = placed_[node] + (own == demand_.by_node.end() ? 0 : own->second);
-    if (puzzle_.strategy == Strategy::kPack) offer.crowd = -offer.crowd;
-    offer.node = node;
-    offer.gain = count;
-    offer.losses = std::move(*losses);
-    return offer;
+    proposal.crowd = placed_[node] + (own == demand_.by_node.end() ? 0 : own->second);
+    if (puzzle_.strategy == Strategy::kPack) proposal.crowd = -proposal.crowd;
+    proposal.node = node;
+    proposal.gain = count;
+    proposal.losses = std::move(*losses);
+    return proposal;
   }
 
-  std::optional<Offer> BestOn(size_t node, const Piece& piece, size_t left) {
+  std::optional<Proposal> BestOn(size_t node, const Piece& piece, size_t left) {
     const bool apart = puzzle_.strategy == Strategy::kStrictSpread;
     if (apart && placed_[node] > 0) return std::nullopt;
-    std::optional<Offer> best = OfferOf(node, piece, 1);
+    std::optional<Proposal> best = ProposalOf(node, piece, 1);
     if (!best || best->losses.empty() || apart || !statement_.HasLarger(node, piece.resources))
       return best;
     // One large victim may make room for several.
     const size_t most = cluster_.nodes()[node].total.TimesCovered(piece.resources, left);
     for (size_t count = 1; count < most;) {
       count = std::min(count < 4 ? count + 1 : 2 * count, most);
-      auto offer = OfferOf(node, piece, count);
-      if (!offer) break;
-      if (offer->harm < best->harm) best = std::move(offer);
+      auto proposal = ProposalOf(node, piece, count);
+      if (!proposal) break;
+      if (proposal->harm < best->harm) best = std::move(proposal);
     }
     return best;
   }
 
-  // Offers go stale as others are taken, and are made anew only when they come to the top.
+  // Proposals go stale as others are taken, and are made anew only when they come to the top.
   bool Place(const Kind& kind, size_t most_work) {
     const Piece& piece = *kind.piece;
     size_t left = kind.positions.size();
-    std::priority_queue<Offer> offers;
+    std::priority_queue<Proposal> proposals;
     for (size_t node : nodes_) {
       if (!Suits(piece, cluster_.nodes()[node], cluster_.nodes()[node].total)) continue;
-      if (auto offer = BestOn(node, piece, left)) offers.push(std::move(*offer));
+      if (auto proposal = BestOn(node, piece, left)) proposals.push(std::move(*proposal));
     }
-    // The holders that have no bundle on offer for that harm.
+    // The holders that have no bundle to give for that harm.
     std::map<Harm, std::vector<bool>> out_of_reach;
-    while (left > 0 && !offers.empty() && statement_.work() < most_work) {
-      std::optional<Offer> offer = BestOn(offers.top().node, piece, left);
-      offers.pop();
-      if (!offer) continue;
+    while (left > 0 && !proposals.empty() && statement_.work() < most_work) {
+      std::optional<Proposal> proposal = BestOn(proposals.top().node, piece, left);
+      proposals.pop();
+      if (!proposal) continue;
 
-      const bool is_best = offers.empty() || !(*offer < offers.top());
-      const bool as_cheap = is_best || offer->Cost() <= offers.top().Cost();
-      if (as_cheap && IsFair(*offer, out_of_reach[offer->harm], is_best) &&
-          (is_best || !offer->losses.empty())) {
-        for (const Loss& loss : offer->losses) statement_.Inflict(loss);
-        statement_.Occupy(offer->node, piece.resources, offer->gain);
-        placed_[offer->node] += offer->gain;
-        for (size_t i = 0; i < offer->gain; ++i) chosen_[kind.positions[--left]] = offer->node;
+      const bool is_best = proposals.empty() || !(*proposal < proposals.top());
+      const bool as_cheap = is_best || proposal->Cost() <= proposals.top().Cost();
+      if (as_cheap && IsFair(*proposal, out_of_reach[proposal->harm], is_best) &&
+          (is_best || !proposal->losses.empty())) {
+        for (const Loss& loss : proposal->losses) statement_.Inflict(loss);
+        statement_.Occupy(proposal->node, piece.resources, proposal->gain);
+        placed_[proposal->node] += proposal->gain;
+        for (size_t i = 0; i < proposal->gain; ++i)
+          chosen_[kind.positions[--left]] = proposal->node;
         // What is left over there may make the next piece cheaper.
-        if (left > 0) offer = BestOn(offer->node, piece, left);
+        if (left > 0) proposal = BestOn(proposal->node, piece, left);
       }
-      if (offer) offers.push(std::move(*offer));
+      if (proposal) proposals.push(std::move(*proposal));
     }
     return left == 0;
   }
 
-  // Whether no group that could give instead has given less. That is so of the best offer.
-  bool IsFair(const Offer& offer, std::vector<bool>& out_of_reach, bool is_best) const {
+  // Whether no group that could give instead has given less. That is so of the best proposal.
+  bool IsFair(const Proposal& proposal, std::vector<bool>& out_of_reach, bool is_best) const {
     out_of_reach.resize(holdings_.holders.size());
-    for (size_t holder = 0; holder < out_of_reach.size() && !offer.losses.empty(); ++holder) {
-      if (out_of_reach[holder] || statement_.Owed(holder) >= offer.owed) continue;
+    for (size_t holder = 0; holder < out_of_reach.size() && !proposal.losses.empty(); ++holder) {
+      if (out_of_reach[holder] || statement_.Owed(holder) >= proposal.owed) continue;
       if (!is_best) return false;
       out_of_reach[holder] = true;
     }

@@ -23,7 +23,7 @@ std::optional<std::vector<Loss>> Statement::CheapestInItsQueue() {
   std::vector<Option> options;
   for (size_t holding = 0; holding < holdings_.all.size(); ++holding) {
     const Holding& held = holdings_.all[holding];
-    if (counts(held)) Offer(options, holding, std::nullopt, lack);
+    if (counts(held)) AddOption(options, holding, std::nullopt, lack);
   }
   work_ += holdings_.all.size() / 20;
   whole_devices_.clear();  // A limit only adds fractions up.

@@ -215,8 +215,8 @@ std::optional<size_t> Statement::Destination(size_t holding, size_t from,
 
 // Choosing on one node.
 
-void Statement::Offer(std::vector<Option>& options, size_t holding, std::optional<size_t> node,
-                      const Resources& lack) {
+void Statement::AddOption(std::vector<Option>& options, size_t holding, std::optional<size_t> node,
+                          const Resources& lack) {
   const Holding& held = holdings_.all[holding];
   if (held.taken || taken_[holding] || !MayTouch(held)) return;
   if (node && preemptor_.only_alike && !IsAlike(holding)) return;
@@ -358,7 +358,7 @@ std::optional<std::vector<Loss>> Statement::Cheapest(size_t node, const Resource
   for (bool move_the_dearest : {false, true}) {
     std::vector<Option> fated;
     fated.reserve(holdings_.by_node[node].size());
-    for (size_t holding : holdings_.by_node[node]) Offer(fated, holding, node, lack);
+    for (size_t holding : holdings_.by_node[node]) AddOption(fated, holding, node, lack);
     const bool some_move = AssignFates(node, fated, move_the_dearest);
     auto losses = ChooseWithinQueues(std::move(fated), lack);
     if (losses && (!best || LessHarm(*losses, *best))) best = std::move(losses);

@@ -41,7 +41,7 @@ struct Loss {
   size_t to = 0;  // The node that it is moved to.
 };
 
-// Nodes are positions in the snapshot.
+// Nodes are positions in the reading.
 class Statement {
  public:
   Statement(const ClusterCache& cluster, const Holdings& holdings, const Preemptor& preemptor,
@@ -87,8 +87,8 @@ class Statement {
                      const Level& level);
 
   // Adds the holding if it would help: with what it frees on that node, or else with all of it.
-  void Offer(std::vector<Option>& options, size_t holding, std::optional<size_t> node,
-             const Resources& lack);
+  void AddOption(std::vector<Option>& options, size_t holding, std::optional<size_t> node,
+                 const Resources& lack);
   // Decides which could be moved and which preempted. Returns whether any could be moved.
   bool AssignFates(size_t node, std::vector<Option>& options, bool move_the_dearest);
   // The device that the holding shares, if the batch needs whole ones of that kind.

@@ -312,8 +312,8 @@ void Group::Leave(const std::string& worker_id) {
 Update Group::UpdateSince(uint64_t since, bool with_removed) const {
   Update update;
   update.group = PublicRecord();
-  update.snapshot = since == 0 || since < log_since_ || since > record_.version;
-  if (update.snapshot) {
+  update.whole = since == 0 || since < log_since_ || since > record_.version;
+  if (update.whole) {
     for (const auto& [index, bundle] : bundles_) {
       if (with_removed || bundle.record.state != BundleState::kRemoved) {
         update.bundles.push_back(bundle.record);
@@ -340,7 +340,7 @@ Change Group::TakeChange() {
   return std::exchange(change_, {});
 }
 
-Change Group::Snapshot() const {
+Change Group::Whole() const {
   Change change;
   change.group = record_;
   for (uint32_t index : released_) change.bundles.push_back(bundles_.at(index).record);
@@ -353,7 +353,7 @@ Change Group::Snapshot() const {
   return change;
 }
 
-void Group::Replay(const Change& change, bool snapshot) {
+void Group::Replay(const Change& change, bool compaction) {
   GroupRecord before = std::exchange(record_, change.group);
   uint64_t logged = before.version;
   if (change.same_last_spec) {
@@ -362,10 +362,10 @@ void Group::Replay(const Change& change, bool snapshot) {
     last_spec_weight_ = SharedWeight(record_.last_spec);
   }
   last_spec_stored_ = true;
-  if (snapshot) log_since_ = record_.version;
+  if (compaction) log_since_ = record_.version;
   for (const auto& record : change.bundles) {
     const Bundle& bundle = Put(record);
-    if (snapshot || record.version <= logged) continue;
+    if (compaction || record.version <= logged) continue;
     logged = record.version;
     Log(bundle);
   }

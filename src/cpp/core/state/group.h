@@ -99,12 +99,12 @@ class Group {
   void Join(const Process& process);
   void Leave(const std::string& worker_id);
 
-  // The events after `since`, or a snapshot if the log does not reach back that far.
+  // The events after `since`, or a whole table if the log does not reach back that far.
   Update UpdateSince(uint64_t since, bool with_removed = false) const;
 
   Change TakeChange();
-  Change Snapshot() const;
-  void Replay(const Change& change, bool snapshot);
+  Change Whole() const;
+  void Replay(const Change& change, bool compaction);
 
  private:
   Bundle& Put(BundleRecord record);

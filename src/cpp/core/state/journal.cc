@@ -46,16 +46,16 @@ std::string Journal::Load(const std::vector<Entry>& entries) {
   for (const Entry& entry : entries) {
     if (auto why = Replay(entry, context_, groups_, cordons_, queues_); !why.empty()) return why;
     for (const Receipt& receipt : entry.receipts) receipts_.Remember(receipt);
-    entries_size_ = entry.snapshot ? 0 : entries_size_ + SizeOf(entry);
-    if (entry.snapshot) snapshot_size_ = SizeOf(entry);
-    snapshot_wanted_ |= HasLargeShapes(entry);
+    entries_size_ = entry.compaction ? 0 : entries_size_ + SizeOf(entry);
+    if (entry.compaction) compaction_size_ = SizeOf(entry);
+    compaction_wanted_ |= HasLargeShapes(entry);
   }
   for (auto& [id, group] : groups_) {
     if (!group.removed() && !queues_.Has(QueueOf(group.record())))
       return "the queue of group " + id + " is unknown";
     group.OpenAccount(queues_);
   }
-  context_.must_store = snapshot_wanted_;
+  context_.must_store = compaction_wanted_;
   return "";
 }
 
@@ -72,19 +72,19 @@ std::optional<Entry> Journal::TakeEntry() {
   if (std::exchange(cordons_changed_, false)) entry.cordons = ListOf(cordons_);
   if (std::exchange(queues_changed_, false)) entry.queues = {queues_.settings()};
   entry.decisions = Merged(std::exchange(context_.decisions, {}));
-  // A snapshot replaces a journal of at least its own size, so its cost per change is constant.
-  const bool due = std::exchange(snapshot_wanted_, false) ||
-                   entries_size_ >= std::max(kSmallestJournal, 2 * snapshot_size_);
+  // A compaction replaces a journal of at least its own size, so its cost per change is constant.
+  const bool due = std::exchange(compaction_wanted_, false) ||
+                   entries_size_ >= std::max(kSmallestJournal, 2 * compaction_size_);
   entries_size_ += SizeOf(entry);
   if (!due) return entry;
 
-  Entry snapshot{true, {}, receipts_.All(), ListOf(cordons_), std::move(entry.decisions)};
-  snapshot.queues = {queues_.settings()};
-  for (const auto& [id, group] : groups_) snapshot.changes.push_back(group.Snapshot());
-  snapshot_size_ = SizeOf(snapshot);
+  Entry compaction{true, {}, receipts_.All(), ListOf(cordons_), std::move(entry.decisions)};
+  compaction.queues = {queues_.settings()};
+  for (const auto& [id, group] : groups_) compaction.changes.push_back(group.Whole());
+  compaction_size_ = SizeOf(compaction);
   entries_size_ = 0;
   forgotten_.clear();
-  return snapshot;
+  return compaction;
 }
 
 void Journal::Forget(const std::string& group_id) {

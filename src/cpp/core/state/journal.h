@@ -17,13 +17,13 @@ class Journal {
 
   // Takes the entries, oldest first. Returns what is wrong with them, if anything is.
   std::string Load(const std::vector<Entry>& entries);
-  // What this step must store, if anything: the changes since the last entry, or a snapshot.
+  // What this step must store, if anything: the changes since the last entry, or a compaction.
   std::optional<Entry> TakeEntry();
 
   void StoreCordons() { context_.must_store = cordons_changed_ = true; }
   void StoreQueues() { context_.must_store = queues_changed_ = true; }
-  // Drops a removed group's table. The journal has the group until the next snapshot, and one that
-  // was created again before then would make it unreadable.
+  // Drops a removed group's table. The journal has the group until the next compaction, and one
+  // that was created again before then would make it unreadable.
   void Forget(const std::string& group_id);
   bool HasForgotten(const std::string& group_id) const { return forgotten_.count(group_id) != 0; }
 
@@ -34,10 +34,10 @@ class Journal {
   Cordons& cordons_;
   Queues& queues_;
   std::set<std::string> forgotten_;
-  // In bundles' records, or their worth of bytes: the size of the last snapshot, and of the entries
-  // since.
-  size_t snapshot_size_ = 0, entries_size_ = 0;
-  bool snapshot_wanted_ = false, cordons_changed_ = false, queues_changed_ = false;
+  // In bundles' records, or their worth of bytes: the size of the last compaction, and of the
+  // entries since.
+  size_t compaction_size_ = 0, entries_size_ = 0;
+  bool compaction_wanted_ = false, cordons_changed_ = false, queues_changed_ = false;
   int64_t stored_ms_ = 0;
 };
 

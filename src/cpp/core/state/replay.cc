@@ -98,7 +98,7 @@ std::string CheckRecord(const BundleRecord& record, const GroupRecord& group,
   return "";
 }
 
-std::string Replay(Change change, bool snapshot, Context& context, Groups& groups) {
+std::string Replay(Change change, bool compaction, Context& context, Groups& groups) {
   Group* group = FindGroup(groups, change.group.id);
   if (auto why = CheckGroup(change.group, group); !why.empty()) return why;
   if (!RestoreShapes(change.bundles, change.shapes)) return "a bundle's shape is missing";
@@ -127,7 +127,7 @@ std::string Replay(Change change, bool snapshot, Context& context, Groups& group
   if (group == nullptr) {
     group = &groups.try_emplace(change.group.id, context, GroupRecord{}).first->second;
   }
-  group->Replay(change, snapshot);
+  group->Replay(change, compaction);
   return group->removed() && group->LiveCount() > 0 ? "it is removed but has bundles" : "";
 }
 
@@ -135,20 +135,20 @@ std::string Replay(Change change, bool snapshot, Context& context, Groups& group
 
 std::string Replay(const Entry& entry, Context& context, Groups& groups, Cordons& cordons,
                    Queues& queues) {
-  if (entry.snapshot) groups.clear();
-  if (entry.snapshot || entry.queues) {
+  if (entry.compaction) groups.clear();
+  if (entry.compaction || entry.queues) {
     QueueList list = entry.queues.value_or(QueueList{});
     if (auto why = CheckQueues(list.queues); !why.empty()) return why;
     queues.Replace(std::move(list.queues));
   }
-  if (entry.snapshot || entry.cordons) cordons.clear();
+  if (entry.compaction || entry.cordons) cordons.clear();
   for (const Cordon& cordon : entry.cordons.value_or(CordonList{}).cordons) {
     if (!IsHex(cordon.node_id, 56) || !(cordon.drain_timeout_s.value_or(0) >= 0))
       return "the drain of a node is malformed";
     cordons[cordon.node_id] = cordon;
   }
   for (const Change& change : entry.changes) {
-    if (auto why = Replay(change, entry.snapshot, context, groups); !why.empty()) {
+    if (auto why = Replay(change, entry.compaction, context, groups); !why.empty()) {
       return "group " + Quoted(change.group.id) + ": " + why;
     }
   }

@@ -21,6 +21,6 @@ struct Request {
 };
 
 using Input = std::variant<Tick, Request, Abandon, Report, StreamChanged, Failed, Done, NativeInfo,
-                           ClusterSnapshot, ActorList, ProcessDied, DeathsMissed>;
+                           ClusterReading, ActorList, ProcessDied, DeathsMissed>;
 
 }  // namespace rpg

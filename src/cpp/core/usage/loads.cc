@@ -31,7 +31,7 @@ std::vector<Choice> Loads::Rank(const Group& group, const Resources& need,
   GroupLoads& loads = groups_[group.id()];
   const Update events =
       group.UpdateSince(std::exchange(loads.ranked_version, group.record().version));
-  if (events.snapshot) loads.chooser = Chooser();
+  if (events.whole) loads.chooser = Chooser();
   for (const BundleRecord& record : events.bundles) loads.unranked.insert(record.index);
   for (uint32_t index : std::exchange(loads.unranked, {})) {
     loads.chooser.Erase(index);

@@ -25,7 +25,7 @@ double PartBorrowed(const Group& group, const Held& by_queue, const std::string&
 
 }  // namespace
 
-void Meter::OnSnapshot() {
+void Meter::OnReading() {
   looked_ms_ = std::min(looked_ms_, context_.now_ms);
   if (context_.now_ms - looked_ms_ >= kLookEveryMs) Look();
 }

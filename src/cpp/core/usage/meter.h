@@ -10,7 +10,7 @@ class Meter {
   Meter(const Context& context, const Groups& groups, const Usage& usage)
       : context_(context), groups_(groups), usage_(usage) {}
 
-  void OnSnapshot();
+  void OnReading();
   // The usage since this was last called.
   UsageRecord Take();
 

@@ -34,7 +34,7 @@ void Usage::On(const DeathsMissed& missed) {
 }
 
 void Usage::Advance() {
-  // These need no timer of their own: snapshots arrive at least this often.
+  // These need no timer of their own: readings arrive at least this often.
   if (context_.now_ms - checked_ms_ >= kCheckEveryMs) {
     checked_ms_ = context_.now_ms;
     std::set<std::string> holders;
