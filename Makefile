@@ -15,7 +15,7 @@ SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
 .PHONY: demo wheel test test-slow test-all test-upgrade test-libraries test-gpu test-cpp \
-	test-cpp-sanitized mutants lint format stress bench
+	test-cpp-sanitized mutants lint format docs stress bench
 
 demo: .venv-demo/installed
 	@PYTHONDONTWRITEBYTECODE= .venv-demo/bin/ray-pg-resize demo
@@ -60,6 +60,11 @@ format: .venv/tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CPP_FILES)
+
+docs: .venv/tools .venv/installed
+	@rm -rf build/manual && mkdir -p build/manual
+	@git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t build/manual
+	$(BIN)/mkdocs build
 
 stress: .venv/installed
 	$(BIN)/python -m tests.stress $(STRESS)

@@ -1,4 +1,4 @@
-# Ray's image with ray-pg-resize added. docs/kubernetes.md says how it has been checked.
+# Ray's image with ray-pg-resize added. docs/reference/kubernetes.md says how it has been checked.
 #
 # From the repository's root: docker build --file deploy/Dockerfile --tag ray-pg-resize:local .
 

@@ -1,5 +1,5 @@
 # What may connect to the pods of raycluster.yaml and rayservice.yaml. All the ports are TCP.
-# It has not run on Kubernetes: see docs/kubernetes.md.
+# It has not run on Kubernetes: see docs/reference/kubernetes.md.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,4 +1,4 @@
-# A cluster for jobs that use resizable groups. It has not run on Kubernetes: see docs/kubernetes.md.
+# A cluster for jobs that use resizable groups. It has not run on Kubernetes: see docs/reference/kubernetes.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

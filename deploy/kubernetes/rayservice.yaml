@@ -1,5 +1,5 @@
 # Serves examples/serve_app.py with a spare GPU reserved for its next replica.
-# It has not run on Kubernetes: see docs/kubernetes.md.
+# It has not run on Kubernetes: see docs/reference/kubernetes.md.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

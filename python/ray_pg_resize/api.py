@@ -34,15 +34,23 @@ def placement_group(
 ) -> ResizablePlacementGroup:
     """Creates a resizable group. The arguments are those of ``ray.util.placement_group``.
 
-    ``bundles`` may be empty, and then the group is CREATED on return.
+    ``bundles`` may be empty, and then the group is CREATED on return. To get as many bundles as
+    fit, start empty and call ``resize``.
 
-    Waiting bundles get room in order of ``priority``. A ``preemptible`` group gives bundles to
-    higher priorities, down to ``min_bundles``, each after draining for ``notice_s``. It is in the
-    ``queue`` given, or else in the one that ``RAY_PG_RESIZE_QUEUE`` names, or else in "default".
+    Args:
+        priority: From -1,000,000 to 1,000,000. Higher priorities get room first.
+        preemptible: Whether its bundles may be preempted for a higher priority, and moved for an
+            equal or higher one.
+        min_bundles: Preemption leaves it this many READY bundles. It does not limit your resizes.
+        notice_s: How long a preempted or moved bundle may drain. With ``math.inf`` the bundle goes
+            only once it is idle.
+        queue: Its team's queue. By default, the one that ``RAY_PG_RESIZE_QUEUE`` names, or else
+            "default".
 
-    >>> pg = rpg.placement_group([{"CPU": 1}], strategy="SPREAD")
-    >>> pg.wait(30)
-    True
+    Examples:
+        >>> pg = rpg.placement_group([{"CPU": 1}], strategy="SPREAD")
+        >>> pg.wait(30)
+        True
     """
     in_a_job = job.is_on()
     if not in_a_job and (queue := arguments.queue_or_the_jobs(queue)) == DEFAULT_QUEUE:
@@ -93,10 +101,10 @@ def get_current_placement_group() -> PlacementGroup | None:
 
 
 def get_current_bundle() -> Bundle | None:
-    """The bundle that this task or actor runs in, or None outside resizable groups.
+    """The bundle that this task or actor runs in, if any.
 
-    After the first call it reads only this process's view, so a training loop can call it at
-    every step::
+    It is None outside resizable groups, in a Serve replica, and once the bundle is removed. After
+    the first call it reads only local state, so a loop can call it at every step:
 
         bundle = rpg.get_current_bundle()
         if bundle.state == "DRAINING" or bundle.node_draining:
@@ -116,7 +124,10 @@ def get_current_bundle() -> Bundle | None:
 
 @remote.on_cluster
 def list_placement_groups() -> list[ResizablePlacementGroup]:
-    """The cluster's resizable groups that are not removed, in every namespace."""
+    """The cluster's resizable groups that are not removed, in every namespace.
+
+    It starts the service only on a cluster that has had one, as ``placement_group_table()`` does.
+    """
     listed = (each.group for each in groups.summaries() if not jobs.is_a_jobs_own(each))
     return [ResizablePlacementGroup.from_hex(each.id) for each in listed]
 

@@ -23,7 +23,10 @@ class _Named(str, enum.Enum):
 
 
 class BundleState(_Named):
-    """Each compares equal to its name, so ``bundle.state == "READY"`` works."""
+    """PENDING, READY, RESCHEDULING, DRAINING or REMOVED.
+
+    Each compares equal to its name, so ``bundle.state == "READY"`` works.
+    """
 
     PENDING = "PENDING"
     READY = "READY"
@@ -33,7 +36,10 @@ class BundleState(_Named):
 
 
 class DrainReason(_Named):
-    """Each compares equal to its name."""
+    """REQUESTED, TRANSFERRED, PREEMPTED or MOVED. Each compares equal to its name.
+
+    Only a drain of the last two kinds is ever called off.
+    """
 
     REQUESTED = "REQUESTED"
     PREEMPTED = "PREEMPTED"
@@ -51,10 +57,13 @@ STATES: dict[int, BundleState] = {
 class Bundle:
     """One reservation in a group, as it was when it was read."""
 
+    #: It never changes, and is never used again in the group.
     index: int
+    #: What it reserves.
     resources: dict[str, float]
+    #: Whether it waits, runs work or drains.
     state: BundleState
-    #: None while it waits to be placed.
+    #: None while it waits to be placed. Of a bundle on several nodes, its first part's.
     node_id: str | None
     #: Ray was told that its node will go.
     node_draining: bool

@@ -49,16 +49,19 @@ class HistoryEntry:
 
     #: In Unix seconds.
     time: float
-    #: ADDED, READY, NOTICE, SPARED, PREEMPTED, MOVED, TRANSFERRED, REMOVED, LOST,
-    #: SETTINGS_CHANGED, GROUP_CREATED, GROUP_REMOVED, NODE_DRAINED, NODE_RESUMED,
-    #: QUEUE_CHANGED or QUEUE_REMOVED.
+    #: For bundles: ADDED, READY, NOTICE (a drain began), SPARED, PREEMPTED, MOVED, TRANSFERRED,
+    #: REMOVED or LOST. For a group: GROUP_CREATED, SETTINGS_CHANGED or GROUP_REMOVED. For a node:
+    #: NODE_DRAINED or NODE_RESUMED. For a queue: QUEUE_CHANGED or QUEUE_REMOVED.
     event: str
-    #: These three are None for a node's or a queue's events.
+    #: None for a node's or a queue's events, as are the next two.
     group_id: str | None
+    #: The group's name.
     group_name: str | None
+    #: The group's priority at the time.
     priority: int | None
     #: The queue that changed, or that the group named.
     queue: str | None
+    #: The bundles' indexes.
     bundles: list[int]
     #: Of the bundles, or of their first parts. None if they had none.
     node_id: str | None
@@ -68,7 +71,7 @@ class HistoryEntry:
     deadline: float | None
     #: The actors that were ended. Ray may have restarted some.
     actor_ids: list[str]
-    #: The job that asked for it.
+    #: The job that asked for it. None for what the service or ``pg.autoscale`` decided.
     job_id: str | None
     #: The group that it was done for: its ``group_id``, ``name``, ``priority`` and ``job_id``.
     for_group: dict[str, Any] | None

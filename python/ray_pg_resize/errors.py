@@ -6,7 +6,10 @@ from ray.exceptions import RaySystemError
 
 
 class ResizeError(RaySystemError):
-    """Base of the errors about resizable groups."""
+    """The base of the errors about resizable groups. It is a ``RaySystemError``.
+
+    By itself, it means that the group belongs to Serve.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -24,7 +27,10 @@ class GroupSchedulingError(ResizeError):
 
 
 class InvalidBundleIndexError(ResizeError, ValueError):
-    """The bundle was removed, is draining, or never existed."""
+    """The bundle was removed, is draining, or never existed. It is also a ``ValueError``.
+
+    Transferring or moving a bundle raises it too, if that is not READY or is being moved.
+    """
 
 
 class GroupRemovedError(ResizeError):
@@ -32,8 +38,8 @@ class GroupRemovedError(ResizeError):
 
 
 class ServiceUnavailableError(ResizeError):
-    """The service did not answer, cannot start, or speaks another protocol.
+    """The service did not answer in 30 s, cannot start, or has another protocol.
 
-    After no answer, the call may or may not have been applied: read ``pg.bundles()``, or repeat a
-    ``resize``.
+    It is also raised if the token is refused, or the broker cannot be reached. After no answer, the
+    call may or may not have been applied: read ``pg.bundles()``, or repeat a ``resize``.
     """

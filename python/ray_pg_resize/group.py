@@ -39,6 +39,9 @@ class ResizablePlacementGroup(PlacementGroup):
     """A placement group that can grow and shrink. It can be pickled and used from any process.
 
     Get one from ``rpg.placement_group()`` or ``rpg.get_placement_group()``.
+
+    ``wait``, ``ready``, ``bundles`` and Ray's table see every resize that was acknowledged before
+    the call, from any process. The properties may be a moment behind.
     """
 
     def __init__(self, id: Any, bundle_cache: Any = None) -> None:
@@ -83,9 +86,10 @@ class ResizablePlacementGroup(PlacementGroup):
     ) -> list[int]:
         """Adds bundles and returns their indexes at once. They are placed together or not at all.
 
-        >>> new = pg.add_bundles([{"CPU": 1}, {"CPU": 1}])
-        >>> pg.wait(30, bundles=new)
-        True
+        Examples:
+            >>> new = pg.add_bundles([{"CPU": 1}, {"CPU": 1}])
+            >>> pg.wait(30, bundles=new)
+            True
         """
         specs = arguments.bundle_specs(bundles, bundle_label_selector)
         return list(self._change(service_pb2.AddBundlesRequest(bundles=specs)).added)
@@ -99,7 +103,10 @@ class ResizablePlacementGroup(PlacementGroup):
         With ``drain_timeout_s`` they take no new work, and go when they are idle or the time is
         up. ``math.inf`` waits until they are idle. Either way the call returns at once.
 
-        >>> pg.remove_bundles(pg.bundles(idle=True), drain_timeout_s=60)
+        A pending bundle is cancelled, and one that is already removed is ignored.
+
+        Examples:
+            >>> pg.remove_bundles(pg.bundles(idle=True), drain_timeout_s=60)
         """
         request = service_pb2.RemoveBundlesRequest(
             indexes=arguments.indexes(bundles),
@@ -116,9 +123,10 @@ class ResizablePlacementGroup(PlacementGroup):
         They drain here as for a removal, and are then READY there, on the same nodes and devices.
         Their room is never released, so nothing else can take it.
 
-        >>> other = rpg.placement_group([])
-        >>> other.wait(30, bundles=pg.transfer_bundles([0], to=other, drain_timeout_s=30))
-        True
+        Examples:
+            >>> other = rpg.placement_group([])
+            >>> other.wait(30, bundles=pg.transfer_bundles([0], to=other, drain_timeout_s=30))
+            True
         """
         to_group_id = group_id_of(to)
         if to_group_id is None:
@@ -145,8 +153,9 @@ class ResizablePlacementGroup(PlacementGroup):
 
         Each drains only when its replacement is READY, by default for the group's ``notice_s``.
 
-        >>> pg.move_bundles([0], drain_timeout_s=60)
-        [1]
+        Examples:
+            >>> pg.move_bundles([0], drain_timeout_s=60)
+            [1]
         """
         request = service_pb2.MoveBundlesRequest(indexes=arguments.indexes(bundles))
         if drain_timeout_s is not None:
@@ -165,9 +174,10 @@ class ResizablePlacementGroup(PlacementGroup):
     ) -> None:
         """Changes the settings that are given. They are those of ``rpg.placement_group``.
 
-        >>> pg.configure(priority=10, notice_s=60)
-        >>> pg.sharing
-        {'priority': 10, 'preemptible': False, 'min_bundles': 0, 'notice_s': 60.0}
+        Examples:
+            >>> pg.configure(priority=10, notice_s=60)
+            >>> pg.sharing
+            {'priority': 10, 'preemptible': False, 'min_bundles': 0, 'notice_s': 60.0}
         """
         given = {
             "priority": priority,
@@ -199,12 +209,17 @@ class ResizablePlacementGroup(PlacementGroup):
     ) -> Resized:
         """Reaches ``count`` bundles of one shape, in one step, so repeating it changes nothing.
 
-        ``bundle`` may be left out if the group has, or last had, one shape. Each new bundle is
-        placed as soon as it fits. When shrinking, pending bundles go first, then idle ones, then
-        those that free a node.
+        A shape is a bundle's resources and label selector. ``bundle`` may be left out if the group
+        has, or last had, one shape. Other shapes and draining bundles are not counted or touched.
+        Each new bundle is placed as soon as it fits.
 
-        >>> len(pg.resize(0, {"CPU": 0.5}).added), len(pg.resize(2, {"CPU": 0.5}).added)
-        (0, 2)
+        When it shrinks, pending bundles go first, then idle ones, then those that lost their node,
+        then those on a draining node, and then those on the nodes where the group has fewest. One
+        that a transfer is bringing goes last, and never counts as idle.
+
+        Examples:
+            >>> len(pg.resize(0, {"CPU": 0.5}).added), len(pg.resize(2, {"CPU": 0.5}).added)
+            (0, 2)
         """
         request = arguments.count_of(count, bundle, label_selector)
         request.drain_timeout_s = arguments.seconds(drain_timeout_s, "drain_timeout_s")
@@ -225,11 +240,12 @@ class ResizablePlacementGroup(PlacementGroup):
         It drains bundles that have been idle for ``idle_timeout_s``, or are at the end, down to
         ``min_bundles``. ``bundle`` is the shape to add. It may be left out if the group has one.
 
-        >>> strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(pg)
-        >>> task = ray.remote(lambda n: -n).options(scheduling_strategy=strategy)
-        >>> with pg.autoscale(min_bundles=1, max_bundles=2):
-        ...     ray.get([task.remote(n) for n in range(3)])
-        [0, -1, -2]
+        Examples:
+            >>> strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(pg)
+            >>> task = ray.remote(lambda n: -n).options(scheduling_strategy=strategy)
+            >>> with pg.autoscale(min_bundles=1, max_bundles=2):
+            ...     ray.get([task.remote(n) for n in range(3)])
+            [0, -1, -2]
         """
         from ray_pg_resize.submission import autoscaling  # Most workers never need it.
 
@@ -246,8 +262,9 @@ class ResizablePlacementGroup(PlacementGroup):
     ) -> list[Bundle]:
         """The bundles that are not removed, or those of them that match every argument given.
 
-        >>> [bundle.index for bundle in pg.bundles(state="READY")]
-        [0]
+        Examples:
+            >>> [bundle.index for bundle in pg.bundles(state="READY")]
+            [0]
         """
         if isinstance(node_id, ray.NodeID):
             node_id = node_id.hex()
@@ -279,9 +296,10 @@ class ResizablePlacementGroup(PlacementGroup):
 
         It suits code that expects a native group. Removing it ends no work and frees nothing.
 
-        >>> _ = pg.wait(30, bundles=pg.add_bundles([{"CPU": 2}]))
-        >>> pg.snapshot([1]).bundle_specs
-        [{'CPU': 2.0}]
+        Examples:
+            >>> _ = pg.wait(30, bundles=pg.add_bundles([{"CPU": 2}]))
+            >>> pg.snapshot([1]).bundle_specs
+            [{'CPU': 2.0}]
         """
         named = None if bundles is None else arguments.indexes(bundles)
         self.wait(0, bundles=named or [])  # It refuses a removed group, or a bundle that has gone.
@@ -322,11 +340,13 @@ class ResizablePlacementGroup(PlacementGroup):
     @property
     @remote.on_cluster
     def name(self) -> str:
+        """The name that it was created with, or the empty string."""
         return self._cached().settings.name
 
     @property
     @remote.on_cluster
     def strategy(self) -> str:
+        """PACK, SPREAD, STRICT_PACK or STRICT_SPREAD."""
         return str(records_pb2.Strategy.Name(self._cached().settings.strategy))
 
     def _wait_request(self, bundles: Any, min_ready: Any) -> service_pb2.WaitReadyRequest:
@@ -350,8 +370,9 @@ class ResizablePlacementGroup(PlacementGroup):
 
         With ``bundles`` only those matter, and with ``min_ready`` that many of them are enough.
 
-        >>> pg.wait(30, min_ready=1)
-        True
+        Examples:
+            >>> pg.wait(30, min_ready=1)
+            True
         """
         request = self._wait_request(bundles, min_ready)
         here, heard = session.current(), time.monotonic()
@@ -381,8 +402,9 @@ class ResizablePlacementGroup(PlacementGroup):
     ) -> ray.ObjectRef[ResizablePlacementGroup]:
         """An ObjectRef that resolves to this group when ``wait`` would return True.
 
-        >>> ray.get(pg.ready()) == pg
-        True
+        Examples:
+            >>> ray.get(pg.ready()) == pg
+            True
         """
         request = self._wait_request(bundles, min_ready)
         ref: ray.ObjectRef[Any] = session.current().readiness.ref_for(request)
@@ -394,8 +416,9 @@ class ResizablePlacementGroup(PlacementGroup):
         With ``since``, only the changes after that version. It ends when the group is removed
         or after ``timeout_s``.
 
-        >>> [(event.index, event.state, event.snapshot) for event in pg.watch(timeout_s=0)]
-        [(0, 'READY', True)]
+        Examples:
+            >>> [(event.index, event.state, event.snapshot) for event in pg.watch(timeout_s=0)]
+            [(0, 'READY', True)]
         """
         since = 0 if since is None else arguments.integer(since, "since")
         if since < 0:
@@ -415,10 +438,11 @@ class ResizablePlacementGroup(PlacementGroup):
 
         With ``as_data`` it gives the same for programs, in types that JSON has.
 
-        >>> print(pg.explain())
-        No bundle is waiting.
-        >>> pg.explain(as_data=True)["bundles"]
-        []
+        Examples:
+            >>> print(pg.explain())
+            No bundle is waiting.
+            >>> pg.explain(as_data=True)["bundles"]
+            []
         """
         here = session.current()
         if (group := here.groups.get(self._group_id)) and group.brokered:

@@ -43,8 +43,9 @@ def history(
         actor_id: Only what ended this actor. The start of its id will do.
         queue: Only what happened to this queue, and to the groups that were in it at the time.
 
-    >>> [entry.event for entry in rpg.history(pg)]
-    ['GROUP_CREATED', 'ADDED', 'READY']
+    Examples:
+        >>> [entry.event for entry in rpg.history(pg)]
+        ['GROUP_CREATED', 'ADDED', 'READY']
     """
     request = service_pb2.GetHistoryRequest()
     if isinstance(group, str):
@@ -94,9 +95,10 @@ def drain_node(
     result says what was on the node: ``groups``, each with its bundles' ``outlook``, and the
     ``actors`` and ``native_groups`` that are not this package's to move.
 
-    >>> report = rpg.drain_node(pg.bundles()[0].node_id, dry_run=True)
-    >>> [each["bundles"] for each in report["groups"] if each["group_id"] == pg.id.hex()]
-    [[0]]
+    Examples:
+        >>> report = rpg.drain_node(pg.bundles()[0].node_id, dry_run=True)
+        >>> [each["bundles"] for each in report["groups"] if each["group_id"] == pg.id.hex()]
+        [[0]]
     """
     node_id = _id_in_hex(node_id, ray.NodeID, "node_id", "56")
     if drain_timeout_s is not None:
@@ -125,8 +127,9 @@ def resume_node(node_id: str | ray.NodeID) -> bool:
 
     The moves that still wait for room are called off. Bundles that have left do not come back.
 
-    >>> rpg.resume_node(pg.bundles()[0].node_id)
-    False
+    Examples:
+        >>> rpg.resume_node(pg.bundles()[0].node_id)
+        False
     """
     request = service_pb2.ResumeNodeRequest(
         node_id=_id_in_hex(node_id, ray.NodeID, "node_id", "56")

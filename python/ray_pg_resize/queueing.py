@@ -25,13 +25,19 @@ def replace(queues: Any, *, dry_run: bool) -> service_pb2.QueuesReply:
 def set_queues(queues: Mapping[str, Mapping[str, Any]]) -> None:
     """Replaces all the cluster's queues in one step. With ``{}`` there are none.
 
-    Each may have a ``guarantee`` and a ``limit`` by resource, a ``weight`` and a ``priority`` for
-    what is not guaranteed, and a ``max_notice_s``. A queue that has groups cannot be left out.
+    A queue that has groups cannot be left out. Each queue may have these settings:
 
-    >>> rpg.set_queues({"batch": {"guarantee": {"CPU": 2}, "limit": {"CPU": 4}}})
-    >>> rpg.queues()["batch"]["limit"]
-    {'CPU': 4.0}
-    >>> rpg.set_queues({})
+    - ``guarantee``: what it can always have, by resource.
+    - ``limit``: the most that it may hold, by resource.
+    - ``priority``: what is not guaranteed goes to higher priorities first. The default is 0.
+    - ``weight``: queues of equal priority divide that by weight. The default is 1.
+    - ``max_notice_s``: the longest notice that its groups get. The default is 300.
+
+    Examples:
+        >>> rpg.set_queues({"batch": {"guarantee": {"CPU": 2}, "limit": {"CPU": 4}}})
+        >>> rpg.queues()["batch"]["limit"]
+        {'CPU': 4.0}
+        >>> rpg.set_queues({})
     """
     replace(queues, dry_run=False)
 
@@ -41,8 +47,9 @@ def queues() -> dict[str, dict[str, Any]]:
 
     The queue "default" is among them, unless no queues are set.
 
-    >>> rpg.queues()
-    {}
+    Examples:
+        >>> rpg.queues()
+        {}
     """
     return queues_data(groups.queue_statuses())
 
@@ -61,8 +68,9 @@ def usage(
             3 hours, to the hour within the last 8 days, and otherwise to the day in UTC.
         by: With "group", there is a row for each group's name too.
 
-    >>> sorted(rpg.usage(by="group")[0])
-    ['borrowed', 'group', 'guaranteed', 'hours', 'idle', 'queue', 'resource']
+    Examples:
+        >>> sorted(rpg.usage(by="group")[0])
+        ['borrowed', 'group', 'guaranteed', 'hours', 'idle', 'queue', 'resource']
     """
     if by not in ("queue", "group"):
         raise ValueError(f"Invalid by {by!r}: it must be 'queue' or 'group'.")

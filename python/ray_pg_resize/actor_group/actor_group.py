@@ -67,15 +67,16 @@ class ActorGroup:
     When a bundle or its node drains, the actor's ``on_drain(deadline)`` is called if it has one,
     its calls in flight finish, and it is ended. One that dies is replaced.
 
-    >>> class Scaler:
-    ...     def __init__(self, factor):
-    ...         self.factor = factor
-    ...
-    ...     def scale(self, number):
-    ...         return self.factor * number
-    >>> with rpg.ActorGroup(pg, Scaler, 10) as workers:
-    ...     list(workers.map(lambda actor, item: actor.scale.remote(item), [1, 2]))
-    [10, 20]
+    Examples:
+        >>> class Scaler:
+        ...     def __init__(self, factor):
+        ...         self.factor = factor
+        ...
+        ...     def scale(self, number):
+        ...         return self.factor * number
+        >>> with rpg.ActorGroup(pg, Scaler, 10) as workers:
+        ...     list(workers.map(lambda actor, item: actor.scale.remote(item), [1, 2]))
+        [10, 20]
     """
 
     # A subclass may lower it. The other bundles then stay free.
@@ -124,13 +125,14 @@ class ActorGroup:
         It first waits for an epoch later than ``after``, and for ``at_least`` members. After
         ``timeout_s`` it raises ``TimeoutError``.
 
-        >>> class Worker:
-        ...     pass
-        >>> with rpg.ActorGroup(pg, Worker) as workers:
-        ...     first = workers.members(at_least=1)
-        ...     _ = pg.resize(2)
-        ...     [member.rank for member in workers.members(after=first.epoch)]
-        [0, 1]
+        Examples:
+            >>> class Worker:
+            ...     pass
+            >>> with rpg.ActorGroup(pg, Worker) as workers:
+            ...     first = workers.members(at_least=1)
+            ...     _ = pg.resize(2)
+            ...     [member.rank for member in workers.members(after=first.epoch)]
+            [0, 1]
         """
         timeout = math.inf if timeout_s is None else arguments.seconds(timeout_s, "timeout_s")
         return self._roster.read(
@@ -167,7 +169,7 @@ class ActorGroup:
         return Mapping(self, is_going, fn, iter(items))
 
     def close(self) -> None:
-        """Kills the actors. The bundles stay."""
+        """Kills the actors, as leaving the block or ``ray.shutdown()`` does. The bundles stay."""
         self._roster.fail(RuntimeError("The actor group is closed."))
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._stopping.set)

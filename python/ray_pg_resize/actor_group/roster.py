@@ -15,6 +15,7 @@ from ray_pg_resize.bundle import Bundle
 class Member:
     """An actor that has finished starting, as of one epoch."""
 
+    #: Its handle.
     actor: Any
     #: From 0, without gaps, in the order in which the actors joined.
     rank: int
@@ -22,6 +23,7 @@ class Member:
     local_rank: int
     #: As it was when the actor was created.
     bundle: Bundle
+    #: The node that it runs on.
     node_id: str
 
 

@@ -74,7 +74,7 @@ for command in (
 @main.command("list")
 @on_cluster
 def list_groups(namespace: str | None, format: str) -> None:
-    """List the resizable groups."""
+    """List the resizable groups and the jobs, with their resources, priorities and owners."""
     summaries = connection.summaries(namespace)
     if format != "table":
         render.dump([render.group_data(each) for each in summaries], format)
@@ -88,7 +88,10 @@ def list_groups(namespace: str | None, format: str) -> None:
 @click.argument("groups", metavar="GROUP")
 @on_cluster
 def show(summaries: list[service_pb2.GroupSummary], format: str) -> None:
-    """Draw a group's bundles on their nodes, or those of a Serve application."""
+    """Draw a group's bundles on their nodes, or those of a Serve application.
+
+    It also counts the tasks and actors that wait for room in any bundle.
+    """
     described = []
     for summary in connection.with_members(summaries):
         bundles = handle(summary).bundles()

@@ -24,7 +24,7 @@ Command = Callable[..., None]
 
 def formats_and(*more: str) -> Callable[[Command], Command]:
     choice = click.Choice(["table", "json", "yaml", *more], case_sensitive=False)
-    return click.option("--format", type=choice, default="table")
+    return click.option("--format", type=choice, default="table", help="How to print the result.")
 
 
 formats = formats_and()
@@ -63,7 +63,7 @@ def on_cluster(command: Command, formats: Callable[[Command], Command] = formats
     @click.option(
         "--address",
         envvar="RAY_ADDRESS",
-        help="The GCS, or ray://HOST:PORT. By default, the local cluster.",
+        help="The GCS, or ray://HOST:PORT. By default RAY_ADDRESS, or the local cluster.",
     )
     @click.option("--namespace", help="Look, or create, only in this namespace.")
     @formats

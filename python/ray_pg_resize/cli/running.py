@@ -25,7 +25,8 @@ def run(command: tuple[str, ...], **options: Any) -> None:
     """Run a Ray program, unchanged, under a limit, a priority and a queue.
 
     The options are laid over those in RAY_PG_RESIZE_JOB. COMMAND takes this process's place, so it
-    gets the signals, and its exit code is this one's.
+    gets the signals, and its exit code is this one's. That is 127 if it cannot be found, and 126
+    if it cannot be run.
     """
     before = os.environ.pop(JOB_VARIABLE, "").strip() or "{}"
     environment = dict(os.environ)  # Importing Ray changes it.

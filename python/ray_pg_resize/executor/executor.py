@@ -38,9 +38,10 @@ class ElasticExecutor(concurrent.futures.Executor):
     been idle for ``idle_timeout_s``, down to ``min_bundles``. ``bundle`` is the shape to add. It
     may be left out if the group has one shape.
 
-    >>> with rpg.ElasticExecutor(pg) as pool:
-    ...     list(pool.map(abs, [-1, -2]))
-    [1, 2]
+    Examples:
+        >>> with rpg.ElasticExecutor(pg) as pool:
+        ...     list(pool.map(abs, [-1, -2]))
+        [1, 2]
     """
 
     def __init__(

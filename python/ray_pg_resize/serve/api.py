@@ -76,8 +76,10 @@ def elastic(
 
     Args:
         strategy: How the replicas are placed: PACK, SPREAD, STRICT_PACK or STRICT_SPREAD.
-        headroom: How many spare bundles to keep reserved for the next replicas.
-        group: Deployments that name the same group share it, in one application or several.
+        headroom: How many spare bundles to keep reserved, each for a replica or a whole gang. There
+            are none beyond ``max_replicas`` or ``target_capacity``, or for a failed deployment.
+        group: Deployments that name the same group share it, in one application or several. They
+            must name the same strategy. The group goes with the last of them.
         priority: It takes room from preemptible groups and deployments of a lower one.
         preemptible: Whether a higher priority may take its replicas beyond ``min_replicas``.
             Only such a deployment may have more than its queue's guarantee.

@@ -8,11 +8,14 @@ class DeploymentException(RuntimeError):
 
 
 class DeploymentTimeout(DeploymentException, TimeoutError):
-    """It was not running when the time was up. Serve keeps trying."""
+    """It was not running when the time was up. Serve keeps trying. It is a TimeoutError too."""
 
 
 class InsufficientResources(DeploymentException):
-    """No node, and none that the cluster autoscaler can add, could ever hold a replica."""
+    """No node, and none that the cluster autoscaler can add, could ever hold a replica.
+
+    It has the ``application``, the ``deployment``, and a replica's ``request``.
+    """
 
     def __init__(
         self, application: str, deployment: str, request: dict[str, float], resource: str, why: str
@@ -38,7 +41,11 @@ class InsufficientResources(DeploymentException):
 
 
 class FailedDeployment(DeploymentException):
-    """``deployment`` is None if the application failed before it had any, as on an import error."""
+    """A constructor kept failing, or a setting was refused.
+
+    It has the ``application``, the ``deployment`` and the ``traceback``. ``deployment`` is None if
+    the application failed before it had any, as on an import error.
+    """
 
     def __init__(self, application: str, deployment: str | None, traceback: str) -> None:
         subject = f"Deployment {deployment!r} of application" if deployment else "Application"

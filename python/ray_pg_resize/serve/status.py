@@ -84,7 +84,7 @@ def _deployment(
 
 @remote.on_cluster
 def survey() -> dict[str, Any]:
-    """Plain data. docs/serve.md lists the keys."""
+    """Plain data. docs/reference/serve.md lists the keys."""
     process.connect()
     running = serve.controller_id() is not None
     trouble = discovery.why_off() if running else "Serve is not running."

@@ -28,9 +28,10 @@ class BindAtSubmission(PlacementGroupSchedulingStrategy):
 
     The work then stays with that bundle, as if it had named it.
 
-    >>> task = ray.remote(lambda: 1).options(scheduling_strategy=rpg.BindAtSubmission(pg))
-    >>> ray.get(task.remote())
-    1
+    Examples:
+        >>> task = ray.remote(lambda: 1).options(scheduling_strategy=rpg.BindAtSubmission(pg))
+        >>> ray.get(task.remote())
+        1
     """
 
     def __init__(

@@ -62,28 +62,42 @@ def run(
 ) -> T:
     """Calls ``function(run)`` in each of the group's ready bundles, and returns rank 0's result.
 
-    With fewer than ``min_workers`` it pauses, and it starts no more than ``max_workers``. A worker
-    that is stuck for ``timeout_s`` is replaced, and so is one that raises an exception, the first
-    ``max_failures`` times. With ``checkpoint_dir`` it resumes from there, and saves every
-    ``checkpoint_every`` steps. A sharded state is mirrored in other workers every ``mirror_every``
-    steps. ``backend`` is by default "nccl" if every bundle has a whole GPU, and else "gloo".
-    ``on_log(number, values)`` gets what each step has logged. Progress goes to standard error,
-    unless ``quiet``.
+    Each worker gets its whole bundle, and calls the function from the top whenever it starts.
+    Tensors in the result arrive on the CPU.
 
-    >>> import torch
-    >>> import ray_pg_resize.torch as rtorch
-    >>> def train(run):
-    ...     model = torch.nn.Linear(1, 1, bias=False)
-    ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
-    ...     for step in run.batches(torch.ones(12, 1), 4, state=[model, optimizer], epochs=10):
-    ...         with step:
-    ...             optimizer.zero_grad()
-    ...             (model(step.batch) - 3).square().mean().backward()
-    ...             step.average_gradients(model)
-    ...             optimizer.step()
-    ...     return round(model.weight.item(), 3)
-    >>> rtorch.run(train, pg, quiet=True)
-    3.0
+    Args:
+        min_workers: With fewer, the run pauses and says why. The first step also waits up to 30 s
+            for workers that are still starting.
+        max_workers: The group's other bundles stay free until a worker's bundle drains or goes.
+        max_failures: How many times a worker that raises an exception is replaced. Each worker's
+            exception counts. A loop that is refused always ends the run.
+        timeout_s: A worker that keeps the others waiting this long, or takes this long over a step
+            alone, is replaced about 3 s later. Allow for compilation and evaluation in the loop.
+        checkpoint_dir: A folder or an fsspec URL, to save in and to resume from.
+        checkpoint_every: The number of steps between checkpoints.
+        mirror_every: The most steps that a worker's death can cost a sharded state.
+        backend: By default "nccl" if every worker's bundle has a whole GPU, and else "gloo". If
+            PyTorch finds no GPU in a bundle that has one, the run fails, unless this is "gloo".
+        on_log: It is called in the driver with the number and the values of each finished step that
+            logged something, once and in order. If it raises, the run ends with that exception.
+        quiet: Without this, standard error shows each change of workers, and every 5 s the step and
+            the latest logged values.
+
+    Examples:
+        >>> import torch
+        >>> import ray_pg_resize.torch as rtorch
+        >>> def train(run):
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+        ...     for step in run.batches(torch.ones(12, 1), 4, state=[model, optimizer], epochs=10):
+        ...         with step:
+        ...             optimizer.zero_grad()
+        ...             (model(step.batch) - 3).square().mean().backward()
+        ...             step.average_gradients(model)
+        ...             optimizer.step()
+        ...     return round(model.weight.item(), 3)
+        >>> rtorch.run(train, pg, quiet=True)
+        3.0
     """
     if not callable(function):
         raise TypeError(f"function must be a plain function of one argument, not {function!r}.")

@@ -19,10 +19,10 @@ from ray_pg_resize.torch.step import Step
 
 
 class Run:
-    """One worker's part in a run."""
+    """One worker's part in a run. Call either ``batches`` or ``steps``, once."""
 
     def __init__(self, worker: Worker, on_loop: Callable[[Loop], None]) -> None:
-        #: The bundle's first GPU, or the CPU.
+        #: The first GPU that Ray gave the worker, which is also the current one, or the CPU.
         self.device = worker.device
         self._worker, self._on_loop = worker, on_loop
         self._loop: Loop | None = None
@@ -39,6 +39,7 @@ class Run:
 
     @property
     def world_size(self) -> int:
+        """The number of workers in the latest step."""
         return self._joined().world_size
 
     @property
@@ -91,6 +92,9 @@ class Run:
         init: Init | None = None,
     ) -> Iterator[Step]:
         """The steps up to ``count``, from wherever the other workers are.
+
+        They bring no data. Choose each batch by ``step.number``, and share it by ``step.rank`` and
+        ``step.world_size``.
 
         ``state`` lists all that the steps change. Each part has ``state_dict`` and
         ``load_state_dict``, or is a random number generator, and is the same on every worker.

@@ -17,7 +17,7 @@ from ray_pg_resize.torch import fingerprint
 from ray_pg_resize.torch.generators import Generators, as_part
 from ray_pg_resize.torch.tensors import is_sharded
 
-#: As ``checkpoint.pt`` has it. docs/training.md lists the keys.
+#: As ``checkpoint.pt`` has it. docs/reference/training.md lists the keys.
 Tree = dict[str, Any]
 
 

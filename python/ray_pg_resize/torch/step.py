@@ -34,12 +34,18 @@ class Step:
     """One attempt at a step. If a worker is lost, ``with step:`` ends early and it comes again."""
 
     def __init__(self, attempt: Attempt, backward: Backward) -> None:
-        #: From 0.
-        self.number, join = attempt.number, attempt.peers.join
-        #: These three hold for this attempt.
-        self.rank, self.local_rank, self.world_size = join.rank, join.local_rank, join.world_size
-        #: This worker's share of the batch, and the epoch from 0. Only ``run.batches`` sets them.
+        join = attempt.peers.join
+        #: The step's number, from 0.
+        self.number = attempt.number
+        #: This worker's rank. It may change between steps, but survivors keep their order.
+        self.rank = join.rank
+        #: Its rank among the workers on its node.
+        self.local_rank = join.local_rank
+        #: The number of workers in this step.
+        self.world_size = join.world_size
+        #: This worker's share of the batch, on the CPU. Only ``run.batches`` sets it.
         self.batch: Any = attempt.batch
+        #: The epoch, from 0. Only ``run.batches`` sets it.
         self.epoch: Any = attempt.epoch
         #: What ``build`` returned for these workers, or else what was given as ``state``.
         self.state: Any = attempt.within.state.given
@@ -66,6 +72,9 @@ class Step:
         ``weight`` is the number of items that this worker's loss is a mean of, such as its tokens.
         With zero it adds nothing. By default it is the size of ``step.batch``, or else the rows
         that the model was given, but for a mean cross-entropy it is the labels that count.
+
+        Gradients are averaged in their own type. A missing one counts as zero, and stays None if it
+        is missing everywhere. Sparse ones are refused.
         """
         if not self._inside:
             raise RuntimeError("Call step.average_gradients() inside `with step:`.")
@@ -123,8 +132,11 @@ class Step:
         self._backward.weighted(loss, None if weight is None else _weight(weight))
 
     def log(self, **values: Any) -> None:
-        """Once the step is done, each value's mean over the workers is shown and given to
-        ``on_log``. They count as they did in ``average_gradients``."""
+        """Logs numbers, which are shown and given to ``on_log`` once the step is done.
+
+        Each is averaged over the workers that logged it, with the weights of the step's last
+        ``average_gradients``.
+        """
         self._attempt.values |= {name: _number(each, name) for name, each in values.items()}
 
     def stop(self) -> None:

@@ -6,6 +6,7 @@ Rank 0's actor keeps a list of all changes. Each rank applies them in order to a
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import itertools
 import threading
@@ -14,9 +15,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import ray
 import torch.distributed as dist
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import RayError
 
 from ray_pg_resize.torch.messages import Join
 
@@ -66,17 +66,20 @@ class RayStore(dist.Store):
                 enable_task_events=False, max_task_retries=-1
             )
             call = method.remote(self._join.epoch, change, self._seen, wait)
-            for key, name, arguments in self._await(call, deadline):
+            for key, name, arguments in self._await(call.future(), deadline):
                 returned = getattr(self._own, name)(*arguments)
                 result = returned if change and key == change[0] else result
                 self._seen += 1
         return result
 
-    def _await(self, call: Any, deadline: float) -> list[Change]:
+    def _await(
+        self, call: concurrent.futures.Future[list[Change]], deadline: float
+    ) -> list[Change]:
+        """Not with ``ray.get``, which would warn that it blocks this async actor."""
         while not self._should_abort() and time.monotonic() < deadline:
             try:
-                return list(ray.get(call, timeout=_LOOK_EVERY_S))
-            except GetTimeoutError:
+                return list(call.result(_LOOK_EVERY_S))
+            except concurrent.futures.TimeoutError:
                 continue
             except RayError as error:
                 raise dist.DistStoreError(f"Rank 0 cannot be reached: {error}") from None
