@@ -162,7 +162,7 @@ def with_ray_train(log: Log) -> None:
     def loop() -> None:
         model, optimizer = built_plainly("FSDP2")
         state = dict(zip(("model", "moments"), get_state_dict(model, optimizer), strict=True))
-        if (saved := log.folder / "saved").exists():
+        if ((saved := log.folder / "saved") / ".metadata").exists():
             dcp.load(state, checkpoint_id=saved)
             set_state_dict(
                 model, optimizer, model_state_dict=state["model"], optim_state_dict=state["moments"]
