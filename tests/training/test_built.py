@@ -1,13 +1,16 @@
 """DDP and FSDP2, built anew whenever the workers change, give one process's weights."""
 
+import gc
 import itertools
 import pickle
 import random
 import re
+import weakref
 
 import fsspec
 
 from ray_pg_resize.torch import peers, shards
+from ray_pg_resize.torch.tensors import local
 from tests.training.built import *
 
 NODES = TWO_NODES
@@ -186,6 +189,107 @@ def test_a_model_on_the_meta_device_needs_a_value_for_everything():
     with pytest.raises(RuntimeError, match="init gave no value to offsets"):
         meta.initialize(model, lambda model: [each.zero_() for each in model.parameters()])
     assert model.head.weight is model.embed.weight
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.bool, torch.cfloat])
+def test_so_does_a_buffer_whose_type_has_no_nan(dtype):
+    from ray_pg_resize.torch import meta
+
+    model = nn.Module()
+    model.register_buffer("mask", torch.ones(3, dtype=dtype, device="meta"))
+    meta.allocate(model, Alone.device)
+    with pytest.raises(RuntimeError, match="init gave no value to mask"):
+        meta.initialize(model, lambda _: None)
+    meta.initialize(model, lambda model: model.mask.zero_())
+
+
+def test_init_gives_shards_the_values_of_one_process_however_it_writes():
+    def make():
+        return nn.Sequential(nn.Embedding(5, 3, 4), *(nn.Linear(3, 5) for _ in range(3)))
+
+    @torch.no_grad()
+    def init(model):
+        torch.manual_seed(0)
+        for each in model:
+            each.reset_parameters()
+        _, a, b, c = model
+        first, rest = a.bias[:1], a.bias.data[1:]
+        a.bias.normal_()
+        first.fill_(1)
+        rest.mul_(2)
+        a.weight.copy_(torch.randn_like(a.weight) * b.weight.std())
+        nn.init.orthogonal_(b.weight)
+        nn.init.trunc_normal_(b.bias)
+        nn.init.eye_(c.weight)
+        c.weight[3] = a.weight[0]
+        c.load_state_dict({"bias": torch.arange(5.0)}, strict=False)
+
+    def train(run):
+        from torch.distributed.fsdp import fully_shard
+
+        def build():
+            with torch.device("meta"):
+                model = make()
+            return fully_shard(model)
+
+        list(run.steps(1, build=build, init=init))
+        return weights_of(run.state)
+
+    init(expected := make())
+    assert_same(rtorch.run(train, ready_group([CPU] * 2), min_workers=2), expected.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["DDP", "FSDP"])
+def test_awkward_loops_get_one_processs_gradients_and_keep_no_old_model(tmp_path, kind):
+    def train(run):
+        from torch.distributed.fsdp import fully_shard
+
+        def build():
+            model = nn.Sequential(nn.Linear(1, 2, bias=False), nn.Linear(2, 1, bias=False))
+            for each in model.parameters():
+                nn.init.ones_(each)
+            model[0].requires_grad_(False)
+            model = (fully_shard if kind == "FSDP" else nn.parallel.DistributedDataParallel)(model)
+            return model, torch.optim.SGD(model.parameters(), lr=0)
+
+        def gradients():
+            found = (each.grad for each in model.parameters() if each.grad is not None)
+            return [(x.full_tensor() if kind == "FSDP" else x).mean().item() for x in found]
+
+        model, seen, storages = None, [], []
+        for step in run.steps(6, build=build):
+            with step:
+                if model is None:  # It is to follow the later ones.
+                    model, optimizer = step.state
+                change_at(step, 1, tmp_path, lambda pg: pg.resize(2))
+                rows = torch.full((1, 1), 2.0 + (2 * step.rank - 1) * (step.world_size - 1))
+                if step.number == 0:
+                    old = list(model.parameters())
+                    storages = [weakref.ref(local(each).untyped_storage()) for each in old]
+                if step.number == 5 and kind == "DDP":
+                    model.requires_grad_(True)
+                optimizer.zero_grad()
+                step.backward(model(rows).mean() * 7)
+                optimizer.zero_grad(set_to_none=False)
+                step.backward(model(rows).mean() * 0)
+                with only_accumulating(model):
+                    step.backward(model(rows).mean())
+                step.backward(model(rows).mean() * 2)
+                gc.collect()
+                step.backward(model(rows).mean() * 3)
+                seen.append(gradients())
+                optimizer.step()
+                if step.number == 5:
+                    optimizer.zero_grad()
+                    losses = [model(rows).mean(), model(rows).mean()]
+                    step.backward(losses[0])
+                    with pytest.raises(RuntimeError, match="how many rows each loss is for"):
+                        step.backward(losses[1])
+        return seen, run.world_size, [each() is None for each in storages]
+
+    seen, workers, freed = rtorch.run(train, ready_group([CPU]))
+    assert seen == [[3]] * 5 + [[3, 3] if kind == "DDP" else [3]]
+    assert (workers, freed) == (2, [True, True])
 
 
 def test_a_replicated_state_goes_from_a_leaver_to_a_newcomer_and_overlaps_safely(tmp_path):

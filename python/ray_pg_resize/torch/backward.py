@@ -47,8 +47,11 @@ class Backward:
         # This rank's that are only accumulated so far, and how often optimizers had stepped.
         self._deferred: list[float] = []
         self._updates = 0
-        # Of the passes that are weighted by the model's rows: their sum, and whether one had more
-        # than the whole share.
+        # The gradients as the last pass left them: their versions, and whether any was not zero.
+        self._versions: list[int] = []
+        self._had_any = False
+        # Of the passes that are weighted by the model's rows: their sum, and whether one had none
+        # or more than the whole share.
         self._rows: int | None = None
         self._is_vague = self.has_run = False
 
@@ -72,9 +75,9 @@ class Backward:
         attempt = self._attempt
         if attempt.failure:
             raise attempt.failure.bare()
-        updates = sum(self._within.outsiders.updates.values())
+        updates = self._within.outsiders.all_updates
         is_averaged = self._total and not self._deferred
-        if is_averaged and (updates != self._updates or not self._has_gradients()):
+        if is_averaged and (updates != self._updates or self._were_zeroed()):
             self._total = self._own = 0
         self._updates, self.has_run = updates, True
 
@@ -82,17 +85,28 @@ class Backward:
         found = (each.grad for each in self._within.state.parameters)
         return list({x.data_ptr(): x for x in (local(y) for y in found if y is not None)}.values())
 
-    def _has_gradients(self) -> bool:
-        """Or else the function has zeroed them. One rank's shards can be zero by themselves."""
-        here = any(each.any() for each in self._gradients())
-        return any(each["any"] for each in self._attempt.exchange("accumulating in", any=here))
+    def _read_versions(self) -> list[int]:
+        found = (each.grad for each in self._within.state.parameters)
+        return [each._version for each in found if each is not None]  # noqa: SLF001
+
+    def _has_any(self) -> bool:
+        return any(each.any() for each in sorted(self._gradients(), key=torch.numel))
+
+    def _were_zeroed(self) -> bool:
+        """By the function. One rank's shards can be zero by themselves, and so can all of them."""
+        touched = self._had_any or self._versions != self._read_versions()
+        messages = self._attempt.exchange("accumulating in", any=self._has_any(), touched=touched)
+        return any(x["touched"] for x in messages) and not any(x["any"] for x in messages)
 
     def _weight_of_a_part(self) -> float | None:
         attempt, passes, models = self._attempt, self._within.passes, self._within.state.models
         if (labels := passes.labels(models, attempt.batch)) is not None:
             return labels
-        if (rows := passes.rows(models)) is None or attempt.rows is None:
-            return attempt.rows if rows is None else rows
+        if (rows := passes.rows(models)) is None:
+            self._is_vague = True
+            return attempt.rows
+        if attempt.rows is None:
+            return rows
         self._is_vague |= rows > attempt.rows > 0
         self._rows = (self._rows or 0) + rows
         return min(rows, attempt.rows)
@@ -115,7 +129,9 @@ class Backward:
         if not (self._total or deferred):
             unit = sum(weights) / count or 1
         elif any(each["vague"] for each in messages):
-            raise Refused(f"The model was given more rows than the batch has. {_GIVE_WEIGHT}")
+            raise Refused(
+                f"The model's inputs do not show how many rows each loss is for. {_GIVE_WEIGHT}"
+            )
         weight = weights[attempt.peers.join.rank]
         self._differentiate(loss, run, weight / unit)
 
@@ -125,6 +141,7 @@ class Backward:
         self._average_the_rest(own and own / added)
         if self._total and unit != self._total / count and (gradients := self._gradients()):
             torch._foreach_mul_(gradients, unit * count / self._total)
+        self._versions, self._had_any = self._read_versions(), self._has_any()
 
     def _differentiate(self, loss: Any, run: Callable[[Any], None], scale: float) -> None:
         losses = [loss] if isinstance(loss, torch.Tensor) else list(loss)

@@ -15,7 +15,14 @@ from ray_pg_resize.torch import meta
 from ray_pg_resize.torch.generators import Generators
 from ray_pg_resize.torch.guards import Refused
 from ray_pg_resize.torch.state import State
-from ray_pg_resize.torch.wrappers import Wrappers
+from ray_pg_resize.torch.tensors import local
+from ray_pg_resize.torch.wrappers import Wrappers, redirect
+
+
+def _tensors_of(state: State) -> list[torch.Tensor]:
+    """During a step, FSDP's modules hold gathered parameters in place of the state's."""
+    own = (x for each in state.modules for x in (*each.parameters(False), *each.buffers(False)))
+    return [*state.parameters, *own]
 
 
 class Builder:
@@ -27,6 +34,7 @@ class Builder:
         self._generators = Generators(device)
         self._random = self._generators.save()
         self._state: State | None = None
+        self._retired: list[torch.Tensor] = []
         self._on_meta: list[torch.nn.Module] = []
         self._earlier: list[tuple[int, weakref.ref[Any]]] = []
         self.wrappers = Wrappers(())
@@ -35,6 +43,7 @@ class Builder:
         """Frees what it can of the last one, whose state is on the host."""
         if (state := self._state) is not None:
             self._state = None
+            self._retired += _tensors_of(state)
             self.wrappers.retire()
             state.drop_gradients()
             for optimizer in state.optimizers:
@@ -52,7 +61,15 @@ class Builder:
                 "or DistributedDataParallel."
             )
         self._redirect_earlier_ones(state)
+        self._empty_the_retired(state)
         return state
+
+    def _empty_the_retired(self, state: State) -> None:
+        """The function's last step and its last loss still refer to them."""
+        kept = set(map(id, _tensors_of(state)))
+        while self._retired:
+            if id(each := self._retired.pop()) not in kept:
+                local(each).data = local(each).new_empty(0)
 
     def _redirect_earlier_ones(self, state: State) -> None:
         """The function's variables still hold the last step's model and optimizer. Each becomes
@@ -61,7 +78,7 @@ class Builder:
         self._earlier = [each for each in self._earlier if each[1]() is not None]
         for place, find in self._earlier:
             if (old := find()) is not None and id(old) not in present and state.parts[place:]:
-                old.__class__, old.__dict__ = type(state.parts[place]), vars(state.parts[place])
+                redirect(old, state.parts[place])
         self._earlier += [
             (place, weakref.ref(each))
             for place, each in enumerate(state.parts)

@@ -87,8 +87,9 @@ class Outsiders:
         """``loop`` is the code of the generator that the function iterates."""
         self._saved = {id(each) for each in (*state.saved, *state.parameters)}
         self._watched: dict[int, _Outsider] = {}
-        #: How often each optimizer has stepped.
+        #: How often each optimizer has stepped, and how often any has, though it may be gone.
         self.updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.all_updates = 0
         register_optimizer_step_post_hook(self._count)
         self._optimized: set[int] | None = None
         # A part of the program's own may save a parameter, or a clone, without its module.
@@ -119,6 +120,7 @@ class Outsiders:
 
     def _count(self, optimizer: Optimizer, *_: object) -> None:
         self.updates[optimizer] = self.updates.get(optimizer, 0) + 1
+        self.all_updates += 1
 
     def _of_optimizer(self, optimizer: Optimizer) -> object:
         """Plain SGD at a steady rate has nothing to lose."""

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ray_pg_resize.torch.dtensors import take_apart
 from ray_pg_resize.torch.guards import Refused
-from ray_pg_resize.torch.tensors import is_sharded, local
+from ray_pg_resize.torch.tensors import as_bytes, in_memory_order, is_sharded, local
 
 Init = Callable[[Any], object]
+#: Each byte of a tensor that has no value yet, and whose type has no NaN.
+_UNSET = 0xA5
+_aten = torch.ops.aten
+_GIVE_A_SHARDED_ONE = _aten.detach.default, _aten.alias.default, _aten.empty_like.default
+_OVERWRITE = _aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_
 
 
 def _tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -28,13 +35,16 @@ def is_on_meta(model: nn.Module) -> bool:
 
 @torch.no_grad()
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """Parameters stay the same objects, so optimizers and ties hold. NaN marks what is unset."""
+    """Parameters stay the same objects, so optimizers and ties hold."""
 
     def allocated(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:
             return tensor
         made = torch.empty_like(tensor, device=device)
-        local(made).fill_(math.nan if made.is_floating_point() else 0)
+        if made.is_floating_point():
+            local(made).fill_(math.nan)
+        else:
+            local(made).untyped_storage().fill_(_UNSET)
         return made
 
     swapped = torch.__future__.get_swap_module_params_on_conversion()
@@ -45,31 +55,59 @@ def allocate(model: nn.Module, device: torch.device) -> None:
         torch.__future__.set_swap_module_params_on_conversion(swapped)
 
 
+def _is_unset(tensor: torch.Tensor) -> bool:
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return bool(tensor.numel() and (as_bytes(in_memory_order(tensor)) == _UNSET).all())
+
+
+def _written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    declared = func._schema.arguments  # noqa: SLF001
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return tree_leaves([given.get(each.name) for each in declared if each.is_write])
+
+
 class _AsInOneProcess(TorchDispatchMode):
-    """A sharded tensor takes its rows of a whole one, which exists only for that moment.
+    """An operation sees a sharded tensor whole, and the shard takes its rows of what is written.
+    The whole exists only for that moment, or for as long as there is a view of it.
 
     Left alone, each rank on a CPU would draw the same numbers for its shard, and on a GPU other
-    numbers than one process does.
+    numbers than one process does. A write to ``weight[0]`` would go to a copy, and be lost.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        # By the storage of each whole tensor, the sharded one that it stands for.
+        self._sharded: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        target, kwargs = args[0] if args else None, kwargs or {}
-        if not (is_sharded(target) and func.__name__.partition(".")[0].endswith("_")):
-            return func(*args, **kwargs)
-        draws = torch.Tag.nondeterministic_seeded in func.tags
-        copies = func is torch.ops.aten.copy_.default and not is_sharded(args[1])
-        if not (draws or copies):
-            return func(*args, **kwargs)
-        tensor: Any = target
-        (form, shard), mesh = take_apart(tensor), tensor.device_mesh
-        if draws:
-            whole = torch.empty(form.shape, dtype=form.dtype, device=shard.device)
-            func(whole, *args[1:], **kwargs)
-        else:
-            whole = args[1].expand(form.shape)
-        rows = form.rows(mesh.get_local_rank(), mesh.size())
-        shard.copy_(whole.movedim(form.dim, 0)[rows.start : rows.stop])
-        return target
+        if func in _GIVE_A_SHARDED_ONE:
+            return func(*args, **kwargs or {})
+        is_overwritten = func.overloadpacket in _OVERWRITE and is_sharded(args[0])
+        args, kwargs = tree_map_only(torch.Tensor, self._plain, (args, kwargs or {}))
+        for whole, sharded in self._among([args[is_overwritten:], kwargs]):
+            whole.copy_(sharded.full_tensor())
+        result = func(*args, **kwargs)
+        for whole, sharded in self._among(_written_by(func, args, kwargs)):
+            (form, shard), mesh = take_apart(sharded), sharded.device_mesh
+            rows = form.rows(mesh.get_local_rank(), mesh.size())
+            shard.copy_(whole.movedim(form.dim, 0)[rows.start : rows.stop])
+        return result
+
+    def _plain(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not is_sharded(tensor):
+            return tensor
+        whole = local(tensor).new_empty(tensor.shape)
+        self._sharded[whole.untyped_storage()] = tensor
+        return whole
+
+    def _among(self, values: Any) -> Iterator[tuple[torch.Tensor, Any]]:
+        """The whole tensors that they are views of, each with its sharded one."""
+        for each in tree_leaves(values):
+            is_dense = isinstance(each, torch.Tensor) and each.layout == torch.strided
+            if is_dense and (sharded := self._sharded.get(each.untyped_storage())) is not None:
+                whole = local(sharded).new_empty(0).set_(each.untyped_storage())
+                yield whole.view(sharded.shape), sharded
 
 
 @torch.no_grad()
@@ -77,5 +115,5 @@ def initialize(model: nn.Module, init: Init) -> None:
     with _AsInOneProcess():
         init(model)
     for name, each in _tensors(model):
-        if local(each).isnan().any():
+        if _is_unset(local(each)):
             raise Refused(f"init gave no value to {name}, which was built on the meta device.")

@@ -87,7 +87,7 @@ class Passes:
             torch.autograd.backward = self._see_backward
 
     def end(self) -> None:
-        hook, self._hook = self._hook, None
+        hook, self._hook, self.instead = self._hook, None, None
         if hook is not None:
             hook.remove()
             torch.autograd.backward = plain_backward

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel import DistributedDataParallel
 
 from ray_pg_resize.torch.tensors import is_sharded
@@ -30,6 +31,13 @@ def is_distributed(module: nn.Module) -> bool:
     return _is_distributed(kind)
 
 
+def redirect(old: Any, new: Any) -> None:
+    """Makes the one another name for the other."""
+    old.__class__, old.__dict__ = type(new), vars(new)
+    if new in _module_state_mapping:  # FSDP finds its state by the module's identity.
+        _module_state_mapping[old] = _module_state_mapping[new]
+
+
 class Wrappers:
     """Those among some modules."""
 
@@ -37,7 +45,9 @@ class Wrappers:
         self.modules: list[Any] = list(filter(is_distributed, modules))
         self._ddp = [each for each in self.modules if isinstance(each, DistributedDataParallel)]
         self._fsdp = [each for each in self.modules if hasattr(each, "set_requires_gradient_sync")]
-        self._in_ddp = {id(x) for each in self._ddp for x in each._module_parameters}  # noqa: SLF001
+        in_ddp = (x for each in self._ddp for x in each._module_parameters)  # noqa: SLF001
+        # DDP passes over one that is frozen now, even once it no longer is.
+        self._in_ddp = {id(each) for each in in_ddp if each.requires_grad}
 
     def unknown(self) -> list[nn.Module]:
         fully_sharded = [each for each in self._fsdp if hasattr(each, "_get_fsdp_state")]
@@ -49,16 +59,21 @@ class Wrappers:
 
     def defer(self) -> bool:
         """Whether the next backward pass only accumulates, as under ``no_sync``."""
-        groups = (each._get_fsdp_state()._fsdp_param_group for each in self._fsdp)  # noqa: SLF001
         return not (
             all(each.require_backward_grad_sync for each in self._ddp)
-            and all(each.reduce_grads for each in groups if each is not None)
+            and all(each.reduce_grads for each in self._parameter_groups())
         )
+
+    def _parameter_groups(self) -> list[Any]:
+        groups = (each._get_fsdp_state()._fsdp_param_group for each in self._fsdp)  # noqa: SLF001
+        return [each for each in groups if each is not None]
 
     def retire(self) -> None:
         """Their process group has ended. The next may wrap the same modules."""
         while self._ddp:
             self._ddp.pop()._remove_autograd_hooks()  # noqa: SLF001
+        for each in self._parameter_groups():
+            each.fsdp_params.clear()  # They hold the shards' memory.
         if "torch.distributed.tensor" in sys.modules:
             from torch.distributed.tensor import debug
 
