@@ -1,6 +1,8 @@
 """Unchanged programs under a limit, a priority and a queue."""
 
 import json
+import threading
+import types
 from collections import Counter
 
 from ray.exceptions import RayActorError, TaskUnschedulableError
@@ -98,10 +100,76 @@ def test_programs_that_finish_on_a_cluster_of_the_limits_size_finish(jobs, tmp_p
             found.append(ray.get(call.remote(each)))
         for each in (polls, waits_for_an_actor, waits_for_a_group):
             found.append(ray.get(call.options(num_gpus=1).remote(each)))
+
+        like = {"num_cpus": 4, "num_gpus": 1}
+        parent = lambda: run_in(Worker.options(**like).remote(), int, 1)  # noqa: E731
+        return [*found, ray.get(call.options(**like).remote(parent))]
+
+    def a_detached_actor_awaits_work_that_needs_its_room(kept):
+        @ray.remote(num_gpus=2, lifetime="detached")
+        class Server:
+            def __init__(self, weights):
+                self.weights = weights
+
+            def read(self):
+                return self.weights
+
+        prepared = call.remote(time.sleep, 1)
+        server = Server.remote(call.options(num_gpus=2).remote(lambda _: 5, prepared))
+        found = ray.get(server.read.remote())
+        ray.kill(server)
         return found
 
-    assert job(other_ways_to_block) == [3] + [1] * 7
+    assert job(other_ways_to_block) == [3] + [1] * 8
+    assert job(a_detached_actor_awaits_work_that_needs_its_room) == 5
     until_equal(free, 12)
+
+
+def test_a_task_whose_other_thread_waits_lends_nothing_as_natively(jobs, tmp_path):
+    def submit(kept, gate, count):
+        def task():
+            ref = call.options(num_cpus=0).remote(until, (gate.path / "open").exists, 120)
+            threading.Thread(target=ray.get, args=[ref]).start()
+            gate()
+
+        kept.refs = [call.options(num_cpus=4).remote(task) for _ in range(count)]
+
+    native, kept = Gate(tmp_path, "native"), types.SimpleNamespace()
+    submit(kept, native, 4)
+    stays(native.arrivals, 3, for_s=3)
+    native.open()
+    ray.get(kept.refs)
+    jobs(limit={"CPU": 4})(submit, gate := Gate(tmp_path), 2)
+    stays(gate.arrivals, 1, for_s=3)
+
+
+def test_an_actor_is_in_the_job_though_its_worker_knew_its_class_before(jobs):
+    def limits_seen(kept):
+        there = {"label_selector": {"name": "b"}}
+        pid_of(first := Worker.options(num_cpus=0).remote())
+        # Each idle worker there has now been given a handle.
+        given = lambda _: time.sleep(1) or os.getpid()  # noqa: E731
+        pids = ray.get([call.options(**there).remote(given, first) for _ in range(4)])
+        time.sleep(1)
+        actors = [Worker.options(**there).remote() for _ in range(4)]
+        assert set(map(pid_of, actors)) & set(pids)
+        return {run_in(each, lambda: ray.cluster_resources()["CPU"]) for each in actors}
+
+    assert jobs(limit={"CPU": 4})(limits_seen) == {4}
+
+
+def test_a_preempted_actor_that_is_killed_asks_for_no_more_room(jobs):
+    job = jobs(preemptible=True, notice_s=0)
+
+    def begin(kept):
+        pid_of(actor := Worker.options(num_gpus=2, max_restarts=-1).remote())
+        kept.actor = actor
+
+    job(begin)
+    ready_group([{"GPU": 2}], priority=1)
+    until_equal(lambda: list(states(job.group).values()), ["PENDING"])
+    job(lambda kept: ray.kill(kept.actor))
+    until_equal(lambda: states(job.group), {})
 
 
 def test_strategies_and_selectors_mean_what_they_do_natively(jobs):

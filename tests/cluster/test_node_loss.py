@@ -22,6 +22,11 @@ def nodes(clean):
     return {node.node_id: node for node in clean.cluster.worker_nodes}
 
 
+def holders_of(ref):
+    """The raylet's word of a result can reach its owner after the worker's."""
+    return until(lambda: ray.experimental.get_object_locations([ref])[ref]["node_ids"])
+
+
 def restartable(pg):
     options = {"max_restarts": -1, "max_task_retries": -1}
     return [started(pg, index, **options) for index in pg.bundle_indexes]
@@ -169,10 +174,40 @@ def test_a_lost_result_is_rebuilt_in_an_idle_bundle(cluster, nodes):
     pg = ready_group([{"CPU": 4}] * 3)
     large = call.options(**within(pg)).remote(numpy.ones, 1 << 18)
     ray.wait([large], fetch_local=False)
-    (victim,) = ray.experimental.get_object_locations([large])[large]["node_ids"]
+    (victim,) = holders_of(large)
     lose(cluster, nodes, pg, victim)
     assert len(ray.get(large, timeout=60)) == 1 << 18
     assert "RESCHEDULING" in states(pg).values()
+
+
+def test_a_jobs_finished_actor_comes_back_to_rebuild_its_lost_result(cluster, nodes, jobs):
+    """As an actor of Ray Data's does."""
+
+    def make(kept):
+        actor = Worker.options(max_restarts=-1, max_task_retries=-1).remote()
+        kept.large = actor.call.remote(numpy.ones, 1 << 18)
+        ray.wait([kept.large], fetch_local=False)
+        return run_in(actor, own_node)
+
+    job = jobs(limit={"CPU": 1})
+    victim = job(make)
+    until_equal(job.held, 0)
+    cluster.kill_node(nodes[victim])
+    assert job(lambda kept: ray.get(kept.large, timeout=60).sum()) == 1 << 18
+    until_equal(job.held, 0)
+
+
+def test_a_result_from_a_removed_bundle_that_is_lost_raises_and_does_not_hang(cluster, nodes):
+    pg = ready_group([CPU])
+    actor, pid = started(pg, 0, max_restarts=-1, max_task_retries=-1)
+    large, victim = actor.call.remote(numpy.ones, 1 << 18), nodes_of(pg)[0]
+    ray.wait([large], fetch_local=False)
+    del actor
+    until(lambda: has_exited(pid))
+    pg.remove_bundles([0])
+    cluster.kill_node(nodes[victim])
+    with pytest.raises((ray.exceptions.RayActorError, ray.exceptions.ObjectLostError)):
+        ray.get(large, timeout=45)
 
 
 def test_generators_and_actors_avoid_a_node_that_drains(cluster, nodes):
@@ -219,7 +254,7 @@ def test_a_seeded_chain_of_large_results_outlives_a_node_as_in_a_native_group(cl
                 task.remote(lambda n, *more: sum(more, numpy.full(1 << 15, n)), number, *given)
             )
         assert not ray.wait(refs, num_returns=12, timeout=60, fetch_local=False)[1]
-        (victim, *_) = ray.experimental.get_object_locations(refs[-1:])[refs[-1]]["node_ids"]
+        (victim, *_) = holders_of(refs[-1])
         cluster.kill_node(alive.pop(victim))
         results = [each[0] for each in ray.get(refs, timeout=90)]
         ray.util.remove_placement_group(pg)

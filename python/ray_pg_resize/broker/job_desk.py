@@ -205,7 +205,7 @@ class JobDesk(Desk):
             await asyncio.sleep(_ASK_EVERY_S * (1 if pools.slots else 2))
             with contextlib.suppress(errors.ResizeError, GcsError):
                 if pools.slots or await self._gcs.job_has_ended(self.group.settings.job_id):
-                    request.lent_cpus = self.ledger.spare_cpus
+                    request.lent_cpus = pools.spare_cpus
                     answer = await asyncio.to_thread(call, request, QUICK_CALL_S)
                     pools.contested = set(answer.contested)
                     over = answer.held.get("CPU", 0) - pools.limit.get("CPU", math.inf)

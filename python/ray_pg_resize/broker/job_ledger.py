@@ -62,9 +62,8 @@ class JobLedger:
         self._tidy_at = now
         #: How many tasks, and how many actors, wait for room.
         self.waiting = 0, 0
-        #: The CPUs in blocked tasks' bundles that no task has borrowed. The service lets actors and
-        #: groups pass the limit by that much, and says how far the job is above it.
-        self.spare_cpus = self.cpus_over_the_limit = 0.0
+        #: As the service says.
+        self.cpus_over_the_limit = 0.0
         self.review(view.indexes(True), now)
         for slot in self.pools.slots.values() if unread else ():
             slot.expects_work_until = 0 if slot.node_id else slot.expects_work_until
@@ -313,7 +312,8 @@ class JobLedger:
         ends, so tasks of every need are shown the same CPUs, and the first to start has them."""
         lenders = [each for each in self._blocked if each.is_in_carrier]
         spare = self._count_spare_cpus()
-        self.spare_cpus = min(spare + self.cpus_over_the_limit, sum(e.cut.cpus for e in lenders))
+        lent = sum(each.cut.cpus for each in lenders)
+        self.pools.spare_cpus = min(spare + self.cpus_over_the_limit, lent)
         left: dict[Cut, float] = {}
         waiting = self._first_waiting() if lenders or self._borrowers else []
         for lease in sorted(waiting, key=lambda each: (-each.depth, each.since)):

@@ -39,6 +39,9 @@ class Pools:
         #: Those in which something has happened.
         self.dirty: dict[Pool, None] = {}
         self.limit: Mapping[str, float] = {}
+        #: The CPUs in blocked tasks' bundles that no task has borrowed. The service lets actors and
+        #: groups pass the limit by that much.
+        self.spare_cpus = 0.0
         #: The resources that other groups wait for.
         self.contested: Collection[str] = ()
         #: The nodes on which an earlier broker's leases may not all have been found yet.
@@ -63,7 +66,8 @@ class Pools:
 
     def _most(self, pool: Pool) -> float:
         """Always one, so that the service can say why it waits."""
-        return max(pool.cut.most_within(self.limit), 1)
+        cpus = {"CPU": self.limit["CPU"] + self.spare_cpus} if "CPU" in self.limit else {}
+        return max(pool.cut.most_within({**self.limit, **cpus}), 1)
 
     # What is known of the bundles.
 

@@ -98,6 +98,7 @@ def _actor(data: Any) -> ActorInfo:
         may_restart=data.max_restarts != 0,
         starting=data.state != _Actor.ALIVE and not data.address.worker_id,
         lost_its_room=data.state == _Actor.DEAD and _lost_its_room(data),
+        revived=data.num_restarts_due_to_lineage_reconstruction > 0,
     )
 
 
@@ -400,7 +401,8 @@ class AsyncGcs:
         await self._call(self._actors.KillActorViaGcs, request, allow=NOT_FOUND)
 
     async def deaths(self) -> AsyncIterator[DeathsMissed | ActorList | ProcessDied]:
-        """DeathsMissed once subscribed, then actors and workers as they die, until a call fails."""
+        """DeathsMissed once subscribed, then actors and workers as they die, and actors that are
+        revived, until a call fails."""
         me = os.urandom(28)
         channels = pubsub.GCS_ACTOR_CHANNEL, pubsub.GCS_WORKER_DELTA_CHANNEL
         commands = [{"channel_type": channel, "subscribe_message": {}} for channel in channels]
@@ -416,7 +418,7 @@ class AsyncGcs:
                 continue
             poll.publisher_id = reply.publisher_id
             poll.max_processed_sequence_id = reply.pub_messages[-1].sequence_id
-            actors = []
+            actors, restarting = [], []
             for message in reply.pub_messages:
                 if message.channel_type == pubsub.GCS_WORKER_DELTA_CHANNEL:
                     yield ProcessDied(worker_id=message.worker_delta_message.worker_id.hex())
@@ -428,8 +430,13 @@ class AsyncGcs:
                             lost_its_room=_lost_its_room(message.actor_message),
                         )
                     )
+                elif message.actor_message.state == _Actor.RESTARTING:
+                    restarting.append(message.key_id.hex())
             if actors:
                 yield ActorList(actors=actors)
+            found = await self.read_actors(restarting)
+            if revived := [each for each in found if each.revived and not each.dead]:
+                yield ActorList(actors=revived)
 
     async def _worker(self, worker_id: str) -> Any:
         request = messages.GetWorkerInfoRequest(worker_id=bytes.fromhex(worker_id))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,11 +18,16 @@ require(worker, "get_objects", "deserialize_objects")
 
 
 def count_waits(add: Callable[[int], None]) -> None:
-    """From now on, the sum of what ``add`` is given is the number of waits under way."""
+    """From now on, the sum of what ``add`` is given is the number of waits under way.
+
+    As in Ray, only the main thread's count: a task may well compute while another thread waits.
+    """
 
     def counting(function: Callable[..., Any], step: int) -> Callable[..., Any]:
         @functools.wraps(function)
         def counted(*args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is not threading.main_thread():
+                return function(*args, **kwargs)
             add(step)
             try:
                 return function(*args, **kwargs)

@@ -77,6 +77,12 @@ def _add_a_bundle_for(group: CachedGroup, wish: Wish) -> int:
     return group.change(request).added[0]
 
 
+def _awaits_arguments(args: Any, kwargs: Any) -> bool:
+    given = (*(args or ()), *(kwargs or {}).values())
+    refs = list({each for each in given if isinstance(each, ray.ObjectRef)})
+    return bool(refs and ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1])
+
+
 def create_actor(cls: Any, args: Any, kwargs: Any, options: Options) -> Any:
     detached = options.get("lifetime") == "detached"
     if detached and process.serves_the_cluster(submission.module_of(cls)):
@@ -95,8 +101,13 @@ def create_actor(cls: Any, args: Any, kwargs: Any, options: Options) -> Any:
     wish = strategies.wish_for(need, options, restarts=bool(options.get("max_restarts")))
     options["scheduling_strategy"] = broker_link.strategy_for(own.group_id, held, False, -1)
     claim = Claim(routing.join(own.group_id), cls, routing.without_selectors(options))
-    # One that waits here ends with this process.
-    if not detached and submission.takes_the_hooks(cls) and waiting_actors.can_wait(options):
-        return waiting_actors.current().add(claim, wish._replace(is_actor=True), args, kwargs)
-    claim.bind(index := _add_a_bundle_for(claim.group, wish))
+    add_a_bundle = functools.partial(_add_a_bundle_for, claim.group, wish)
+    # One that waits here ends with this process, as Ray's own does until it has its arguments. But
+    # if it took its room first, it could starve the tasks that make them.
+    waits = not detached or _awaits_arguments(args, kwargs)
+    if waits and submission.takes_the_hooks(cls) and waiting_actors.can_wait(options):
+        return waiting_actors.current().add(
+            claim, wish._replace(is_actor=True), args, kwargs, add_a_bundle if detached else None
+        )
+    claim.bind(index := add_a_bundle())
     return claim.create_bound(index, args, kwargs)

@@ -18,7 +18,7 @@ _CHECK_CALL_EVERY_S = 0.5
 
 class Lender:
     def __init__(self) -> None:
-        self._waits, self._lock = 0, threading.Lock()
+        self._waits = 0
         self._changed = threading.Event()
         self._lease_id = b""
         self._call: Any = None
@@ -26,8 +26,7 @@ class Lender:
         blocking.count_waits(self._add)
 
     def _add(self, step: int) -> None:
-        with self._lock:
-            self._waits += step
+        self._waits += step
         if (step > 0 or self._lease_id) and not self._changed.is_set():
             self._changed.set()
 

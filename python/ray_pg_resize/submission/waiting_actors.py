@@ -12,6 +12,7 @@ import logging
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,7 @@ class _Actor:
     gate: signals.Gate
     #: Its creation task, as it was registered but for the gate.
     task: Any
+    add_a_bundle: Callable[[], int] | None
     unready: int = 0
     #: Of its latest request for room.
     lease_id: bytes = b""
@@ -65,8 +67,16 @@ class WaitingActors(Errands):
         self._round_at = 0.0
         super().__init__("rpg-waiting-actors")
 
-    def add(self, claim: Claim, wish: Wish, args: Any, kwargs: Any) -> Any:
-        """Returns the actor's handle."""
+    def add(
+        self,
+        claim: Claim,
+        wish: Wish,
+        args: Any,
+        kwargs: Any,
+        add_a_bundle: Callable[[], int] | None = None,
+    ) -> Any:
+        """Returns the actor's handle. With ``add_a_bundle`` it waits here only for its arguments,
+        and then in the bundle whose index that returns."""
         group, options = claim.group, dict(claim.options)
         self._session.broker.labels(wish.terms(), group.id)  # It starts the broker.
         if options.get("name") is None:
@@ -86,7 +96,7 @@ class WaitingActors(Errands):
         if task is None or not creation.take_out_the_gate(task, gate.ref):
             gate.open()  # Another has the name.
             return handle
-        actor = _Actor(submission.actor_id_of(handle), claim, wish, gate, task)
+        actor = _Actor(submission.actor_id_of(handle), claim, wish, gate, task, add_a_bundle)
         arguments = creation.arguments_by_reference(task)
         actor.unready, self._waiting[actor] = len(arguments), None
         for each in arguments:
@@ -102,13 +112,25 @@ class WaitingActors(Errands):
             self._ask(actor)
 
     def _ask(self, actor: _Actor) -> None:
-        if actor in self._waiting:
+        if actor in self._waiting and actor.add_a_bundle:
+            self._put_in_a_new_bundle(actor, actor.add_a_bundle)
+        elif actor in self._waiting:
             terms = actor.wish.terms()
             terms.ticket = actor.ticket = actor.ticket or self._session.broker.take_ticket()
             actor.lease_id, request = leases.own_request(
                 actor.claim.group.id, actor.wish.need.amounts, wishes.label_for(terms)
             )
             self._send(leases.REQUEST, request, functools.partial(self._answered, actor))
+
+    def _put_in_a_new_bundle(self, actor: _Actor, add_a_bundle: Callable[[], int]) -> None:
+        try:
+            actor.claim.bind(index := add_a_bundle())
+        except errors.ServiceUnavailableError:
+            self._next_round.append((actor,))
+        except (errors.ResizeError, ValueError) as error:
+            self._give_up(actor, str(error))
+        else:
+            actor.claim.place(index, functools.partial(self._create, actor))
 
     def _send(self, method: str, request: bytes, then: Any = id) -> None:
         """Until it is answered, as Ray's own calls are, so that a new broker hears of it."""
@@ -226,7 +248,9 @@ class WaitingActors(Errands):
                 if actor.wish.is_choosy
                 else []
             )
-            if not actor.unready and (among or not actor.wish.is_choosy):
+            if not actor.unready and actor.add_a_bundle:
+                self._ask(actor)
+            elif not actor.unready and (among or not actor.wish.is_choosy):
                 with contextlib.suppress(RayError, ValueError):
                     claim.place(claim.any_bundle(among), functools.partial(self._create, actor))
 

@@ -46,6 +46,7 @@ void Core::On(const NativeInfo& info) {
 }
 
 void Core::On(const ActorList& list) {
+  lifecycle_.AddForTheRevived(list);
   usage_.actors().On(list);
   lifecycle_.On(list);
 }

@@ -163,6 +163,76 @@ TEST_F(Victims, ButNotBelowMinBundlesIfTheirActorsMustRestartThere) {
   EXPECT_EQ(group().SuccessorOf(2), 3u);
 }
 
+// Bundle 0 had a restartable actor, which has ended, and then the bundle was let go.
+class FinishedActor : public Story {
+ protected:
+  void Finish(Role role) {
+    settings_.role = role;
+    Begin({{'a', 4}}, {});
+    nodes_['a'].labels["zone"] = "a";
+    tuning_.ids_before_reuse = 1;
+    Restart();
+    Obey();
+    Add({Cpus(2, {{"zone", "a"}})});
+    Obey();
+    Tell(Report{kGroup, WorkerId('1'), 1, version(), {}, {{actor_.actor_id, 0, {}, "", 0, true}}});
+    Tell(ActorList{0, {{actor_.actor_id, /*dead=*/true}}});
+    Tell(ProcessDied{WorkerId('1')});
+    Remove({0});
+    for (int i = 0; i < 3; ++i) {
+      Obey();
+      After(2000);
+    }
+    Obey();
+    actor_.revived = true;
+  }
+
+  std::string Revive() {
+    After(2000);
+    Tell(ActorList{0, {actor_}});
+    return Recount({actor_});
+  }
+
+  ActorInfo actor_{ActorId('1'), false, CarrierId(kGroup, 0), {{"CPU", 2}}, true, true};
+};
+
+TEST_F(FinishedActor, OfAJobIsRevivedInALikeBundleUnderItsOldId) {
+  Finish(Role::kWork);
+  Add({Cpus(1)});
+  Obey();
+  EXPECT_NE(CarrierOf(kGroup, group().At(1).record), actor_.placement_group_id);
+  EXPECT_FALSE(Has(Revive(), "kill"));
+  Obey();
+  EXPECT_EQ(Table(), "1:READY@a 2:READY@a");
+  EXPECT_EQ(CarrierOf(kGroup, group().At(2).record), actor_.placement_group_id);
+  EXPECT_EQ(group().At(2).record.spec->parts[0].label_selector.count("zone"), 1u);
+}
+
+TEST_F(FinishedActor, WaitsWithinItsJobsLimitThroughRestarts) {
+  Finish(Role::kWork);
+  Sharing limited;
+  limited.limit = {{{"CPU", 2}}};
+  Ask(Configure{kGroup, "limit", "", 0, limited});
+  Add({Cpus(1)});
+  Obey();
+  for (int i = 0; i < 2; ++i) {
+    Restart();
+    EXPECT_FALSE(Has(Recount({actor_}), "kill"));
+    Obey();
+    EXPECT_EQ(Table(), "1:READY@a 2:PENDING");
+  }
+  Remove({1});
+  Obey();
+  EXPECT_EQ(Table(), "2:READY@a");
+  EXPECT_EQ(CarrierOf(kGroup, group().At(2).record), actor_.placement_group_id);
+}
+
+TEST_F(FinishedActor, WhoseOwnerRemovedItsBundleIsEndedAndNotLeftWaiting) {
+  Finish(Role::kAlone);
+  EXPECT_PRED2(Has, Revive(), "kill");
+  EXPECT_EQ(Table(), "");
+}
+
 class StartingVictim : public Victims {
  protected:
   void SetUp() override {

@@ -417,6 +417,20 @@ void Lifecycle::EndDrains() {
   for (const auto& id : std::set(closing_)) Remove(groups_.at(id));
 }
 
+void Lifecycle::AddForTheRevived(const ActorList& list) {
+  for (const ActorInfo& actor : list.actors) {
+    const auto revived = usage_.actors().NeedsABundle(actor, list.op);
+    if (!revived) continue;
+    Group& group = revived->group;
+    Bundle& bundle = group.Append(revived->spec, group.record().next_index, {},
+                                  Replacing{revived->succeeds.index}, usage_.ids().Take(group));
+    BundleRecord record = bundle.record;
+    record.succeeds = revived->succeeds;
+    group.Publish(bundle, std::move(record));
+    placer_.Add(group, {&bundle});
+  }
+}
+
 void Lifecycle::On(const ActorList& list) {
   for (const ActorInfo& actor : list.actors) {
     while (actor.dead && managed_.count(actor.actor_id) != 0) {

@@ -64,6 +64,8 @@ class Lifecycle {
   void EndDrains();
   int64_t NextWake() const;
 
+  // Adds a successor for each of a job's actors that Ray has revived after its bundle went.
+  void AddForTheRevived(const ActorList& list);
   // Removes the groups whose managers are among the dead.
   void On(const ActorList& list);
   // Asks the GCS about the managers, because news of a death can be lost.

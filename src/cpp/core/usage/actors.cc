@@ -40,7 +40,13 @@ void Actors::Hold(const std::string& key, Actor actor, const std::string& was) {
   actor.since_ms = context_.now_ms;
   actor.since_op = context_.last_op;
   const auto old = actors_.find(was);
-  const bool live = LiveBundleOf(actor) != nullptr;
+  const Bundle* bundle = LiveBundleOf(actor);
+  const bool live = bundle != nullptr;
+  if (live && actor.may_restart && groups_.at(actor.group_id).settings().role == Role::kWork) {
+    revivable_[actor.group_id].emplace(
+        actor.carrier_id.empty() ? CarrierOf(actor.group_id, bundle->record) : actor.carrier_id,
+        bundle->record.spec);
+  }
   if (live && old != actors_.end() && old->second.group_id == actor.group_id &&
       old->second.index == actor.index && old->second.resources == actor.resources) {
     // It keeps its place on the devices.
@@ -201,6 +207,31 @@ void Actors::ReadAwaited(const Group& group, const Bundle& bundle) {
   if (!awaited.empty()) context_.effects.push_back(ReadActors{context_.NextOp(), awaited});
 }
 
+bool Actors::MayReviveIn(const std::string& group_id, const std::string& carrier_id) const {
+  const auto it = revivable_.find(group_id);
+  return it != revivable_.end() && it->second.count(carrier_id) != 0;
+}
+
+std::optional<Actors::Revived> Actors::NeedsABundle(const ActorInfo& info, uint64_t op) const {
+  const std::string& carrier = info.placement_group_id;
+  if (!info.revived || info.dead || KindOf(carrier) != IdKind::kCarrier ||
+      actors_.count(info.actor_id) != 0 || !Discovers(info.actor_id, op)) {
+    return {};
+  }
+  const Home home = homes_.Of(carrier);
+  Group* group = FindGroup(groups_, home.group_id);
+  if (group == nullptr || group->settings().role != Role::kWork || group->removed() ||
+      group->record().closing || home.index >= group->record().next_index ||
+      group->FindLive(home.index) != nullptr || group->SuccessorOf(home.index)) {
+    return {};
+  }
+  // A service that has started since knows only what the actor holds.
+  BundleSpec spec{{{Resources::Reported(info.resources).ToAmounts(), {}}}};
+  if (MayReviveIn(group->id(), carrier)) spec = *revivable_.at(group->id()).at(carrier);
+  if (spec.parts[0].resources.empty()) return {};
+  return Revived{*group, {home.index, carrier}, std::move(spec)};
+}
+
 void Actors::On(const ActorList& list) {
   std::set<std::string> listed;
   for (const ActorInfo& info : list.actors) {
@@ -214,11 +245,12 @@ void Actors::On(const ActorList& list) {
       continue;
     }
     auto known = actors_.find(info.actor_id);
-    // This is an old answer, and the actor has died since.
-    if (known == actors_.end() &&
-        (list.op != recount_op_ || died_during_recount_.count(info.actor_id) != 0)) {
+    if (list.op == 0) {
+      recount_wanted_ |= known == actors_.end();
       continue;
     }
+    // This is an old answer, and the actor has died since.
+    if (known == actors_.end() && !Discovers(info.actor_id, list.op)) continue;
     listed.insert(info.actor_id);
     Home home = homes_.Of(carrier);
     Group* group = FindGroup(groups_, home.group_id);
@@ -290,7 +322,7 @@ void Actors::CheckUnconfirmed() {
   }
   if (!to_read.empty()) context_.effects.push_back(ReadActors{context_.NextOp(), to_read});
   const int64_t since_recount_ms = context_.now_ms - recount_ms_;
-  recount_wanted_ |= !actors_.empty() && since_recount_ms > kRecountAtLeastEveryMs;
+  recount_wanted_ |= KnowsAny() && since_recount_ms > kRecountAtLeastEveryMs;
   if (recount_op_ != 0 && since_recount_ms > kAnswerTimeoutMs) On(Failed{recount_op_});
 }
 

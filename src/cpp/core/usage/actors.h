@@ -39,10 +39,22 @@ class Actors {
   // Asks now, and not at the next check.
   void ReadAwaited(const Group& group, const Bundle& bundle);
 
+  // Ray revives a restartable actor that has ended, if one of its results is lost. It does so in
+  // the old carrier. A job has given that up by then, so the actor needs a bundle with that id
+  // again.
+  struct Revived {
+    Group& group;
+    Succession succeeds;
+    BundleSpec spec;
+  };
+  std::optional<Revived> NeedsABundle(const ActorInfo& info, uint64_t op) const;
+  bool MayReviveIn(const std::string& group_id, const std::string& carrier_id) const;
+  void Forget(const std::string& group_id) { revivable_.erase(group_id); }
+
   // The group may have actors that nobody reported, so all actors are listed again.
   void Recount(const std::string& group_id);
   // Some of the known ones may have died unnoticed.
-  void RecountKnown() { recount_wanted_ |= !actors_.empty() || recount_op_ != 0; }
+  void RecountKnown() { recount_wanted_ |= KnowsAny() || recount_op_ != 0; }
   // For a count that nothing else waits for.
   void RecountSoon() { recount_wanted_ = true; }
   bool CountedSince(uint64_t op) const { return counted_op_ > op; }
@@ -84,6 +96,11 @@ class Actors {
   // In place of the entry `was`, which may be the same actor's claim.
   void Hold(const std::string& key, Actor actor, const std::string& was);
   void Drop(const std::string& key);
+  bool KnowsAny() const { return !actors_.empty() || !revivable_.empty(); }
+  // Whether an answer to `op` can say that an actor which is not known is alive.
+  bool Discovers(const std::string& actor_id, uint64_t op) const {
+    return op != 0 && op == recount_op_ && died_during_recount_.count(actor_id) == 0;
+  }
   void NoteCasualty(const std::string& key);
   void NoteEnded(const std::string& key, Actor& actor);
   Bundle* LiveBundleOf(const Actor& actor);
@@ -96,6 +113,8 @@ class Actors {
   const Homes& homes_;
   Loads& loads_;
   std::map<std::string, Actor> actors_;
+  // For each job's WORK group, the carriers that have had a restartable actor, and their bundles.
+  std::map<std::string, std::map<std::string, std::shared_ptr<const BundleSpec>>> revivable_;
   // Groups that wait for a recount, each with the op that it must follow.
   std::map<std::string, uint64_t> unsure_;
   std::set<std::string> died_during_recount_;

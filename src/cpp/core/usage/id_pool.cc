@@ -8,6 +8,7 @@ void IdPool::Add(const std::string& group_id, const BundleRecord& record) {
   auto& unclear = pools_[group_id].unclear;
   // A submitter may stay silent for ever.
   if (unclear.size() == kMostBundles) return;
+  if (actors_.MayReviveIn(group_id, CarrierOf(group_id, record))) return;
   unclear.push_back({CarrierOf(group_id, record), record.index, record.version});
   if (unclear.size() >= context_.tuning.ids_before_reuse) busy_.insert(group_id);
 }

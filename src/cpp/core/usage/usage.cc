@@ -25,6 +25,7 @@ void Usage::OnRemoved(const Group& group, const Bundle& bundle) {
 void Usage::Forget(const std::string& group_id) {
   submitters_.Forget(group_id);
   loads_.Forget(group_id);
+  actors_.Forget(group_id);
   ids_.Forget(group_id);
 }
 
