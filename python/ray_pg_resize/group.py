@@ -118,7 +118,7 @@ class ResizablePlacementGroup(PlacementGroup):
     def transfer_bundles(
         self, bundles: Iterable[int | Bundle], to: PlacementGroup, *, drain_timeout_s: float = 0
     ) -> list[int]:
-        """Moves READY bundles to another group, and returns their indexes there at once.
+        """Transfers READY bundles to another group, and returns their indexes there at once.
 
         They drain here as for a removal, and are then READY there, on the same nodes and devices.
         Their room is never released, so nothing else can take it.
@@ -239,6 +239,7 @@ class ResizablePlacementGroup(PlacementGroup):
 
         It drains bundles that have been idle for ``idle_timeout_s``, or are at the end, down to
         ``min_bundles``. ``bundle`` is the shape to add. It may be left out if the group has one.
+        ``max_bundles`` is required.
 
         Examples:
             >>> strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(pg)

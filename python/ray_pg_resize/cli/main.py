@@ -226,7 +226,7 @@ def transfer(
     wait: bool,
     timeout: float,
 ) -> None:
-    """Move bundles to another group, without releasing their room. An INDEX may be a range."""
+    """Transfer bundles to another group, without releasing their room. An INDEX may be a range."""
     pg, named = handle(summary), sorted({index for each in indexes for index in each})
     receiver = handle(connection.find_group(to, click.get_current_context().params["namespace"]))
     drain = agreed_drain(work_in(pg, named), drain, yes)
