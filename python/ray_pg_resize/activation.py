@@ -19,8 +19,6 @@ def arrive(value: T) -> T:
     """Runs in a worker as it loads a function or class for a resizable group."""
     hooks.activate(handle_for)
     context.note_work_sent()
-    if process.in_worker():
-        process.load_own_class_anew()
     return value
 
 

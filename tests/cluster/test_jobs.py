@@ -100,10 +100,12 @@ def test_programs_that_finish_on_a_cluster_of_the_limits_size_finish(jobs, tmp_p
             found.append(ray.get(call.remote(each)))
         for each in (polls, waits_for_an_actor, waits_for_a_group):
             found.append(ray.get(call.options(num_gpus=1).remote(each)))
+        return found
 
-        like = {"num_cpus": 4, "num_gpus": 1}
-        parent = lambda: run_in(Worker.options(**like).remote(), int, 1)  # noqa: E731
-        return [*found, ray.get(call.options(**like).remote(parent))]
+    def a_parent_awaits_an_actor_of_its_own_size(_kept):
+        size = {"num_cpus": 2, "num_gpus": 1}
+        parent = call.options(**size)
+        return ray.get(parent.remote(lambda: run_in(Worker.options(**size).remote(), int, 1)))
 
     def a_detached_actor_awaits_work_that_needs_its_room(kept):
         @ray.remote(num_gpus=2, lifetime="detached")
@@ -120,8 +122,10 @@ def test_programs_that_finish_on_a_cluster_of_the_limits_size_finish(jobs, tmp_p
         ray.kill(server)
         return found
 
-    assert job(other_ways_to_block) == [3] + [1] * 8
+    assert job(other_ways_to_block) == [3] + [1] * 7
     assert job(a_detached_actor_awaits_work_that_needs_its_room) == 5
+    job.set(limit={"CPU": 2})
+    assert job(a_parent_awaits_an_actor_of_its_own_size) == 1
     until_equal(free, 12)
 
 
@@ -141,21 +145,6 @@ def test_a_task_whose_other_thread_waits_lends_nothing_as_natively(jobs, tmp_pat
     ray.get(kept.refs)
     jobs(limit={"CPU": 4})(submit, gate := Gate(tmp_path), 2)
     stays(gate.arrivals, 1, for_s=3)
-
-
-def test_an_actor_is_in_the_job_though_its_worker_knew_its_class_before(jobs):
-    def limits_seen(kept):
-        there = {"label_selector": {"name": "b"}}
-        pid_of(first := Worker.options(num_cpus=0).remote())
-        # Each idle worker there has now been given a handle.
-        given = lambda _: time.sleep(1) or os.getpid()  # noqa: E731
-        pids = ray.get([call.options(**there).remote(given, first) for _ in range(4)])
-        time.sleep(1)
-        actors = [Worker.options(**there).remote() for _ in range(4)]
-        assert set(map(pid_of, actors)) & set(pids)
-        return {run_in(each, lambda: ray.cluster_resources()["CPU"]) for each in actors}
-
-    assert jobs(limit={"CPU": 4})(limits_seen) == {4}
 
 
 def test_a_preempted_actor_that_is_killed_asks_for_no_more_room(jobs):

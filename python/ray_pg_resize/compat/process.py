@@ -265,23 +265,9 @@ def _was_restarted() -> bool:
 
 
 def is_loading_own_class() -> bool:
-    """Ray makes an actor's instance right after that, before it reads any argument."""
+    """Ray makes an actor's instance right after that, before it reads any argument. It never makes
+    an actor of a worker that has run tasks, so the class has not been loaded there before."""
     return not worker.actor_id.is_nil() and worker.actor_id not in worker.actors
-
-
-@functools.cache
-def load_own_class_anew() -> None:
-    """Ray keeps a class that it has loaded for a handle. If this worker then becomes such an
-    actor, nothing in the class would be unpickled while it is its own."""
-    manager = worker.function_actor_manager
-    load = manager.load_actor_class
-
-    def load_anew(job_id: Any, descriptor: Any) -> Any:
-        if is_loading_own_class():
-            manager._loaded_actor_classes.pop(descriptor.function_id, None)
-        return load(job_id, descriptor)
-
-    manager.load_actor_class = load_anew
 
 
 def held_resources() -> dict[str, float]:

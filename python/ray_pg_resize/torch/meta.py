@@ -44,7 +44,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
         if made.is_floating_point():
             local(made).fill_(math.nan)
         else:
-            local(made).untyped_storage().fill_(_UNSET)
+            as_bytes(in_memory_order(local(made))).fill_(_UNSET)
         return made
 
     swapped = torch.__future__.get_swap_module_params_on_conversion()
