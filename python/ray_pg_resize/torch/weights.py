@@ -67,6 +67,8 @@ class Passes:
         #: It takes the place of each plain backward pass, and is given the loss and how to run it.
         self.instead: Callable[[Any, Callable[[Any], None]], None] | None = None
         self._wrappers = wrappers
+        # An earlier model that is now another name for one of these has the same attributes.
+        self._by_attributes = {id(vars(each)): each for each in models}
         # For each call, the shape of its first tensor and its labels.
         self._calls: dict[nn.Module, list[tuple[Sequence[int], Any]]] = {}
         # Each backward pass's terms.
@@ -101,6 +103,7 @@ class Passes:
                 self._compiled[0] += given[0].shape[0]
                 self._compiled[1] += masked
             return
+        module = self._by_attributes.get(id(vars(module)), module)
         if module not in self._wrappers:
             refuse_if_distributed(module)
         if (first := next(_tensors(args or kwargs), None)) is not None:
