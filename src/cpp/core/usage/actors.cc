@@ -245,12 +245,11 @@ void Actors::On(const ActorList& list) {
       continue;
     }
     auto known = actors_.find(info.actor_id);
-    if (list.op == 0) {
-      recount_wanted_ |= known == actors_.end();
+    // Only a recount can tell an old answer from an actor that is alive again.
+    if (known == actors_.end() && !Discovers(info.actor_id, list.op)) {
+      recount_wanted_ |= info.revived;
       continue;
     }
-    // This is an old answer, and the actor has died since.
-    if (known == actors_.end() && !Discovers(info.actor_id, list.op)) continue;
     listed.insert(info.actor_id);
     Home home = homes_.Of(carrier);
     Group* group = FindGroup(groups_, home.group_id);
