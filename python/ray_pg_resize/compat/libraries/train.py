@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from typing import Any
 
@@ -55,15 +56,23 @@ def size_to_the_share(module: Any, job: share.Job) -> None:
 def pass_on_notices(module: Any, job: share.Job) -> None:
     """Only the watcher's actor asks. Train takes a worker's notice for that of its whole node."""
     natively = module._get_draining_nodes
+    # By actor: its node and its deadline.
+    given: dict[str, tuple[str, int]] = {}
 
     def get_draining_nodes() -> dict[str, int]:
-        deadlines = dict(natively() or {})
-        if (room := job.room()) is not None and room.notices:
-            workers = process.own_actor()._worker_actors_by_rank.values()
-            watched = set(map(submission.actor_id_of, workers))
-            for notice in (each for each in room.notices if each.actor_id in watched):
-                soonest = min(deadlines.get(notice.node_id) or _NO_DEADLINE_MS, notice.deadline_ms)
-                deadlines[notice.node_id] = soonest if soonest < _NO_DEADLINE_MS else 0
+        deadlines, now_ms = dict(natively() or {}), int(1000 * time.time())
+        notices = {} if (room := job.room()) is None else {x.actor_id: x for x in room.notices}
+        for actor_id in given.keys() - notices.keys():
+            # Train waits for the deadline that it has heard, even if the worker has gone sooner.
+            node_id, deadline_ms = given.pop(actor_id)
+            if job.has_preempted(actor_id):
+                given[actor_id] = node_id, min(deadline_ms, now_ms)
+        workers = process.own_actor()._worker_actors_by_rank.values() if notices else ()
+        for actor_id in notices.keys() & set(map(submission.actor_id_of, workers)):
+            given[actor_id] = notices[actor_id].node_id, notices[actor_id].deadline_ms
+        for node_id, deadline_ms in given.values():
+            soonest = min(deadlines.get(node_id) or _NO_DEADLINE_MS, deadline_ms)
+            deadlines[node_id] = soonest if soonest < _NO_DEADLINE_MS else 0
         return deadlines
 
     module._get_draining_nodes = get_draining_nodes
