@@ -41,7 +41,7 @@ void TakeRoom(Stage& stage) {
   }
 }
 
-void QueueTasks(Stage& stage) {
+void FloodWithTasks(Stage& stage) {
   Random& random = stage.world.random;
   stage.world.Note("tasks queued");
   stage.gcs.QueueTasks(Resources::Requested({{"CPU", random.Pick<double>({1, 2})}}),
@@ -162,7 +162,7 @@ Weather AnyWeather(Random& random, bool large) {
 std::vector<Fault> AnyFaults(Random& random) {
   std::vector<Fault> faults{TakeRoom};
   for (Fault fault :
-       {KillNode, GiveSpotNotice, AddNode, RestartGcs, CrashService, TakeRoom, QueueTasks,
+       {KillNode, GiveSpotNotice, AddNode, RestartGcs, CrashService, TakeRoom, FloodWithTasks,
         CreateForeignGroup, RemoveByHand, CreateStray, KillClient, BreakStream}) {
     if (random.Chance(0.5)) faults.push_back(fault);
   }
