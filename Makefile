@@ -101,9 +101,14 @@ build/wheel/built: .venv-build/installed $(BUILT_FROM)
 	@$(BUILDER) -m pip --python .venv-demo install --quiet --no-compile $(WHEEL)
 	@touch $@
 
-.venv/needs: pyproject.toml | build/wheel/built
-	@echo "Installing Ray, PyTorch and pytest in .venv"
+.venv/torch: pyproject.toml
+	@echo "Installing PyTorch in .venv"
 	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet torch==$(TORCH) torchdata transformers
+	@touch $@
+
+.venv/needs: .venv/torch | build/wheel/built
+	@echo "Installing Ray and pytest in .venv"
 	@$(BIN)/python -m pip install --quiet "$(WHEEL)[test,torch]" torch==$(TORCH) torchdata transformers
 	@touch $@
 

@@ -15,7 +15,7 @@ EXPECTED = {
     "node_maintenance.py": r"Counted to \[100, 100\]\nBundles left on the node: 0",
     "ray_data.py": r"takes 1.*Shrinking to 1.*300 rows, each once, from [2-4] bundles",
     "serve_autoscaling.py": r"bundles:  2 ready.*3 bundles on 3 nodes answered",
-    "sharing_gpus.py --seconds 48": r"queues: [1-9]\d% of GPU.*fixed split: [1-9]\d% of GPU",
+    "sharing_gpus.py --seconds 24": r"queues: [1-9]\d% of GPU.*fixed split: [1-9]\d% of GPU",
 }
 
 

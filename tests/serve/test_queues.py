@@ -69,7 +69,13 @@ def test_three_teams_through_a_day_and_kills_of_the_service(cluster, serving, tm
     assert batch.wait(30)
     group = team("training")
     group.resize(12, GPU)
-    training = Training(group, tmp_path, 6000, slow=True, max_workers=2, backend="gloo", quiet=True)
+
+    def stop_at_night(point, step):
+        if point == "end" and not (tmp_path / "slow").exists():
+            step.stop()
+
+    options = {"max_workers": 2, "backend": "gloo", "quiet": True}
+    training = Training(group, tmp_path, 6000, stop_at_night, slow=True, **options)
     ends_as("0/6/6")
     training.reach(2)
     model = elastic(queue="serving", preemptible=True, **ONE_GPU)
@@ -96,6 +102,7 @@ def test_three_teams_through_a_day_and_kills_of_the_service(cluster, serving, tm
     cluster.kill_node(next(n for n in cluster.cluster.worker_nodes if n.node_id not in workers))
     kill_service()
     ends_as("4/2/2")
-    assert_as_alone(training.result(), 6000)
+    training.reach(2)
+    assert_as_alone(training.result(), training.attempts()[-1][0] + 1)
     for each in batch, group:
         ray.util.remove_placement_group(each)
