@@ -1,6 +1,6 @@
-"""The program that wrote checkpoint_0.2.0.pt, with that release, after four steps.
+"""The programs that wrote the checkpoint_* samples, each with that release, after four steps.
 
-It is pickled by value, as a script is, so the file holds the code of its classes.
+They are pickled by value, as a script is, so a file can hold the code of their classes.
 """
 
 import collections
@@ -64,5 +64,35 @@ def program(count):
                 history.total, history.last = history.total + step.number, history.last + 1
                 history.seen |= {step.number}
         return model.state_dict(), repr(vars(history)), numbers
+
+    return train
+
+
+def build_sharded(shard):
+    torch.manual_seed(0)
+    model = shard(torch.nn.Linear(2, 3).double())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 6])
+
+
+def sharded_step(number, model, optimizer, schedule):
+    optimizer.zero_grad()
+    model(torch.ones(1, 2).double() * number).square().mean().backward()
+    optimizer.step()
+    schedule.step()
+
+
+def sharded_program(count):
+    """Two workers wrote checkpoint_0.3.0.zip."""
+
+    def train(run):
+        from torch.distributed.fsdp import fully_shard
+
+        numbers = []
+        for step in run.steps(count, build=lambda: build_sharded(fully_shard)):
+            with step:
+                numbers.append(step.number)
+                sharded_step(step.number, *step.state)
+        return {name: x.full_tensor() for name, x in run.state[0].state_dict().items()}, numbers
 
     return train

@@ -115,6 +115,17 @@ def test_a_released_checkpoint_opens_whole(tmp_path):
     assert (history, numbers) == (alone[1], [4, 5, 6, 7])
 
 
+def test_a_released_sharded_checkpoint_opens_whole(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("checkpoint_0.3.0.zip"), tmp_path)
+    train = released.sharded_program(8)
+    weights, numbers = rtorch.run(train, ready_group([CPU]), checkpoint_dir=tmp_path)
+    alone = released.build_sharded(lambda model: model)
+    for number in range(8):
+        released.sharded_step(number, *alone)
+    assert_same(weights, alone[0].state_dict())
+    assert numbers == [4, 5, 6, 7]
+
+
 def test_a_state_larger_than_a_piece_or_a_bucket_arrives_whole(tmp_path):
     def train(run):
         model = nn.Sequential(nn.Linear(2700, 2700), nn.Conv2d(3, 4, 2))
