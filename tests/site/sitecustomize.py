@@ -7,10 +7,11 @@ import gc
 import importlib.util
 import sys
 import threading
+import traceback
 import types
 
-# Full collections take a sixth of importing PyTorch.
-gc.set_threshold(*gc.get_threshold()[:2], 200)
+# At the usual rate, collections take up to a quarter of that.
+gc.set_threshold(20_000, 10, 200)
 
 
 def import_when_used(name):
@@ -32,3 +33,17 @@ def import_when_used(name):
 
 # It takes a fifth of importing Ray, whose workers seldom use it.
 import_when_used("requests")
+
+
+class ServeWithoutPandas:
+    """Serve imports it if it is there, which takes a quarter of a replica's start. It is there
+    only for Ray Data, so Serve is shown what it would find under `ray[serve]`."""
+
+    def find_spec(self, name, *_):
+        if name == "pandas":
+            importers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+            if "ray.serve._private.utils" in importers:
+                raise ModuleNotFoundError(name=name)
+
+
+sys.meta_path.insert(0, ServeWithoutPandas())
