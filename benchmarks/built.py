@@ -144,9 +144,9 @@ def sharded_memory() -> Iterator[Result]:
     yield Result(name, "MB", peaks[4], peaks[2], at_most=0.6)
 
 
-def with_ours(log: Log) -> None:
+def with_ours(log: Log, kind: str = "FSDP2") -> None:
     def train(run: rtorch.Run) -> None:
-        for step in elastic_steps(run, "FSDP2", 10**9, 1):
+        for step in elastic_steps(run, kind, 10**9, 1):
             if not log.note(step.number, step.rank, step.world_size):
                 step.stop()
 

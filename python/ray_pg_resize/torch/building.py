@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,8 @@ class Builder:
         self, build: Callable[[], Any], init: meta.Init | None, device: torch.device
     ) -> None:
         self._build, self._init, self._device = build, init, device
+        # The first optimizer would import this, for seconds, while all the other workers wait.
+        importlib.import_module("torch._dynamo")
         # Every call starts from the same random numbers, in a survivor as in a newcomer.
         self._generators = Generators(device)
         self._random = self._generators.save()
