@@ -313,6 +313,30 @@ def test_actors_that_are_preempted_while_their_processes_start_fare_as_running_o
     assert job(after) == (True, 1)
 
 
+def test_a_rival_that_comes_as_actors_are_placed_gets_its_room_and_they_all_return(jobs):
+    job, half = jobs(preemptible=True, notice_s=0), {"GPU": 0.5}
+    rival = rpg.placement_group([], priority=1)
+
+    def begin(kept):
+        lasting = Worker.options(num_cpus=0, num_gpus=0.5, max_restarts=1, max_task_retries=-1)
+        kept.actors = [lasting.remote() for _ in range(3)]
+
+    def end(kept):
+        return len({pid_of(kept.actors.pop()) for _ in range(3)})
+
+    assert (job(begin), job(end)) == (None, 3)
+    for placed in (0.5, 1, 1.5) * 2:
+        until_equal(lambda: job.held("GPU"), 0)
+        job.start(begin)
+        deadline = time.monotonic() + 30
+        while job.held("GPU") < placed:  # The moment lasts only some milliseconds.
+            assert time.monotonic() < deadline
+        indexes = rival.add_bundles([half] * 4)
+        assert rival.wait(25), rival.explain()  # Sooner than the end of a back-off.
+        rival.remove_bundles(indexes)
+        assert (job.result(), job(end)) == (None, 3)
+
+
 def test_a_queue_within_its_guarantee_takes_back_what_a_job_has_borrowed(jobs, tmp_path):
     rpg.set_queues({"team": {"guarantee": {"CPU": 8}}, "batch": {"limit": {"CPU": 10}}})
     borrowing, owning = Gate(tmp_path, "borrowing"), Gate(tmp_path, "owning")

@@ -29,6 +29,7 @@ class Claim:
         self.group, self.cls, self.options = group, cls, options
         self.name = submission.name_of(cls)
         self.to_start, self._held = map(_view.Need, submission.actor_resources(options))
+        self._restarts = bool(options.get("max_restarts"))
         self._id, self._claimed_at = "", 0
 
     def _ask(self, among: Sequence[int], **how: Any) -> service_pb2.ClaimBundleReply:
@@ -39,6 +40,7 @@ class Claim:
             to_start=self.to_start.amounts,
             resources=self._held.amounts,
             among=among,
+            may_restart=self._restarts,
             **how,
         )
         answer: service_pb2.ClaimBundleReply = self.group.call(request)
@@ -98,13 +100,12 @@ class Claim:
 
     def place(self, index: int, create: Callable[[PlacementGroup], str]) -> None:
         """Once it is bound there. ``create`` takes the carrier, and returns the actor's id."""
-        restarts = bool(self.options.get("max_restarts"))
         created = service_pb2.ActorCreated(
-            index=index, resources=self._held.amounts, claim_id=self._id, may_restart=restarts
+            index=index, resources=self._held.amounts, claim_id=self._id, may_restart=self._restarts
         )
         try:
             created.actor_id = create(self.group.carrier(index, self.to_start)[0])
-            self.group.note_own_actor(index, restarts=restarts)
+            self.group.note_own_actor(index, restarts=self._restarts)
         finally:
             self.group.note_actor(created, self._held, self._claimed_at)
             self.group.release(index, self.to_start)

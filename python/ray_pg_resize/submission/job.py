@@ -16,9 +16,8 @@ if TYPE_CHECKING:
     from ray_pg_resize.protos.service_pb2 import GetJobReply
 
 _settings = ""
-# In a worker: the limit that the job began with, by whether an actor or a task brought it. One that
-# has run the job's tasks may become an actor that serves the whole cluster.
-_limits: dict[bool, dict[str, float]] = {}
+# In a worker: the limit that the job began with.
+_limit: dict[str, float] | None = None
 
 
 def begin_in_driver(settings: str) -> None:
@@ -27,12 +26,13 @@ def begin_in_driver(settings: str) -> None:
 
 
 def begin_in_worker(limit: dict[str, float]) -> None:
-    _limits[process.in_actor()] = limit
+    global _limit
+    _limit = limit
 
 
 def is_on() -> bool:
     if not _settings:
-        return bool(_limits) and process.in_actor() in _limits
+        return _limit is not None
     if process.is_ray_client():
         raise process.RayClientError(
             f"{JOB_VARIABLE} does not work over Ray Client (ray://). Set it on the cluster's "
@@ -49,7 +49,7 @@ def _current() -> Job:
 
 def first_limit() -> dict[str, float]:
     """The one that the job began with. A driver's first call enrols the job."""
-    return _current().enrol(_settings) if _settings else _limits[process.in_actor()]
+    return _current().enrol(_settings) if _settings else _limit or {}
 
 
 def enrolled() -> Job:

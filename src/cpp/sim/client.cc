@@ -255,9 +255,11 @@ void Client::CreateActor(const std::string& group_id, int64_t index, const Amoun
   const std::string claim_id = world_.random.Hex(12);
   const uint64_t since = followed_.at(group_id).view.group().version;
   const Report report = TakeReport(group_id);
-  Call(ClaimBundle{group_id, claim_id, since, need, need, report}, [=](const Reply* answer) {
-    if (answer != nullptr)
-      return StartActor(group_id, answer->claim_bundle->index, need, {claim_id, report.sequence});
+  ClaimBundle request{group_id, claim_id, since, need, need, report};
+  request.may_restart = actors_restart_.value_or(claim_id[0] < '5');
+  const Claim claim{claim_id, report.sequence, request.may_restart};
+  Call(request, [=](const Reply* answer) {
+    if (answer != nullptr) return StartActor(group_id, answer->claim_bundle->index, need, claim);
     followed_.at(group_id).created_actors.push_back({"", 0, {}, claim_id});
     SendReport(group_id);
   });
@@ -274,8 +276,9 @@ void Client::StartActor(const std::string& group_id, int64_t index, const Amount
     }
     Random& random = world_.random;
     const std::string actor_id = random.Hex(32);
-    work_.actors[actor_id] = {actor_id, false, Aim(group_id, bound), amounts,
-                              actors_restart_.value_or(random.Chance(0.3))};
+    work_.actors[actor_id] = {
+        actor_id, false, Aim(group_id, bound), amounts,
+        claim.may_restart.value_or(actors_restart_.value_or(random.Chance(0.3)))};
     if (random.Chance(0.5)) owned_actors_.push_back(actor_id);
     if (!actors_last_ && random.Chance(0.5)) {
       world_.After(random.Between(1, 5000), [this, actor_id] { host_.EndActor(actor_id); });

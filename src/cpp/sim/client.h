@@ -46,6 +46,7 @@ class Client {
   struct Claim {
     std::string id;
     uint64_t sequence = 0;  // Of the report that went with it.
+    std::optional<bool> may_restart{};
   };
   struct Task {
     std::optional<std::multiset<std::string>::iterator> entry;  // In `work_`, once Ray has it.

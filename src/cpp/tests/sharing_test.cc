@@ -267,6 +267,52 @@ TEST_F(StartingVictim, GoesAllTheSameAfterTenSeconds) {
   EXPECT_FALSE(Has(Table(), "2:DRAINING"));
 }
 
+TEST_F(Victims, AreNotChosenOnAReadingThatMissesANewCarrier) {
+  nodes_['a'].available["CPU"] = 4;
+  Look();
+  unlisted_ = {"c3"};
+  overwritten_ = true;
+  Add({Cpus(1)});
+  RivalAsks({Cpus(1), Cpus(1), Cpus(1), Cpus(1)});
+  EXPECT_EQ(Draining(), 0u);
+  unlisted_.clear();
+  Obey();
+  EXPECT_EQ(Draining(), 4u);
+}
+
+TEST_F(Victims, AreChosenAllTheSameIfTheDoubtLasts) {
+  nodes_['a'].available["CPU"] = 4;
+  Look();
+  unlisted_ = {"c3"};
+  Add({Cpus(1)});
+  RivalAsks({Cpus(1)});
+  After(1000);
+  Obey();
+  EXPECT_EQ(Draining(), 1u);
+}
+
+TEST_F(Victims, KeepARestartableActorThatIsOnlyClaimedEvenWithoutANotice) {
+  Set({{}, {}, {}, /*notice_s=*/0});
+  ClaimBundle claim{kGroup, "x", 0, {{"CPU", 1}}, {{"CPU", 1}}, {}, {2}};
+  claim.may_restart = true;
+  Ask(claim);
+  RivalAsks({Cpus(1), Cpus(1), Cpus(1)});
+  EXPECT_PRED2(Has, Table(), "2:DRAINING");
+  EXPECT_FALSE(IsLeaving(group().At(2).record));
+  EXPECT_TRUE(group().SuccessorOf(2));
+}
+
+TEST_F(Victims, KeepARestartableActorThatWasOnItsWayWhenTheyWereChosen) {
+  RivalAsks({Cpus(1), Cpus(1), Cpus(1)});
+  ASSERT_TRUE(IsLeaving(group().At(2).record));
+  Tell(Report{kGroup, WorkerId('1'), 1, 1, {}, {{ActorId('1'), 2, {}, "", 0, true}}});
+  Look();
+  Obey();
+  EXPECT_PRED2(Has, Table(), "2:DRAINING");
+  EXPECT_FALSE(IsLeaving(group().At(2).record));
+  EXPECT_TRUE(group().SuccessorOf(2));
+}
+
 TEST_F(Victims, GetTheCarrierBackThatTheirPreemptorLetsGoOf) {
   RivalAsks({Cpus(1)});
   Works({});

@@ -190,7 +190,7 @@ std::string Story::Look() {
   std::map<char, NodeInfo> nodes = nodes_;
   for (const auto& name : placed_) {
     if (unlisted_.count(name) == 0) reading.reserved.push_back(ids_[name]);
-    if (name[0] != 'c') continue;
+    if (name[0] != 'c' || (overwritten_ && unlisted_.count(name) != 0)) continue;
     const char letter = nodes_of_.at(name)[0];
     if (nodes.count(letter) == 0) continue;
     nodes.at(letter).available["CPU"] -= specs_.at(name).parts[0].resources.at("CPU");

@@ -74,6 +74,7 @@ class Story : public testing::Test {
   std::vector<std::string> strays_;
   Backlog backlog_;
   std::set<std::string> unlisted_;  // Placed, but not yet in their raylet's report.
+  bool overwritten_ = false;        // That report came so late that the GCS no longer counts them.
   std::vector<Entry> journal_;
   std::vector<CheckProcesses> checks_;
   Reply reply_;  // The latest.

@@ -58,6 +58,7 @@ def pass_on_notices(module: Any, job: share.Job) -> None:
     natively = module._get_draining_nodes
     # By actor: its node and its deadline.
     given: dict[str, tuple[str, int]] = {}
+    preempted: dict[str, tuple[str, int]] = {}
 
     def get_draining_nodes() -> dict[str, int]:
         deadlines, now_ms = dict(natively() or {}), int(1000 * time.time())
@@ -66,11 +67,11 @@ def pass_on_notices(module: Any, job: share.Job) -> None:
             # Train waits for the deadline that it has heard, even if the worker has gone sooner.
             node_id, deadline_ms = given.pop(actor_id)
             if job.has_preempted(actor_id):
-                given[actor_id] = node_id, min(deadline_ms, now_ms)
+                preempted[actor_id] = node_id, min(deadline_ms, now_ms)
         workers = process.own_actor()._worker_actors_by_rank.values() if notices else ()
         for actor_id in notices.keys() & set(map(submission.actor_id_of, workers)):
             given[actor_id] = notices[actor_id].node_id, notices[actor_id].deadline_ms
-        for node_id, deadline_ms in given.values():
+        for node_id, deadline_ms in (preempted | given).values():
             soonest = min(deadlines.get(node_id) or _NO_DEADLINE_MS, deadline_ms)
             deadlines[node_id] = soonest if soonest < _NO_DEADLINE_MS else 0
         return deadlines

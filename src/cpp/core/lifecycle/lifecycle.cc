@@ -247,8 +247,8 @@ void Lifecycle::Hasten(Group& group, Bundle& bundle, double drain_s, const Group
   Drain(group, bundle, std::move(record), deadline_ms);
 }
 
-Bundle& Lifecycle::AddReplacement(Group& group, const Bundle& old, Replacing replaces) {
-  Bundle& bundle = group.Append(old.shape->spec, group.record().next_index, {}, std::move(replaces),
+Bundle& Lifecycle::AddReplacement(Group& group, const BundleSpec& spec, Replacing replaces) {
+  Bundle& bundle = group.Append(spec, group.record().next_index, {}, std::move(replaces),
                                 usage_.ids().Take(group));
   placer_.Add(group, {&bundle});
   return bundle;
@@ -421,13 +421,10 @@ void Lifecycle::AddForTheRevived(const ActorList& list) {
   for (const ActorInfo& actor : list.actors) {
     const auto revived = usage_.actors().NeedsABundle(actor, list.op);
     if (!revived) continue;
-    Group& group = revived->group;
-    Bundle& bundle = group.Append(revived->spec, group.record().next_index, {},
-                                  Replacing{revived->succeeds.index}, usage_.ids().Take(group));
+    Bundle& bundle = AddReplacement(revived->group, revived->spec, {revived->succeeds.index});
     BundleRecord record = bundle.record;
     record.succeeds = revived->succeeds;
-    group.Publish(bundle, std::move(record));
-    placer_.Add(group, {&bundle});
+    revived->group.Publish(bundle, std::move(record));
   }
 }
 

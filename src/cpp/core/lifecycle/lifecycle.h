@@ -50,7 +50,7 @@ class Lifecycle {
   // The same for each of the group's victims, whose notice may have become shorter.
   void HastenVictims(Group& group);
   // Adds a bundle of the same shape, as a batch of its own.
-  Bundle& AddReplacement(Group& group, const Bundle& old, Replacing replaces);
+  Bundle& AddReplacement(Group& group, const BundleSpec& spec, Replacing replaces);
   // Drains the bundle for that reason, unless it drains already. An `heir` then gets its carrier.
   void Oust(Group& group, Bundle& bundle, Yield yields, double drain_s, const Home* heir);
   // The bundle's room is for nobody any more. With `stays`, its drain is called off too.

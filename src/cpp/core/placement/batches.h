@@ -91,7 +91,7 @@ struct Preempting {
   bool harmless = false;          // It has no victims of its own.
   bool ignores_minimums = false;  // Some are below their groups' min_bundles, as the queues allow.
   bool queues_changed = false;    // Since the victims were last checked.
-  int64_t planned_ms = 0, short_since_ms = kNever, in_doubt_since_ms = kNever;
+  int64_t planned_ms = 0, short_since_ms = kNever;
   int64_t compared_ms = 0;     // When other victims were last looked for.
   uint64_t checked_op = 0;     // Only a reading newer than this can show more.
   std::set<uint32_t> tried{};  // The members that have gone for their room.
@@ -155,6 +155,7 @@ struct Batch {
   BackOffs back_offs{};
   // Since when the cycle cannot tell if it has room, and until when it waits for room that it has.
   int64_t deferred_since_ms = kNever, room_deadline_ms = kNever;
+  int64_t in_doubt_since_ms = kNever;  // Since when its choice of victims waits for a sure reading.
   struct {
     int64_t since_ms = kNever;
     int turns = 0;

@@ -10,6 +10,16 @@ namespace {
 // A reading this recent is as good as a new one.
 constexpr int64_t kRecentMs = 50;
 
+template <typename ByNode>
+bool UsesAnyOf(const Plan& plan, const ByNode& nodes) {
+  for (const auto& node_ids : plan.node_ids) {
+    for (const auto& node_id : node_ids) {
+      if (nodes.count(node_id) != 0) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 bool MayDoBetterSoon(ClusterCache& cluster, const Demand& demand) {
@@ -22,12 +32,11 @@ bool MayDoBetterSoon(ClusterCache& cluster, const Demand& demand) {
 }
 
 bool MayHaveMoreRoom(const ClusterCache& cluster, const Plan& plan) {
-  for (const auto& node_ids : plan.node_ids) {
-    for (const auto& node_id : node_ids) {
-      if (cluster.in_doubt().count(node_id) != 0) return true;
-    }
-  }
-  return false;
+  return UsesAnyOf(plan, cluster.in_doubt());
+}
+
+bool MayHaveLessRoom(const ClusterCache& cluster, const Plan& plan) {
+  return UsesAnyOf(plan, cluster.unreported());
 }
 
 bool CouldScatter(const ClusterCache& cluster, const Batch& batch, const GroupSettings& settings,

@@ -1,5 +1,5 @@
-// Whether a plan should wait for a better reading of the cluster. A reading can be old, or count a
-// carrier twice while Ray is placing it.
+// Whether a plan should wait for a better reading of the cluster. A reading can be old, count a
+// carrier twice while Ray is placing it, or miss one that Ray has just placed.
 #pragma once
 
 #include "core/placement/batches.h"
@@ -9,8 +9,9 @@ namespace rpg {
 
 // Whether the carriers that Ray is placing could change what the strategy likes best.
 bool MayDoBetterSoon(ClusterCache& cluster, const Demand& demand);
-// Whether any of the plan's nodes may have more room than it was made for.
+// Whether any of the plan's nodes may have more room than it was made for, or less.
 bool MayHaveMoreRoom(const ClusterCache& cluster, const Plan& plan);
+bool MayHaveLessRoom(const ClusterCache& cluster, const Plan& plan);
 // Carriers that find their node full go each its own way, where a native group's bundles would
 // stay together. A pinned one is refused instead, and a lone one has nothing to stay with.
 bool CouldScatter(const ClusterCache& cluster, const Batch& batch, const GroupSettings& settings,

@@ -19,6 +19,7 @@ void ClusterCache::Replace(const ClusterReading& reading) {
   read_ms_ = context_.now_ms;
   released_on_.clear();
   in_doubt_.clear();
+  unreported_.clear();
   most_room_.reset();
   reserved_ = {reading.reserved.begin(), reading.reserved.end()};
   if (const auto& backlog = reading.backlog)
@@ -55,6 +56,7 @@ void ClusterCache::Replace(const ClusterReading& reading) {
     if (placed_before && (taking.listed || context_.now_ms - taking.done_ms > kLongestLagMs)) {
       it = takings_.erase(it);
     } else {
+      NoteIfUnreported(taking);
       ApplyTaking((it++)->second, 1);
     }
   }
@@ -65,9 +67,15 @@ void ClusterCache::Replace(const ClusterReading& reading) {
     if (gone_before && (!release.in_reading || context_.now_ms - release.done_ms > kLongestLagMs)) {
       it = releases_.erase(it);
     } else {
+      NoteIfUnreported(release);
       ApplyRelease((it++)->second, 1);
     }
   }
+}
+
+void ClusterCache::NoteIfUnreported(const Correction& correction) {
+  if (!correction.in_reading || correction.listed) return;
+  for (const auto& [node_id, resources] : correction.footprint) unreported_.insert(node_id);
 }
 
 void ClusterCache::SetCordoned(std::set<std::string> node_ids) {

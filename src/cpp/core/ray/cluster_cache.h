@@ -56,6 +56,10 @@ class ClusterCache {
   // Room that the nodes may have beyond what they seem to. Ray was placing these groups as the
   // reading was taken, so it may have counted them already. A later one will tell.
   const Footprint& in_doubt() const { return in_doubt_; }
+  // The nodes that may have less room than they seem to. A raylet's report overwrites the GCS's
+  // count, and so undoes the part of it for groups that were placed while the report was on its
+  // way.
+  const std::set<std::string>& unreported() const { return unreported_; }
   bool AwaitsRelease() const { return !releases_.empty(); }
 
   // A native group's life, in order. Cancel ends it where it turned out to hold nothing.
@@ -90,6 +94,7 @@ class ClusterCache {
   };
 
   bool Counts(const std::string& id, Correction& release) const;
+  void NoteIfUnreported(const Correction& correction);
   void ApplyTaking(const Correction& taking, int sign);
   void ApplyRelease(const Correction& release, int sign);
   void Shift(const Footprint& footprint, Resources Node::* room, int sign);
@@ -97,7 +102,7 @@ class ClusterCache {
   Context& context_;
   uint64_t reading_op_ = 0, layout_ = 1;
   int64_t read_ms_ = 0;
-  std::set<std::string> released_on_, cordoned_;
+  std::set<std::string> released_on_, cordoned_, unreported_;
   mutable std::optional<std::pair<Resources, Resources>> most_room_;
   std::vector<Node> nodes_;
   std::unordered_map<std::string, size_t> positions_;

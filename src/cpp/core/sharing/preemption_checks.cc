@@ -21,6 +21,12 @@ bool MayYieldTo(const Group& group, const Group& victims, const Bundle& victim,
           (ignores_minimum && IsPreemptible(victims.record())));
 }
 
+bool ToldDuringRest(const Group& group, const Group& victims, const Bundle& victim) {
+  const auto& rest = group.record().rest;
+  return rest && victim.record.drain_deadline_ms - rest->until_ms <
+                     MsIn(Policy::NoticeFor(victims, victim));
+}
+
 }  // namespace
 
 bool PreemptionChecks::FindTrouble(Batch& batch) {
@@ -79,6 +85,7 @@ PreemptionChecks::Trouble PreemptionChecks::CheckVictims(Batch& batch) {
       sound &= may_reclaim[account];
     }
     sound &= !yields_.ReplacementIsDisplaced(*of, *victim);
+    sound &= !yields_.HandsOverActors(*of, *victim) || ToldDuringRest(group, *of, *victim);
     if (marked && yields_.LostReplacement(*of, *victim)) return Trouble::kSetback;
     const Bundle* heir = yields_.HeirOf(*of, *victim);
     const bool in_vain = (IsAt(record, TransferStage::kLeaving) && heir == nullptr) ||

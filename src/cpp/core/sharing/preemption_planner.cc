@@ -38,6 +38,9 @@ bool PreemptionPlanner::Plan(Batch& batch, const Demand& demand) {
     return true;
   }
   if (ShouldReadAgain(batch, *nomination)) return false;
+  // With too few victims their work would end in vain.
+  if (WaitsOut(batch, !nomination->losses.empty() && MayHaveLessRoom(cluster_, nomination->plan)))
+    return false;
   Start(batch, bundles, std::move(*nomination));
   return true;
 }
@@ -169,13 +172,17 @@ bool PreemptionPlanner::HasQuickerVictims(Batch& batch, const std::vector<Bundle
 }
 
 bool PreemptionPlanner::MayPlanAgain(Batch& batch) {
-  if (!cluster_.NewerThan(batch.changed_op)) return false;
-  if (!cluster_.in_doubt().empty()) {
-    int64_t& since_ms = batch.preemption().in_doubt_since_ms;
-    since_ms = std::min(since_ms, context_.now_ms);
-    if (context_.now_ms - since_ms < kLongestDoubtMs) return false;
-  }
-  return MayLook(batch);
+  return cluster_.NewerThan(batch.changed_op) &&
+         !WaitsOut(batch, !cluster_.in_doubt().empty() || !cluster_.unreported().empty()) &&
+         MayLook(batch);
+}
+
+bool PreemptionPlanner::WaitsOut(Batch& batch, bool doubt) {
+  const int64_t since_ms = std::min(batch.in_doubt_since_ms, context_.now_ms);
+  const bool waits = doubt && context_.now_ms - since_ms < kLongestDoubtMs;
+  batch.in_doubt_since_ms = waits ? since_ms : kNever;
+  batches_.awaits_room |= waits;
+  return waits;
 }
 
 // Heirs keep their victims. The other victims count as going anyway, and are spared if not needed.

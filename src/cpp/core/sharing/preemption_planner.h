@@ -18,7 +18,7 @@ class PreemptionPlanner : SchedulerPart {
   // Starts one for the batch if there are victims enough. Returns false if it cannot tell yet.
   bool Plan(Batch& batch, const Demand& demand);
   void EndPass(bool over_all_batches);
-  // Of a broken preemption. It waits a moment if the reading could make it take too many victims.
+  // Of a broken preemption. It waits a moment if the reading could make it misjudge the room.
   bool MayPlanAgain(Batch& batch);
   void PlanAgain(Batch& batch);
   // The most that one of its busy victims has yet to suffer, with the longest that any can take.
@@ -33,9 +33,11 @@ class PreemptionPlanner : SchedulerPart {
   std::optional<Nomination> FindVictims(const Batch& batch, const std::vector<Bundle*>& bundles,
                                         const Demand& demand);
   bool MightDo(const Batch& batch, const std::vector<Bundle*>& bundles, const Demand& demand);
-  // Whether the next reading could show that fewer victims, or milder ones, will do.
   bool MayKeepVictims(const Account& account);
+  // Whether the next reading could show that fewer victims, or milder ones, will do.
   bool ShouldReadAgain(const Batch& batch, const Nomination& nomination);
+  // Whether the batch waits for a reading without that doubt. It does so only for a moment.
+  bool WaitsOut(Batch& batch, bool doubt);
   // If some of the victims overstay, this only gives those notice, and returns false. They are then
   // followed like any others that go.
   bool Start(Batch& batch, const std::vector<Bundle*>& bundles, Nomination nomination);

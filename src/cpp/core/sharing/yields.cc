@@ -49,6 +49,13 @@ bool Yields::CanHandOver(const Group& group, const Bundle& bundle) const {
          !(TakesWork(bundle.record.state) && WantsSuccessor(group, bundle, {}));
 }
 
+bool Yields::HandsOverActors(Group& group, const Bundle& bundle) const {
+  const BundleRecord& record = bundle.record;
+  return IsAt(record, TransferStage::kLeaving) &&
+         record.yields->reason == DrainReason::kPreempted && record.drain_deadline_ms != kNever &&
+         usage_.KeepsActors(group, bundle) && CanBeSpared(group, bundle);
+}
+
 void Yields::Mark(Group& group, Bundle& bundle, const Home& member) {
   const bool going = !TakesWork(bundle.record.state);
   Yield yields = bundle.record.yields.value_or(
@@ -61,8 +68,8 @@ void Yields::Mark(Group& group, Bundle& bundle, const Home& member) {
 
 void Yields::MarkToMove(Group& group, Bundle& bundle, const Home& member,
                         const std::string& to_node_id) {
-  Bundle& replacement =
-      lifecycle_.AddReplacement(group, bundle, {bundle.record.index, bundle.record.node_ids});
+  Bundle& replacement = lifecycle_.AddReplacement(group, bundle.shape->spec,
+                                                  {bundle.record.index, bundle.record.node_ids});
   placer_.carriers().Plan(group, replacement, {to_node_id});
   NoteYield(group, bundle,
             {DrainReason::kMoved, member.group_id, member.index, replacement.record.index});
@@ -83,7 +90,8 @@ void Yields::CallOffNodeMove(Group& group, Bundle& bundle) {
 
 void Yields::MoveByHand(Group& group, Bundle& bundle, Replacing replaces,
                         std::set<std::string> to_node_ids) {
-  const Bundle& replacement = lifecycle_.AddReplacement(group, bundle, std::move(replaces));
+  const Bundle& replacement =
+      lifecycle_.AddReplacement(group, bundle.shape->spec, std::move(replaces));
   placer_.batches().Of(group, replacement).batch->first_choice = std::move(to_node_ids);
   NoteYield(group, bundle, {DrainReason::kMoved, "", 0, replacement.record.index});
 }
@@ -143,7 +151,7 @@ void Yields::Oust(Group& group, Bundle& bundle, const Home* heir) {
       group.Note(replacement, std::move(record));
     } else {
       yields.replacement =
-          lifecycle_.AddReplacement(group, bundle, {bundle.record.index}).record.index;
+          lifecycle_.AddReplacement(group, bundle.shape->spec, {bundle.record.index}).record.index;
     }
   }
   if (heir != nullptr) placer_.carriers().EndSuccession(group, bundle.record.index);

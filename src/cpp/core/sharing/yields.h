@@ -37,6 +37,8 @@ class Yields {
   }
   // False if its replacement needs its carrier's id.
   bool CanHandOver(const Group& group, const Bundle& bundle) const;
+  // Whether it is being handed over although a restartable actor has turned up in it since.
+  bool HandsOverActors(Group& group, const Bundle& bundle) const;
   void Oust(Group& group, Bundle& bundle, const Home* heir);
   // Whether the two can be swapped back without ending any work.
   bool CanBeSpared(Group& group, const Bundle& bundle) const;

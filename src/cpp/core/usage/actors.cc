@@ -70,7 +70,7 @@ void Actors::Claim(const ClaimBundle& request, uint32_t index) {
   const std::string key = "claim:" + request.request_id;
   Hold(key,
        {request.group_id, index, Resources::Requested(request.resources), request.report.worker_id,
-        Proof::kClaimed},
+        Proof::kClaimed, "", request.may_restart},
        key);
 }
 
@@ -193,8 +193,9 @@ bool Actors::AwaitWorkers(const Group& group, const Bundle& bundle, uint64_t op)
   bool any = AwaitsRecount(group.id());
   for (const auto& key : loads_.Of(group, bundle.record.index).actors) {
     Actor& actor = actors_.at(key);
-    const bool matters = actor.may_restart || (group.job() && actor.proof != Proof::kClaimed);
-    any |= actor.awaited = matters && actor.running_op <= op;
+    const bool waits = (actor.may_restart || group.job()) && actor.running_op <= op;
+    actor.awaited = waits && actor.proof != Proof::kClaimed;  // A claim has no id to ask about.
+    any |= waits;
   }
   return any;
 }
