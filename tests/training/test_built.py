@@ -266,6 +266,7 @@ def test_awkward_loops_get_one_processs_gradients_and_keep_no_old_model(tmp_path
                 if step.number == 0:
                     old = list(model.parameters())
                     storages = [weakref.ref(local(each).untyped_storage()) for each in old]
+                    old += model.modules()  # FSDP's hooks on a layer refer to its shards.
                 if step.number == 5 and kind == "DDP":
                     model.requires_grad_(True)
                 optimizer.zero_grad()

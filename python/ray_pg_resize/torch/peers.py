@@ -89,6 +89,8 @@ class Peers:
             self._nccl = nccl.Watch(self._device, self._should_abort)
             self._do(dist.all_reduce, torch.zeros(1, device=self._device))
             self.settle()
+        elif self._device.type == "cuda":
+            gloo.gather_on_gpus()
 
     def _watch(self) -> None:
         """The function's thread may be in a collective of its own, or of DDP or FSDP."""

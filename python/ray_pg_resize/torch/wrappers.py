@@ -73,7 +73,9 @@ class Wrappers:
         while self._ddp:
             self._ddp.pop()._remove_autograd_hooks()  # noqa: SLF001
         for each in self._parameter_groups():
-            each.fsdp_params.clear()  # They hold the shards' memory.
+            while each.fsdp_params:
+                # It holds its shard's memory, and a hook on its layer holds it.
+                vars(each.fsdp_params.pop()).clear()
         if "torch.distributed.tensor" in sys.modules:
             from torch.distributed.tensor import debug
 

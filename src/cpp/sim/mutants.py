@@ -227,7 +227,7 @@ MUTANTS = {
     ),
     "preempt-without-a-replacement": (
         "core/sharing/yields.cc",
-        "lifecycle_.AddReplacement(group, bundle, {bundle.record.index}).record.index",
+        "lifecycle_.AddReplacement(group, bundle.shape->spec, {bundle.record.index}).record.index",
         "bundle.record.index",
     ),
     "never-hand-a-victims-carrier-over": (
