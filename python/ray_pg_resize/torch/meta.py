@@ -86,7 +86,7 @@ class _AsInOneProcess(TorchDispatchMode):
         is_overwritten = func.overloadpacket in _OVERWRITE and is_sharded(args[0])
         args, kwargs = tree_map_only(torch.Tensor, self._plain, (args, kwargs or {}))
         for whole, sharded in self._among([args[is_overwritten:], kwargs]):
-            whole.copy_(sharded.full_tensor())
+            whole.copy_(sharded.detach().full_tensor())
         result = func(*args, **kwargs)
         for whole, sharded in self._among(_written_by(func, args, kwargs)):
             (form, shard), mesh = take_apart(sharded), sharded.device_mesh
