@@ -1,5 +1,6 @@
 """Unchanged programs under a limit, a priority and a queue."""
 
+import itertools
 import json
 import threading
 import types
@@ -317,17 +318,20 @@ def test_a_rival_that_comes_as_actors_are_placed_gets_its_room_and_they_all_retu
     job, half = jobs(preemptible=True, notice_s=0), {"GPU": 0.5}
     rival = rpg.placement_group([], priority=1)
 
-    def begin(kept):
-        lasting = Worker.options(num_cpus=0, num_gpus=0.5, max_restarts=1, max_task_retries=-1)
-        kept.actors = [lasting.remote() for _ in range(3)]
+    def begin(kept, lifetime=None):
+        lasting = {"max_restarts": 1, "max_task_retries": -1, "lifetime": lifetime}
+        kept.actors = [Worker.options(num_cpus=0, num_gpus=0.5, **lasting).remote() for _ in "abc"]
 
     def end(kept):
-        return len({pid_of(kept.actors.pop()) for _ in range(3)})
+        pids = {pid_of(each) for each in kept.actors}
+        for each in kept.actors:
+            ray.kill(each)
+        return len(pids)
 
     assert (job(begin), job(end)) == (None, 3)
-    for placed in (0.5, 1, 1.5) * 2:
+    for lifetime, placed in itertools.product((None, "detached"), (0.5, 1, 1.5)):
         until_equal(lambda: job.held("GPU"), 0)
-        job.start(begin)
+        job.start(begin, lifetime)
         deadline = time.monotonic() + 30
         while job.held("GPU") < placed:  # The moment lasts only some milliseconds.
             assert time.monotonic() < deadline

@@ -95,6 +95,19 @@ class Claim:
                 )
             return answer.index
 
+    def bind_to_a_new_bundle(self, add_a_bundle: Callable[[], int]) -> int:
+        """Until it is claimed the bundle is idle, and so the first to be preempted."""
+        while True:
+            index = add_a_bundle()
+            try:
+                self.bind(self._ask([index]).index)
+            except ValueError:
+                self.group.refresh()
+                if index in self.group.view.indexes(False):
+                    raise
+            else:
+                return index
+
     def bind(self, index: int) -> None:
         binding.bind(self.group, index, self.to_start, lambda: self.name)
 

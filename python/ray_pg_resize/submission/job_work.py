@@ -109,5 +109,4 @@ def create_actor(cls: Any, args: Any, kwargs: Any, options: Options) -> Any:
         return waiting_actors.current().add(
             claim, wish._replace(is_actor=True), args, kwargs, add_a_bundle if detached else None
         )
-    claim.bind(index := add_a_bundle())
-    return claim.create_bound(index, args, kwargs)
+    return claim.create_bound(claim.bind_to_a_new_bundle(add_a_bundle), args, kwargs)

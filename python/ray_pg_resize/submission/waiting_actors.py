@@ -124,7 +124,7 @@ class WaitingActors(Errands):
 
     def _put_in_a_new_bundle(self, actor: _Actor, add_a_bundle: Callable[[], int]) -> None:
         try:
-            actor.claim.bind(index := add_a_bundle())
+            index = actor.claim.bind_to_a_new_bundle(add_a_bundle)
         except errors.ServiceUnavailableError:
             self._next_round.append((actor,))
         except (errors.ResizeError, ValueError) as error:

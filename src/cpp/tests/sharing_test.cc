@@ -280,6 +280,32 @@ TEST_F(Victims, AreNotChosenOnAReadingThatMissesANewCarrier) {
   EXPECT_EQ(Draining(), 4u);
 }
 
+TEST_F(Victims, AreNotChosenOnSuchAReadingLongAfterAnEarlierOne) {
+  const auto add_unseen = [&](const std::string& carrier, double cpus) {
+    nodes_['a'].available["CPU"] = cpus;
+    Look();
+    unlisted_ = {carrier};
+    overwritten_ = true;
+    Add({Cpus(1)});
+  };
+  Set({{}, {}, /*min_bundles=*/1});
+  add_unseen("c3", 4);
+  RivalAsks({Cpus(4)});
+  unlisted_.clear();
+  Obey();
+  After(5000);
+  Obey();
+  ASSERT_EQ(Draining(), 0u);
+  Set({/*priority=*/2, {}, /*min_bundles=*/0});
+  add_unseen("c4", 5);
+  Obey();
+  Set({/*priority=*/0});
+  EXPECT_EQ(Draining(), 0u);
+  unlisted_.clear();
+  Obey();
+  EXPECT_EQ(Draining(), 4u);
+}
+
 TEST_F(Victims, AreChosenAllTheSameIfTheDoubtLasts) {
   nodes_['a'].available["CPU"] = 4;
   Look();

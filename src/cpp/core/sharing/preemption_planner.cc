@@ -26,6 +26,12 @@ bool PreemptionPlanner::MayLook(const Batch& batch) {
 }
 
 bool PreemptionPlanner::Plan(Batch& batch, const Demand& demand) {
+  if (!Decide(batch, demand)) return false;
+  batch.in_doubt_since_ms = kNever;
+  return true;
+}
+
+bool PreemptionPlanner::Decide(Batch& batch, const Demand& demand) {
   Group& group = batch.group;
   const std::vector<Bundle*> bundles = batches_.Unplaced(batch);
   if (!Policy::MayHaveVictims(bundles[0]->record) || batch.bar.kind == Bar::kKept) return true;
@@ -166,7 +172,8 @@ bool PreemptionPlanner::HasQuickerVictims(Batch& batch, const std::vector<Bundle
   }
   preemption.compared_ms = context_.now_ms;
   const auto other = FindVictims(batch, members, demand);
-  return other && std::all_of(other->losses.begin(), other->losses.end(), [&](const Loss& loss) {
+  return other && !MayHaveLessRoom(cluster_, other->plan) &&
+         std::all_of(other->losses.begin(), other->losses.end(), [&](const Loss& loss) {
            return loss.level < worst && loss.level.wait_ms < worst.wait_ms - kCompareEveryMs;
          });
 }
@@ -178,9 +185,9 @@ bool PreemptionPlanner::MayPlanAgain(Batch& batch) {
 }
 
 bool PreemptionPlanner::WaitsOut(Batch& batch, bool doubt) {
-  const int64_t since_ms = std::min(batch.in_doubt_since_ms, context_.now_ms);
+  int64_t& since_ms = batch.in_doubt_since_ms;
+  since_ms = doubt ? std::min(since_ms, context_.now_ms) : kNever;
   const bool waits = doubt && context_.now_ms - since_ms < kLongestDoubtMs;
-  batch.in_doubt_since_ms = waits ? since_ms : kNever;
   batches_.awaits_room |= waits;
   return waits;
 }
@@ -188,6 +195,7 @@ bool PreemptionPlanner::WaitsOut(Batch& batch, bool doubt) {
 // Heirs keep their victims. The other victims count as going anyway, and are spared if not needed.
 void PreemptionPlanner::PlanAgain(Batch& batch) {
   Group& group = batch.group;
+  batch.in_doubt_since_ms = kNever;
   bookings_.Unbook(batch);
   std::vector<Victim> loose;
   for (const Victim& victim : bookings_.VictimsOf(batch)) {

@@ -28,6 +28,7 @@ class PreemptionPlanner : SchedulerPart {
                          const Level& worst);
 
  private:
+  bool Decide(Batch& batch, const Demand& demand);
   // Whether this pass may look for victims for the batch.
   bool MayLook(const Batch& batch);
   std::optional<Nomination> FindVictims(const Batch& batch, const std::vector<Bundle*>& bundles,
@@ -36,7 +37,7 @@ class PreemptionPlanner : SchedulerPart {
   bool MayKeepVictims(const Account& account);
   // Whether the next reading could show that fewer victims, or milder ones, will do.
   bool ShouldReadAgain(const Batch& batch, const Nomination& nomination);
-  // Whether the batch waits for a reading without that doubt. It does so only for a moment.
+  // Whether the batch waits for a reading without that doubt. It waits only a moment for a plan.
   bool WaitsOut(Batch& batch, bool doubt);
   // If some of the victims overstay, this only gives those notice, and returns false. They are then
   // followed like any others that go.
