@@ -324,7 +324,8 @@ def test_a_replicated_state_goes_from_a_leaver_to_a_newcomer_and_overlaps_safely
 
     def hand_over(pg):
         """The next two are ready by the time that the driver hears of the drain."""
-        pg.add_bundles([CPU] * 2)
+        apart = [{"ray.io/node-id": each["NodeID"]} for each in ray.nodes()]
+        pg.add_bundles([CPU] * 2, bundle_label_selector=apart)
         until(lambda: len(list(tmp_path.glob("pid-*"))) == 3, 120)
         time.sleep(1)
         drain_own(pg)

@@ -71,10 +71,14 @@ class Overlap:
 
     def is_worth_it(self, parameters: list[nn.Parameter]) -> bool:
         """They fill more than a bucket, and a GPU has ample room for their copies."""
-        size, wire = sum(each.nbytes for each in parameters), self._peers.wire
-        if self._peers.join.world_size == 1 or size <= BUCKET_BYTES:
+        size, join = sum(each.nbytes for each in parameters), self._peers.join
+        if join.world_size == 1 or size <= BUCKET_BYTES:
             return False
-        return bool(self._buckets) or wire.type == "cpu" or torch.cuda.mem_get_info()[0] > 2 * size
+        if self._peers.wire.type == "cuda":
+            return bool(self._buckets) or torch.cuda.mem_get_info()[0] > 2 * size
+        # On one node there is no network to wait for, and the sums take the pass's own cores.
+        # Only the last rank can tell that, and its word is enough.
+        return parameters[0].is_cuda or join.local_rank < join.world_size - 1
 
     def begin(self, weight_of: Callable[[tuple[nn.Module, ...]], float | None]) -> None:
         self._works, self._weight, self._rest = [], None, max(self._rest - 1, 0)
