@@ -72,6 +72,9 @@ def after_losing_a_node(cluster, make):
         until_equal(contest.waiting, [1])
         contest.kill(node)
         until_equal(contest.waiting, [1, 1])
+        # Until Ray has tried the rival again, its turn may come first, even against a native group.
+        table = ray.util.placement_group_table
+        until_equal(lambda: table(rival)["stats"]["scheduling_state"], "INFEASIBLE")
         contest.add_node(1)
         until(lambda: group.wait(0.1) or rival.wait(0.1))
         return not rival.wait(0.1)
