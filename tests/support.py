@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -341,9 +342,15 @@ def remove_everything():
         rpg.set_queues({})
 
 
+# Above those of Ray's workers, and below those that Linux gives to any socket that names none.
+_PORTS = iter(random.Random().sample(range(20000, 32768), 5000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("No port is free.")
 
 
 def http(method, url, **options):
