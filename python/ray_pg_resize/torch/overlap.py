@@ -70,7 +70,7 @@ class Overlap:
         self._guessed = False
 
     def is_worth_it(self, parameters: list[nn.Parameter]) -> bool:
-        """They fill more than a bucket, and a GPU has ample room for their copies."""
+        """They fill more than a bucket, there is a wait to hide, and their copies have room."""
         size, join = sum(each.nbytes for each in parameters), self._peers.join
         if join.world_size == 1 or size <= BUCKET_BYTES:
             return False

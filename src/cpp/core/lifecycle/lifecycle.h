@@ -49,7 +49,7 @@ class Lifecycle {
   void Hasten(Group& group, Bundle& bundle, double drain_s, const Group* for_group = nullptr);
   // The same for each of the group's victims, whose notice may have become shorter.
   void HastenVictims(Group& group);
-  // Adds a bundle of the same shape, as a batch of its own.
+  // Adds a bundle that stands in for another, as a batch of its own.
   Bundle& AddReplacement(Group& group, const BundleSpec& spec, Replacing replaces);
   // Drains the bundle for that reason, unless it drains already. An `heir` then gets its carrier.
   void Oust(Group& group, Bundle& bundle, Yield yields, double drain_s, const Home* heir);
