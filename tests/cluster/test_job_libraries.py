@@ -101,12 +101,14 @@ def test_train_hears_its_deadline_shrinks_to_its_share_and_grows_back(jobs, tmp_
 
     def fit(_kept):
         from ray import train
+        from ray.train.collective import broadcast_from_rank_zero
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
         def loop():
             if train.get_context().get_world_rank() == 0:
                 note_size(train.get_context().get_world_size())
-            while not stop.exists():
+            # get_preemption_info() is a barrier, so every rank must leave in the same round.
+            while not broadcast_from_rank_zero(stop.exists()):
                 if info := train.get_preemption_info():
                     note_deadline(info.deadline_ms)
                 time.sleep(0.2)
