@@ -39,6 +39,7 @@ class Ledger {
   void OnAnswer(const Request& request, const Reply& reply);
   // The service was told this about a native group.
   void OnSeen(const std::string& id, NativeState state) { last_seen_[id] = state; }
+  // These are in carrier_rules.cc.
   void OnCreate(const std::string& id, const NativeSpec& spec);
   void OnPlaced(const std::string& id);
   void OnRemove(const std::string& id);
@@ -86,10 +87,14 @@ class Ledger {
   void Apply(const Change& change, bool compaction, Mandate& mandate);
   void Append(Table& table, const BundleRecord& record, Mandate& mandate);
   void CheckEnd(Table& table, Row& row, const BundleRecord& record, Mandate& mandate);
+  std::pair<std::string, uint32_t> HomeOf(const std::string& id) const;
+  const Table& TableOf(const std::string& id) const { return tables_.at(HomeOf(id).first); }
+  void CheckFulfilled(const Table& table, const Mandate& mandate);
   // These are in ousting.cc. The first returns whether the service may end the bundle unasked.
   bool MayEndUnasked(Table& table, Row& row, const BundleRecord& record, int64_t step_ms);
   void ShortenNotice(Row& row, const BundleRecord& record, const Mandate& mandate);
   void CheckOusting(const Table& table, const BundleRecord& victim);
+  void CheckSuccession(const Table& table, const BundleRecord& successor);
   bool MayComeBack(const Table& table, const BundleRecord& before, const BundleRecord& record);
   void HastenOnCordonedNode(Row& row, const BundleRecord& record, int64_t step_ms);
   // These are in queue_rules.cc.
@@ -105,17 +110,14 @@ class Ledger {
   void ExpectDecision(const std::string& group_id, const BundleRecord& before,
                       const BundleRecord& record, int64_t step_ms);
   void CheckDecisions(const Entry& entry);
+  // These are in carrier_rules.cc.
   void CheckReuse(const std::string& group_id, const BundleRecord& record);
   void CheckRenewal(const std::string& old_id, const BundleRecord& before);
   void CheckNodes(const std::string& carrier_id, const BundleRecord& record);
   void CheckArrival(const std::string& group_id, const BundleRecord& heir, int64_t step_ms);
-  void CheckSuccession(const Table& table, const BundleRecord& successor);
   bool MayBeMisplaced(const Table& table, const BundleRecord& record) const;
   void CheckStrategy(const Table& table);
   bool Clash(const GroupSettings& settings, const std::string& a, const std::string& b) const;
-  std::pair<std::string, uint32_t> HomeOf(const std::string& id) const;
-  const Table& TableOf(const std::string& id) const { return tables_.at(HomeOf(id).first); }
-  void CheckFulfilled(const Table& table, const Mandate& mandate);
 
   World& world_;
   const Gcs& gcs_;
