@@ -29,7 +29,7 @@ std::vector<Effect> Core::Step(int64_t now_ms, const Input& input) {
 }
 
 int64_t Core::NextWake() const {
-  return std::min({lifecycle_.NextWake(), router_.NextWake(), natives_.NextWake(),
+  return std::min({lifecycle_.drains().NextWake(), router_.NextWake(), natives_.NextWake(),
                    usage_.NextWake(), poller_.NextWake(placer_.urgency()), unknown_.NextWake()});
 }
 
@@ -80,7 +80,7 @@ void Core::Settle() {
     again = !context_.changed_victims.empty();
     cycle_.Run();
     again |= !context_.changed_victims.empty() || natives_.HasEvents() ||
-             lifecycle_.NextWake() <= context_.now_ms;
+             lifecycle_.drains().NextWake() <= context_.now_ms;
     // Nothing goes to Ray while this step may yet change its mind.
     if (!again) natives_.Advance();
   } while (natives_.HasEvents() || again);

@@ -156,7 +156,7 @@ MUTANTS = {
         "continue;",
     ),
     "hand-on-with-work-in-it": (
-        "core/lifecycle/lifecycle.cc",
+        "core/lifecycle/drains.cc",
         "Remove(group, bundle, TransferStage::kGivenUp);",
         "OnDrained(group, bundle);",
     ),
@@ -317,7 +317,7 @@ MUTANTS = {
     ),
     "never-shorten-a-notice": (
         "core/lifecycle/lifecycle.cc",
-        "if (changes.notice_s) HastenVictims(group);",
+        "if (changes.notice_s) drains_.HastenVictims(group);",
         "",
     ),
     "add-up-fractions": (
@@ -336,7 +336,7 @@ MUTANTS = {
         "",
     ),
     "hand-nothing-back": (
-        "core/lifecycle/lifecycle.cc",
+        "core/lifecycle/drains.cc",
         "if (batch == nullptr) return;",
         "return;",
     ),
@@ -508,7 +508,7 @@ QUEUE_MUTANTS = {
     ),
     "wait-for-an-endless-drain": (
         "core/sharing/yields.cc",
-        "lifecycle_.Hasten(group, bundle, Policy::NoticeFor(group, bundle), &taker);",
+        "lifecycle_.drains().Hasten(group, bundle, Policy::NoticeFor(group, bundle), &taker);",
         "",
     ),
     "let-priority-count-between-queues": (

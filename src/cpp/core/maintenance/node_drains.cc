@@ -141,7 +141,8 @@ void NodeDrains::Empty(const Cordon& cordon) {
   context_.Because({Origin::kNodeDrain, cordon.job_id}, [&] {
     EachBundleOn(cordon.node_id, [&](Group& group, Bundle& bundle) {
       if (!TakesWork(bundle.record.state)) {
-        if (cordon.drain_timeout_s) lifecycle_.Hasten(group, bundle, *cordon.drain_timeout_s);
+        if (cordon.drain_timeout_s)
+          lifecycle_.drains().Hasten(group, bundle, *cordon.drain_timeout_s);
       } else if (!WhyBound(group, bundle, cordon.node_id)) {
         StartMove(group, bundle, {cordon.node_id},
                   cordon.drain_timeout_s.value_or(NoticeOf(group.record())));

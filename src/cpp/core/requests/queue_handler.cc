@@ -96,7 +96,7 @@ void QueueHandler::Handle(uint64_t call, const SetQueues& request) {
   for (auto& [rank, batch] : batches_.all()) {
     if (batch.Preempts()) batch.preemption().queues_changed = true;
   }
-  for (auto& [id, group] : groups_) lifecycle_.HastenVictims(group);
+  for (auto& [id, group] : groups_) lifecycle_.drains().HastenVictims(group);
 }
 
 void QueueHandler::DecideOnChanges(const std::vector<Queue>& before) {

@@ -205,8 +205,8 @@ void ResizeHandler::Handle(uint64_t call, const RemoveBundles& request) {
   }
   Receipt receipt;
   receipt.request_id = request.request_id;
-  receipt.removed = lifecycle_.Shrink(*group, {request.indexes.begin(), request.indexes.end()},
-                                      request.drain_timeout_s);
+  receipt.removed = lifecycle_.drains().Shrink(
+      *group, {request.indexes.begin(), request.indexes.end()}, request.drain_timeout_s);
   Acknowledge(call, *group, std::move(receipt), request.since);
 }
 
@@ -223,7 +223,8 @@ void ResizeHandler::Handle(uint64_t call, const Resize& request) {
   receipt.added_count = difference->missing;
   for (size_t i = 0; i < difference->missing; ++i) lifecycle_.AddBatch(*group, {difference->spec});
   if (!difference->surplus.empty()) {
-    receipt.removed = lifecycle_.Shrink(*group, difference->surplus, request.drain_timeout_s);
+    receipt.removed =
+        lifecycle_.drains().Shrink(*group, difference->surplus, request.drain_timeout_s);
   }
   Acknowledge(call, *group, std::move(receipt), request.since);
 }
@@ -371,7 +372,7 @@ void ResizeHandler::Handle(uint64_t call, const TransferBundles& request) {
   for (Bundle* bundle : bundles) {
     receipt.removed.push_back(bundle->record.index);
     yields_.CallOffNodeMove(*group, *bundle);
-    lifecycle_.Transfer(*group, *bundle, *to, request.drain_timeout_s);
+    lifecycle_.drains().Transfer(*group, *bundle, *to, request.drain_timeout_s);
   }
   Acknowledge(call, *group, std::move(receipt), request.since);
 }

@@ -77,14 +77,14 @@ void Yields::MarkToMove(Group& group, Bundle& bundle, const Home& member,
 }
 
 void Yields::CutShort(Group& group, Bundle& bundle, const Group& taker) {
-  lifecycle_.Hasten(group, bundle, Policy::NoticeFor(group, bundle), &taker);
+  lifecycle_.drains().Hasten(group, bundle, Policy::NoticeFor(group, bundle), &taker);
 }
 
 void Yields::CallOffNodeMove(Group& group, Bundle& bundle) {
   if (!LeavesItsNode(group, bundle)) return;
   Bundle& replacement = *ReplacementOf(group, bundle);
   placer_.carriers().EndSuccession(group, bundle.record.index);
-  lifecycle_.Excuse(group, bundle, /*stays=*/true);
+  lifecycle_.drains().Excuse(group, bundle, /*stays=*/true);
   Dismiss(group, replacement);
 }
 
@@ -122,7 +122,8 @@ bool Yields::ReplacementIsDisplaced(Group& group, const Bundle& bundle) const {
 
 bool Yields::Outlasts(const Group& group, const Bundle& bundle) const {
   return bundle.record.yields->reason == DrainReason::kRequested && !IsLeaving(bundle.record) &&
-         bundle.record.drain_deadline_ms > lifecycle_.DeadlineIn(Policy::NoticeFor(group, bundle));
+         bundle.record.drain_deadline_ms >
+             lifecycle_.drains().DeadlineIn(Policy::NoticeFor(group, bundle));
 }
 
 void Yields::EndMove(Group& group, Bundle& replacement) {
@@ -155,7 +156,7 @@ void Yields::Oust(Group& group, Bundle& bundle, const Home* heir) {
     }
   }
   if (heir != nullptr) placer_.carriers().EndSuccession(group, bundle.record.index);
-  lifecycle_.Oust(group, bundle, std::move(yields), drain_s, heir);
+  lifecycle_.drains().Oust(group, bundle, std::move(yields), drain_s, heir);
   if (Bundle* replacement = ReplacementOf(group, bundle)) ConsiderSuccession(group, *replacement);
 }
 
@@ -175,7 +176,8 @@ bool Yields::CanBeSpared(Group& group, const Bundle& bundle) const {
 
 // It is drained, in case work is on its way there.
 void Yields::Dismiss(Group& group, Bundle& replacement) {
-  lifecycle_.Shrink(group, {replacement.record.index}, Policy::NoticeFor(group, replacement));
+  lifecycle_.drains().Shrink(group, {replacement.record.index},
+                             Policy::NoticeFor(group, replacement));
   context_.changed_victims.emplace(group.id(), replacement.record.index);
 }
 
@@ -192,7 +194,7 @@ void Yields::Spare(Group& group, Bundle& bundle) {
     context_.changed_victims.emplace(group.id(), bundle.record.index);
     return;
   }
-  lifecycle_.Excuse(group, bundle, stays);
+  lifecycle_.drains().Excuse(group, bundle, stays);
   if (stays && replacement != nullptr) Dismiss(group, *replacement);
 }
 
@@ -204,7 +206,7 @@ Bundle* Yields::FollowMove(Group& group, Bundle& bundle) {
   const bool old_stays = old != nullptr && TakesWork(old->record.state) && old->record.yields &&
                          old->record.yields->replacement == replacement->record.index;
   if (!TakesWork(replacement->record.state)) {
-    if (old_stays && by_hand) lifecycle_.Excuse(group, *old, /*stays=*/true);
+    if (old_stays && by_hand) lifecycle_.drains().Excuse(group, *old, /*stays=*/true);
   } else if (!old_stays) {
     const bool was_asked_for = by_hand && !replacement->record.replaces->node_drains;
     EndMove(group, *replacement);

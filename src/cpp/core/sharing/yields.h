@@ -33,7 +33,7 @@ class Yields {
   // Whether its owner has had it drain, and for longer than a notice.
   bool Outlasts(const Group& group, const Bundle& bundle) const;
   const Bundle* HeirOf(const Group& group, const Bundle& bundle) const {
-    return IsLeaving(bundle.record) ? lifecycle_.PeerOf(group, bundle).second : nullptr;
+    return IsLeaving(bundle.record) ? lifecycle_.drains().PeerOf(group, bundle).second : nullptr;
   }
   // False if its replacement needs its carrier's id.
   bool CanHandOver(const Group& group, const Bundle& bundle) const;
