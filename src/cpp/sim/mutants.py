@@ -589,8 +589,22 @@ JOB_MUTANTS = {
         "record.origin = replaces->index;",
     ),
 }
-MUTANTS |= QUEUE_MUTANTS | JOB_MUTANTS
+# These show only in a narrow moment of one contest, so their runs are all contests.
+CONTEST_MUTANTS = {
+    "forget-that-a-claimed-actor-may-restart": (
+        "core/usage/actors.cc",
+        'Proof::kClaimed, "", request.may_restart},',
+        "Proof::kClaimed},",
+    ),
+    "hand-over-a-restartable-actor-that-turns-up": (
+        "core/sharing/preemption_checks.cc",
+        "!yields_.HandsOverActors(*of, *victim)",
+        "true",
+    ),
+}
+MUTANTS |= QUEUE_MUTANTS | JOB_MUTANTS | CONTEST_MUTANTS
 FLAGS = dict.fromkeys(QUEUE_MUTANTS, ("--queues",)) | dict.fromkeys(JOB_MUTANTS, ("--jobs",))
+FLAGS |= dict.fromkeys(CONTEST_MUTANTS, ("--contests",))
 
 
 def compile_file(root, source):

@@ -96,6 +96,29 @@ void AnActorThatRestarts(Stage& stage) {
   ExpectActorIn(stage, id, 1, "an actor did not restart in the replacement");
 }
 
+void AnActorThatIsOnItsWay(Stage& stage) {
+  Random& random = stage.world.random;
+  AddGpus(stage, 1);
+  const bool claims = random.Chance(0.5);
+  // Without a claim, the service hears of the actor only during the notice.
+  const double notice_s = random.Pick<double>({claims ? 0. : 3., 20});
+  const std::string id = Ask(stage, 1, 1, Yielding(0, 0, notice_s));
+  const size_t actors_before = stage.work.actors.size();
+  Client& client = stage.PickClient();
+  client.MakeActorsLast(true);
+  stage.world.After(random.Between(0, 60), [&client, id, claims] {
+    client.CreateActor(id, claims ? -1 : 0, {{"GPU", 1}});
+  });
+  stage.world.RunFor(random.Between(0, 20));
+  const std::string urgent = Ask(stage, 1, 1, At(1));
+  stage.world.RunFor(60000);
+  Expect(stage, urgent, "an actor that was on its way kept its room");
+  Remove(stage, urgent);
+  if (stage.work.actors.size() == actors_before) return;  // It came too late, and was refused.
+  const uint32_t last = stage.ledger.tables().at(id).rows.size() - 1;
+  ExpectActorIn(stage, id, last, "an actor that was on its way did not restart");
+}
+
 void AnActorThatRayMovesBesideASibling(Stage& stage) {
   const std::string id = Ask(stage, 1, 1, {}, Strategy::kStrictSpread);
   const std::string node_id = AddGpus(stage, 1);
@@ -179,8 +202,9 @@ void ANoticeForTheNode(Stage& stage) {
 void VictimContest(Stage& stage) {
   stage.world.random.Pick<void (*)(Stage&)>(
       {AMoveByHand, ForTheQuickerVictim, WhenAQuickerVictimAppears, ForAWholeDevice,
-       AnActorThatRestarts, AnActorThatRayMovesBesideASibling, AgainstRestartableActorsAndABacklog,
-       AfterASpike, ASpikeThatReturnsAtOnce, ANoticeForTheNode})(stage);
+       AnActorThatRestarts, AnActorThatIsOnItsWay, AnActorThatRayMovesBesideASibling,
+       AgainstRestartableActorsAndABacklog, AfterASpike, ASpikeThatReturnsAtOnce,
+       ANoticeForTheNode})(stage);
 }
 
 }  // namespace rpg::sim
