@@ -6,6 +6,7 @@ import pickle
 import random
 import re
 import weakref
+from types import SimpleNamespace
 
 import fsspec
 
@@ -33,6 +34,8 @@ def test_a_join_and_a_drain_lose_no_step_and_a_death_few(tmp_path, kind, capsys)
             change_at(step, 2, tmp_path, lambda pg: pg.resize(3))
             change_at(step, 9, tmp_path, drain_own)
             die_at(step, 22, tmp_path)
+        if point == "start" and (tmp_path / "once-die-22").exists():  # The survivor goes first.
+            until(lambda: 1 in sizes_in(tmp_path), 120)
 
     pg = ready_group([CPU] * 2)
     weights = rtorch.run(program(kind, tmp_path, at), pg, mirror_every=5, timeout_s=3600)
@@ -116,9 +119,14 @@ def test_it_pauses_when_a_drain_leaves_too_few_and_mixes_precisions(tmp_path, ca
 def test_a_sharded_checkpoint_is_whole_is_pytorchs_and_resumes_at_any_size(tmp_path, capsys):
     from torch.distributed import checkpoint as dcp
 
+    def await_checkpoint(number):
+        until(lambda: list(folder.glob(f"step-{number:08}-*/.metadata")))
+
     def at(point, step):
+        if point == "before" and step.number == 7:  # Or the next might be left out.
+            await_checkpoint(4)
         if point == "after" and step.number == 10 and step.world_size == 2:
-            until(lambda: list(folder.glob("step-*8-*/.metadata")))
+            await_checkpoint(8)
             if step.rank == 0:  # Both die, so no shard is left, and one comes back.
                 pg.remove_bundles([1 - own_index()])
                 die()
@@ -142,6 +150,34 @@ def test_a_sharded_checkpoint_is_whole_is_pytorchs_and_resumes_at_any_size(tmp_p
     assert pg.wait(30)
     assert_same(rtorch.run(train, pg, min_workers=2, **saving), one_process())
     assert [each.name[:13] for each in folder.glob("step-*")] == [f"step-{STEPS:08}"]
+
+
+def test_a_rank_that_is_a_checkpoint_ahead_of_another_loses_neither(tmp_path, monkeypatch):
+    from ray_pg_resize.torch import keeping, messages, sharded_checkpoint
+
+    def note(step, rank):
+        name, sharding = keeping.name_for(step, "0123abcd", 1, 0), messages.Sharding(step, 1, 2)
+        return keeper.note(messages.Written(name, sharding, {rank: (step, rank)}))
+
+    committed = []
+    monkeypatch.setattr(
+        sharded_checkpoint, "commit", lambda _, receipts: committed.append(receipts)
+    )
+    with keeping.keeper_for(tmp_path) as keeper:
+        assert [note(4, 0), note(8, 0), note(4, 1), note(8, 1)] == [False, False, True, True]
+    assert committed == [[(4, 0), (4, 1)], [(8, 0), (8, 1)]]
+
+
+@pytest.mark.parametrize(("on_node", "overlaps"), [([0, 1, 2], False), ([0, 1, 0], True)])
+def test_cpus_overlap_the_reduction_only_across_nodes(on_node, overlaps):
+    from ray_pg_resize.torch.overlap import BUCKET_BYTES, Overlap
+
+    def agrees(local_rank):
+        join = SimpleNamespace(world_size=3, local_rank=local_rank)
+        overlap = Overlap(SimpleNamespace(join=join, wire=torch.device("cpu")))
+        return overlap.is_worth_it([torch.empty(BUCKET_BYTES + 1, dtype=torch.uint8)])
+
+    assert all(map(agrees, on_node)) == overlaps
 
 
 def test_a_sharded_checkpoints_metadata_runs_no_code(tmp_path):
@@ -293,9 +329,11 @@ def test_awkward_loops_get_one_processs_gradients_and_keep_no_old_model(tmp_path
     assert (workers, freed) == (2, [True, True])
 
 
-def test_a_replicated_state_goes_from_a_leaver_to_a_newcomer_and_overlaps_safely(tmp_path):
+def test_a_replicated_state_goes_from_a_leaver_to_a_newcomer_and_overlaps_safely(
+    tmp_path, monkeypatch
+):
     """Gradients are summed during the backward pass, in some steps in vain."""
-    from ray_pg_resize.torch import overlap
+    from ray_pg_resize.torch import coordinator, overlap
 
     def train(run):
         (model, optimizer), finish, sums = regression(), overlap.Overlap.finish, []
@@ -326,18 +364,23 @@ def test_a_replicated_state_goes_from_a_leaver_to_a_newcomer_and_overlaps_safely
         """The next two are ready by the time that the driver hears of the drain."""
         apart = [{"ray.io/node-id": each["NodeID"]} for each in ray.nodes()]
         pg.add_bundles([CPU] * 2, bundle_label_selector=apart)
-        until(lambda: len(list(tmp_path.glob("pid-*"))) == 3, 120)
-        time.sleep(1)
+        until(lambda: len(list(tmp_path.glob("halted-*"))) == 3, 120)
         drain_own(pg)
-        time.sleep(1)
+        until(lambda: list(tmp_path.glob("is_leaving-*")))
 
-    def announced(run):
-        regression()
-        (tmp_path / f"pid-{os.getpid()}").touch()
-        return train(run)
+    def tell_of(news):
+        hear = getattr(coordinator.Coordinator, news)
 
+        def told(self, key, *args):
+            hear(self, key, *args)
+            (tmp_path / f"{news}-{hash(key)}").touch()
+
+        monkeypatch.setattr(coordinator.Coordinator, news, told)
+
+    tell_of("halted")
+    tell_of("is_leaving")
     saving = {"checkpoint_dir": "memory://handed-over", "checkpoint_every": 1000}
-    weights, sums = rtorch.run(announced, ready_group([CPU]), **saving)
+    weights, sums = rtorch.run(train, ready_group([CPU]), **saving)
     assert_same(weights, train(Alone())[0])
     assert [each for each in sums if 6 <= each[0] <= 12] == [
         *((6, True), (7, False), (9, False), (12, True))

@@ -36,7 +36,8 @@ class Keeper:
         self._found_at: str | None = None
         self._whole: IO[bytes] = io.BytesIO()
         self._partial: IO[bytes] = io.BytesIO()
-        self._receipts: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+        # By the step and name of each checkpoint that is not yet whole.
+        self._receipts: defaultdict[tuple[int, str], dict[int, Any]] = defaultdict(dict)
         if url is not None:
             self._storage, self._root = fsspec.url_to_fs(url)
             self._find()
@@ -84,11 +85,12 @@ class Keeper:
         """Returns whether that makes a checkpoint whole. Earlier ones are then deleted."""
         from ray_pg_resize.torch import sharded_checkpoint
 
-        receipts = self._receipts[written.name]
+        receipts = self._receipts[written.sharding.step, written.name]
         receipts.update(written.receipts)
         if len(receipts) < written.sharding.parts:
             return False
-        self._receipts.clear()
+        for key in [key for key in self._receipts if key[0] <= written.sharding.step]:
+            del self._receipts[key]
         self._storage.invalidate_cache()
         url = f"{self.url}/{written.name}"
         sharded_checkpoint.commit(url, [receipts[index] for index in sorted(receipts)])
