@@ -17,13 +17,16 @@ def size_to_the_share(module: Any, job: share.Job) -> None:
     policy = module.ElasticScalingPolicy
     count, decide = policy._count_possible_workers, policy._get_resize_decision
     to_ask_for = policy._get_num_workers_for_resource_request
-    review, go_on = policy.make_decision_for_running_worker_group, module.NoopDecision
+    review = policy.make_decision_for_running_worker_group
     # A run keeps its placement group until just before it makes the next one.
     sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    under_review: set[Any] = set()
 
     def count_possible_workers(self: Any, reserved: Any) -> int:
         if (room := job.room()) is None:
             return int(count(self, reserved))
+        if room.notices and self in under_review:
+            return sizes[self]  # A resize ends every worker at once, and so would end their notice.
         among = reserved if self.scaling_config.label_selector else None
         each, left = self.scaling_config._resources_per_worker_not_none, share.whole(room, among)
         for name, held in room.in_other_groups.items():
@@ -43,9 +46,11 @@ def size_to_the_share(module: Any, job: share.Job) -> None:
         return int(min([to_ask_for(self), *fits]))
 
     def make_decision_for_running_worker_group(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """A resize ends every worker at once, and so would take their notice from them."""
-        room = job.room()
-        return go_on() if room is not None and room.notices else review(self, *args, **kwargs)
+        under_review.add(self)
+        try:
+            return review(self, *args, **kwargs)
+        finally:
+            under_review.remove(self)
 
     policy.make_decision_for_running_worker_group = make_decision_for_running_worker_group
     policy._count_possible_workers = count_possible_workers
