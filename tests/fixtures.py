@@ -5,6 +5,7 @@ import os
 import subprocess
 import warnings
 
+import hypothesis
 import pytest
 import ray
 from click.testing import CliRunner
@@ -16,6 +17,16 @@ from ray_pg_resize.client import session
 from ray_pg_resize.local import local_cluster
 from tests import support
 from tests.jobs import Job
+
+# Property tests are seeded, and no test is timed.
+hypothesis.settings.register_profile(
+    "tests",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("tests")
 
 
 def nodes_of(module):

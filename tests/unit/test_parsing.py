@@ -5,7 +5,7 @@ import math
 import pickle
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import ray_pg_resize as rpg
@@ -58,7 +58,6 @@ def test_it_refuses(parse, text, why):
         parse(text)
 
 
-@settings(derandomize=True, database=None)
 @given(st.text() | st.text('{}[]":,=()-.0123eGiBCPUmemory '))
 def test_any_text_is_read_or_refused_and_prints_harmlessly(text):
     for parse in (parsing.bundle, parsing.selector, parsing.indexes, parsing.duration):
@@ -67,7 +66,6 @@ def test_any_text_is_read_or_refused_and_prints_harmlessly(text):
     assert printable(text).isprintable()
 
 
-@settings(derandomize=True, database=None)
 @given(st.sets(st.integers(0, 50)).map(sorted))
 def test_printed_ranges_read_back(indexes):
     assert parsing.indexes(ranges(indexes)) == indexes

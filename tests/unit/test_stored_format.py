@@ -229,7 +229,7 @@ def test_a_missing_record_is_noticed():
         load({n: value for n, value in VALUES.items() if n != number})
 
 
-@settings(derandomize=True, database=None, max_examples=200, deadline=None)
+@settings(max_examples=200)
 @given(st.sampled_from(sorted(VALUES)), st.floats(0, 1), st.binary(max_size=4), st.integers(0, 8))
 def test_a_damaged_record_is_refused_or_means_the_same(number, where, inserted, dropped):
     at = int(where * len(VALUES[number]))

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_pg_resize.service.usage import Row, UsageLog
@@ -30,7 +30,6 @@ def one(group="g"):
     return Row(queue="q", group=group, resource="GPU", held=1, borrowed=0.5, idle=0.25)
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(
     st.lists(st.integers(0, 100) | st.integers(0, 3 * HOUR) | st.integers(0, 5 * DAY), max_size=30),
     st.integers(0, HOUR) | st.integers(0, 20 * DAY),
