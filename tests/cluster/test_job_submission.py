@@ -15,6 +15,7 @@ def test_a_submitted_jobs_own_settings_replace_those_of_the_nodes(monkeypatch, t
     monkeypatch.setenv(protocol.JOB_VARIABLE, '{"limit": {"CPU": 1}}')
     (script := tmp_path / "job.py").write_text(PROGRAM)
     head = {"num_cpus": 4, "include_dashboard": True, "dashboard_port": free_port()}
+    head["dashboard_agent_listen_port"] = free_port()
     url = f"http://127.0.0.1:{head['dashboard_port']}/api/jobs/"
 
     def cpus_seen_with(**variables):

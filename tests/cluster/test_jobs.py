@@ -162,7 +162,7 @@ def test_a_preempted_actor_that_is_killed_asks_for_no_more_room(jobs):
     until_equal(lambda: states(job.group), {})
 
 
-def test_strategies_and_selectors_mean_what_they_do_natively(jobs):
+def test_strategies_and_selectors_mean_what_they_do_natively(jobs, tmp_path):
     b, c, gone = node_named("b"), node_named("c"), ray.NodeID.from_random().hex()
     affinity, labels = (
         strategies.NodeAffinitySchedulingStrategy,
@@ -187,7 +187,14 @@ def test_strategies_and_selectors_mean_what_they_do_natively(jobs):
         {"label_selector": {"rack": "9"}, "fallback_strategy": [{"label_selector": {"name": "b"}}]},
     ]
 
-    def where(_kept):
+    def where(_kept, gate):
+        until_equal(free, 12)
+        # Two nodes would hold them. One after another, they might each reuse the last one's room.
+        spread = call.options(scheduling_strategy="SPREAD")
+        refs = [spread.remote(lambda: gate(own_node())) for _ in range(6)]
+        until_equal(gate.arrivals, 6, 60)
+        gate.open()
+        nodes = set(ray.get(refs))
         found = [ray.get(call.options(**each).remote(own_node)) for each in choices]
         for each in ({}, {"lifetime": "detached"}):
             actor = Worker.options(**choices[1], **each).remote()
@@ -195,8 +202,6 @@ def test_strategies_and_selectors_mean_what_they_do_natively(jobs):
             ray.kill(actor)
         with pytest.raises(TaskUnschedulableError):
             ray.get(call.options(scheduling_strategy=affinity(gone, soft=False)).remote(int))
-        spread = call.options(scheduling_strategy="SPREAD")
-        nodes = {ray.get(spread.remote(own_node)) for _ in range(9)}
         seen = ray.get(
             call.options(num_gpus=1, num_cpus=2).remote(
                 lambda: (
@@ -207,7 +212,7 @@ def test_strategies_and_selectors_mean_what_they_do_natively(jobs):
         )
         return found, len(nodes), seen
 
-    assert jobs()(where) == where(None)
+    assert jobs()(where, Gate(tmp_path)) == where(None, Gate(tmp_path, "native"))
 
 
 def test_a_higher_priority_takes_tasks_room_and_then_actors_and_all_come_back(jobs, tmp_path):

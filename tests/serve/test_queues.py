@@ -71,7 +71,7 @@ def test_three_teams_through_a_day_and_kills_of_the_service(cluster, serving, tm
     group.resize(12, GPU)
 
     def stop_at_night(point, step):
-        if point == "end" and not (tmp_path / "slow").exists():
+        if (point, step.rank) == ("end", 0) and not (tmp_path / "slow").exists():
             step.stop()
 
     options = {"max_workers": 2, "backend": "gloo", "quiet": True}
@@ -103,6 +103,9 @@ def test_three_teams_through_a_day_and_kills_of_the_service(cluster, serving, tm
     kill_service()
     ends_as("4/2/2")
     training.reach(2)
-    assert_as_alone(training.result(), training.attempts()[-1][0] + 1)
+    result = training.result()  # Rank 1 may have begun a step beyond the one that rank 0 ended on.
+    assert_as_alone(
+        result, [number for number, rank, *_ in training.attempts() if not rank][-1] + 1
+    )
     for each in batch, group:
         ray.util.remove_placement_group(each)
