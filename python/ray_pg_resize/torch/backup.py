@@ -20,6 +20,8 @@ from ray_pg_resize.torch.tensors import checksum, is_sharded
 #: In steps: how old the copy of a costly tensor may be.
 COSTLY_EVERY = 50
 
+_PLAIN = frozenset({str, int, float, bool, type(None), tuple, list, dict})
+
 
 def is_costly(tensor: torch.Tensor) -> bool:
     """To bring all such tensors to the host can take as long as a step does."""
@@ -42,6 +44,8 @@ class _Pickler(ray.cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
         self._places: dict[object, int] = {}
 
     def persistent_id(self, value: Any) -> int | str | None:
+        if type(value) in _PLAIN:  # Most values are, and this runs for each before every step.
+            return None
         if is_sharded(value):
             self.sharded.append(take_apart(value))
             return str(len(self.sharded) - 1)
