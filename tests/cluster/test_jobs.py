@@ -189,12 +189,6 @@ def test_strategies_and_selectors_mean_what_they_do_natively(jobs, tmp_path):
 
     def where(_kept, gate):
         until_equal(free, 12)
-        # Two nodes would hold them. One after another, they might each reuse the last one's room.
-        spread = call.options(scheduling_strategy="SPREAD")
-        refs = [spread.remote(lambda: gate(own_node())) for _ in range(6)]
-        until_equal(gate.arrivals, 6, 60)
-        gate.open()
-        nodes = set(ray.get(refs))
         found = [ray.get(call.options(**each).remote(own_node)) for each in choices]
         for each in ({}, {"lifetime": "detached"}):
             actor = Worker.options(**choices[1], **each).remote()
@@ -210,6 +204,13 @@ def test_strategies_and_selectors_mean_what_they_do_natively(jobs, tmp_path):
                 )
             )
         )
+        until_equal(free, 12)
+        # Two nodes would hold them. One after another, they might each reuse the last one's room.
+        spread = call.options(scheduling_strategy="SPREAD")
+        refs = [spread.remote(lambda: gate(own_node())) for _ in range(6)]
+        until_equal(gate.arrivals, 6, 60)
+        gate.open()
+        nodes = set(ray.get(refs))
         return found, len(nodes), seen
 
     assert jobs()(where, Gate(tmp_path)) == where(None, Gate(tmp_path, "native"))

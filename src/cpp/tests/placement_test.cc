@@ -38,6 +38,38 @@ TEST_F(Batches, StayPackedThoughAnotherTenantHasJustFilledTheirNode) {
   EXPECT_EQ(Table(), "0:READY@b 1:READY@b");
 }
 
+class FirstChoice : public Story {
+ protected:
+  void SetUp() override { Begin({{'a', 4}, {'b', 2}}, {Cpus(3)}); }
+  void AddOnB() {
+    Ask(AddBundles{kGroup, std::to_string(last_call_), "", 0, {Cpus(1)}, {NodeId('b')}});
+  }
+};
+
+TEST_F(FirstChoice, IsGivenUpOnlyOnANewReading) {
+  nodes_['b'].available["CPU"] = 0;
+  Look();
+  nodes_['b'].available["CPU"] = 1;
+  AddOnB();
+  Obey();
+  AddOnB();
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@a 1:READY@b 2:READY@a");
+}
+
+TEST_F(FirstChoice, IsNotGivenUpOnAReadingThatCountsACarrierTwice) {
+  AddOnB();
+  Done("create c1");
+  nodes_['b'].available["CPU"] = 1;
+  Look();
+  AddOnB();
+  Look();
+  nodes_['b'].available["CPU"] = 2;
+  Seen("c1", kPlaced, "b");
+  Obey();
+  EXPECT_EQ(Table(), "0:READY@a 1:READY@b 2:READY@b");
+}
+
 TEST_F(Batches, OneFollowsASiblingThatRayHasPutElsewhere) {
   Begin({{'a', 2}, {'b', 4}, {'c', 8}}, {});
   After(500);

@@ -56,7 +56,8 @@ Allocator::Verdict Allocator::Allocate(Batch& batch, const Demand& demand) {
   if (batch.bar) return kNoRoom;
   if (batch.Count(Carrier::kWaiting) == 0 && in_the_way_.count(demand.bundles) != 0) return kLater;
   std::optional<Plan> plan = PlanFor(batch, demand);
-  const bool trusted = plan && plan->ideal && !batch.lost_room;
+  const bool falls_back = plan && MissesFirstChoice(batch, *plan);
+  const bool trusted = plan && plan->ideal && !falls_back && !batch.lost_room;
   if (!trusted && !cluster_.NewerThan(batch.changed_op)) {
     batches_.wants_reading = true;
     Defer(batch);
@@ -64,7 +65,9 @@ Allocator::Verdict Allocator::Allocate(Batch& batch, const Demand& demand) {
     if (plan) reservations_.Promise(batch, batches_.Unplaced(batch), *plan);
     return kLater;
   }
-  if (plan && !plan->ideal && MayDoBetterSoon(cluster_, demand) && Defer(batch)) {
+  const bool is_in_doubt = (plan && !plan->ideal && MayDoBetterSoon(cluster_, demand)) ||
+                           (falls_back && FirstChoiceMayHaveMoreRoom(cluster_, batch));
+  if (is_in_doubt && Defer(batch)) {
     batches_.awaits_room = true;
     return kLater;
   }

@@ -31,6 +31,15 @@ bool MayDoBetterSoon(ClusterCache& cluster, const Demand& demand) {
   return plan && plan->ideal;
 }
 
+bool MissesFirstChoice(const Batch& batch, const Plan& plan) {
+  return !batch.first_choice.empty() && !UsesAnyOf(plan, batch.first_choice);
+}
+
+bool FirstChoiceMayHaveMoreRoom(const ClusterCache& cluster, const Batch& batch) {
+  return std::any_of(batch.first_choice.begin(), batch.first_choice.end(),
+                     [&](const std::string& id) { return cluster.in_doubt().count(id) != 0; });
+}
+
 bool MayHaveMoreRoom(const ClusterCache& cluster, const Plan& plan) {
   return UsesAnyOf(plan, cluster.in_doubt());
 }

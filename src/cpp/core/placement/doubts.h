@@ -9,6 +9,10 @@ namespace rpg {
 
 // Whether the carriers that Ray is placing could change what the strategy likes best.
 bool MayDoBetterSoon(ClusterCache& cluster, const Demand& demand);
+// Whether the plan passes over the nodes that the batch was asked to go to, and whether those
+// carriers may be the reason.
+bool MissesFirstChoice(const Batch& batch, const Plan& plan);
+bool FirstChoiceMayHaveMoreRoom(const ClusterCache& cluster, const Batch& batch);
 // Whether any of the plan's nodes may have more room than it was made for, or less.
 bool MayHaveMoreRoom(const ClusterCache& cluster, const Plan& plan);
 bool MayHaveLessRoom(const ClusterCache& cluster, const Plan& plan);
