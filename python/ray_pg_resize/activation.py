@@ -3,7 +3,7 @@
 import functools
 from typing import Any, TypeVar
 
-from ray_pg_resize.compat import libraries, process
+from ray_pg_resize.compat import libraries, process, sigterm
 from ray_pg_resize.submission import context, hooks, job
 
 T = TypeVar("T")
@@ -19,6 +19,7 @@ def arrive(value: T) -> T:
     """Runs in a worker as it loads a function or class for a resizable group."""
     hooks.activate(handle_for)
     context.note_work_sent()
+    sigterm.exit_at_once_between_tasks()
     return value
 
 
@@ -47,4 +48,5 @@ def arrive_in_a_job(value: T, limit: dict[str, float]) -> T:
     if value is not None or process.is_loading_own_class():
         job.begin_in_worker(limit)
         activate_for_a_job()
+        sigterm.exit_at_once_between_tasks()
     return value

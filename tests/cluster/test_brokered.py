@@ -112,6 +112,40 @@ def test_a_removal_uses_a_retry_and_the_last_error_says_why(tmp_path):
     assert gate.arrivals() == 2
 
 
+@pytest.mark.parametrize("in_a_job", [False, True])
+def test_a_worker_that_is_ended_between_two_tasks_loses_none(cluster, tmp_path, in_a_job):
+    """Its owner is stopped meanwhile, and what the worker owns would draw out a graceful exit."""
+    owner = start_script(
+        f"""
+        gate, owner = Gate({str(tmp_path)!r}), os.getpid()
+
+        def work(number):
+            if number == 0 and not gate.arrivals():
+                gate()
+                os.kill(owner, signal.SIGSTOP)
+                (gate.path / "pid").write_text(str(os.getpid()))
+            return [ray.put(number), number]
+
+        task = call if {in_a_job} else call.options(**within(ready_group([CPU])))
+        refs = [task.remote(work, number) for number in range(30)]
+        gate.open()
+        print([number for _, number in ray.get(refs, timeout=60)])
+        """,
+        cluster.address,
+        RAY_worker_lease_timeout_milliseconds="600000",
+        **{protocol.JOB_VARIABLE: '{"limit": {"CPU": 1}}' * in_a_job},
+    )
+    try:
+        path = tmp_path / "gate" / "pid"
+        worker = psutil.Process(int(until(lambda: path.exists() and path.read_text(), 60)))
+        until(lambda: worker.cmdline()[0].startswith("ray::IDLE"))
+        worker.terminate()
+        psutil.wait_procs([worker], timeout=1)
+    finally:
+        owner.send_signal(signal.SIGCONT)
+    assert str(list(range(30))) in output_of(owner)  # Ray tells of the death there too.
+
+
 def test_a_preemption_uses_no_retry_and_nobody_is_told_of_a_lack_of_memory(cluster, tmp_path):
     output = run_script(
         f"""
