@@ -123,7 +123,7 @@ def test_a_worker_that_is_ended_between_two_tasks_loses_none(cluster, tmp_path, 
             if number == 0 and not gate.arrivals():
                 gate()
                 os.kill(owner, signal.SIGSTOP)
-                (gate.path / "pid").write_text(str(os.getpid()))
+                (gate.path / "pid").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
             return [ray.put(number), number]
 
         task = call if {in_a_job} else call.options(**within(ready_group([CPU])))
@@ -137,13 +137,16 @@ def test_a_worker_that_is_ended_between_two_tasks_loses_none(cluster, tmp_path, 
     )
     try:
         path = tmp_path / "gate" / "pid"
-        worker = psutil.Process(int(until(lambda: path.exists() and path.read_text(), 60)))
+        child = int(until(lambda: path.exists() and path.read_text(), 60))
+        worker = psutil.Process(child).parent()
         until(lambda: worker.cmdline()[0].startswith("ray::IDLE"))
+        time.sleep(0.2)  # It takes that title just before its task is over.
         worker.terminate()
         psutil.wait_procs([worker], timeout=1)
     finally:
         owner.send_signal(signal.SIGCONT)
     assert str(list(range(30))) in output_of(owner)  # Ray tells of the death there too.
+    until(lambda: has_exited(child))
 
 
 def test_a_preemption_uses_no_retry_and_nobody_is_told_of_a_lack_of_memory(cluster, tmp_path):

@@ -7,6 +7,7 @@ owner retries none of those, and sends the next.
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
 from types import FrameType
@@ -29,7 +30,11 @@ def exit_at_once_between_tasks() -> None:
 
     def on_sigterm(number: int, frame: FrameType | None) -> None:
         is_waiting = frame and frame.f_code is process.worker_module.Worker.main_loop.__code__
-        if is_waiting and not process.in_actor():
+        # It may have become an actor. The core worker, which could tell, may be gone by now.
+        if is_waiting and not process.worker.actors:
+            for child in process.psutil.Process().children():  # As Ray's own exit does.
+                with contextlib.suppress(process.psutil.Error):
+                    child.kill()
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         rays_own(number, frame)
